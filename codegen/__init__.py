@@ -1,0 +1,1 @@
+"""Back ends: from a rewritten program to the files of an artifact."""

@@ -1,0 +1,1 @@
+"""All that running an artifact needs. Imports neither torch nor the compiler."""
