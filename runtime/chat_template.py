@@ -1,0 +1,66 @@
+"""Hugging Face chat templates, rendered in a sandbox without transformers."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from specc.runtime.errors import SpeccError
+
+Message = Mapping[str, Any]
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
+        self._source = source
+        self._special_tokens = {name: text for name, text in special_tokens.items() if text is not None}
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The conversation as the model reads it, up to where its answer begins."""
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        try:
+            return self._template.render(
+                {**defaults, **self._special_tokens, **variables, "messages": messages}
+            )
+        except Exception as error:  # a template is a program, and can fail in any way
+            cause = " ".join(str(error).split())
+            raise SpeccError(
+                f"the chat template failed: {cause}; mend the messages or use raw text"
+            ) from error
+
+    # Compiled late, so that raw prompts work even if the template is broken.
+    @cached_property
+    def _template(self) -> jinja2.Template:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+        return environment.from_string(self._source)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares the type)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

@@ -1,0 +1,45 @@
+"""Text to ids and back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import tokenizers
+
+from specc.runtime.errors import SpeccError
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        # A tokenizer.json often keeps the settings of its last training run.
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._special_ids = {
+            id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special
+        }
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Tokenizer":
+        try:
+            return cls(tokenizers.Tokenizer.from_file(str(path)))
+        except Exception as error:  # the library raises nothing narrower
+            raise SpeccError(f"cannot load {path}: {error}; upgrade tokenizers or compile again") from error
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise SpeccError(
+                f"the prompt is not valid Unicode at character {error.start + 1}; give it as UTF-8"
+            ) from None
+        try:
+            return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        except Exception as error:  # an unknown word, in a vocabulary with no token for those
+            raise SpeccError(f"the tokenizer cannot encode the prompt: {error}") from error
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=True)
+
+    def has_text(self, token_id: int) -> bool:
+        """False for special tokens, and for the rows that pad a model's vocabulary."""
+        return token_id not in self._special_ids and self._backend.id_to_token(token_id) is not None

@@ -1,0 +1,82 @@
+"""`specc.compile` and `specc.load`. What they need is imported late, so that running never loads torch."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from specc.runtime.artifact import open_artifact
+from specc.runtime.model import Model
+from specc.runtime.options import whole_number
+
+MAX_THREADS = 1024
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Check an artifact and load it. It holds native code: trust it as you would a program."""
+    return _load(path, _checked_threads(threads))
+
+
+def compile(
+    model: Any,
+    draft: Any = None,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    device: str = "cpu",
+    backend: str | None = None,
+    fusion: str = "fused",
+    weights: str | None = None,
+    draft_weights: str | None = None,
+    max_draft_tokens: int | None = None,
+    context: int | None = None,
+    tokenizer: Any = None,
+    end_ids: Sequence[int] | None = None,
+    isa: str | None = None,
+    trust_code: bool = False,
+    threads: int | None = None,
+    progress: Callable[[str, float], None] | None = None,
+) -> Model:
+    """Compile a target and its drafter into an artifact, and load it.
+
+    `model` and `draft` are each a Hub id, a folder, a file or an `nn.Module`; with no `draft`, the drafter
+    is n-gram lookup. With no `output`, the artifact is temporary and lasts as long as the returned Model.
+    `progress` receives the name of a stage and the fraction done. The rest are as in `specc compile`.
+    """
+    threads = _checked_threads(threads)
+    from specc.compiler import compile_artifact
+
+    with ExitStack() as temporary:
+        if output is None:
+            output = Path(temporary.enter_context(tempfile.TemporaryDirectory(prefix="specc-"))) / "artifact"
+        compile_artifact(
+            model,
+            draft="ngram" if draft is None else draft,
+            output=Path(output),
+            device=device,
+            backend=backend,
+            fusion=fusion,
+            weights=weights,
+            draft_weights=draft_weights,
+            max_draft_tokens=max_draft_tokens,
+            context=context,
+            tokenizer=tokenizer,
+            end_ids=end_ids,
+            isa=isa,
+            trust_code=trust_code,
+            progress=progress,
+        )
+        return _load(output, threads, temporary)
+
+
+def _load(path: str | os.PathLike[str], threads: int | None, temporary: ExitStack | None = None) -> Model:
+    artifact = open_artifact(path)
+    from specc.loading import open_engine
+
+    engine = open_engine(artifact, threads)
+    return Model(artifact, engine, on_close=temporary.pop_all().close if temporary else None)
+
+
+def _checked_threads(threads: int | None) -> int | None:
+    return None if threads is None else whole_number("threads", threads, 1, MAX_THREADS)

@@ -1,0 +1,5 @@
+"""The `specc` command."""
+
+from specc.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,105 @@
+"""`specc compile`."""
+
+import shlex
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from specc.cli.arguments import parse_ids
+from specc.cli.inspect import summary_fields
+from specc.cli.terminal import note, progress_bar, write_fields
+from specc.runtime.artifact import open_artifact
+
+_MODEL_FILE_SUFFIXES = {".pt", ".pt2", ".pth", ".bin", ".safetensors"}
+
+
+def compile_(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a file.")],
+    draft: Annotated[
+        str,
+        typer.Option(metavar="DRAFTER", help="A small LM or a DFlash drafter, given as MODEL is; or ngram."),
+    ] = "ngram",
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT", help="The folder to write. By default, NAME.specc."),
+    ] = None,
+    device: Annotated[str, typer.Option(metavar="cpu", help="Where the artifact will run.")] = "cpu",
+    backend: Annotated[
+        str | None, typer.Option(metavar="tvm|torch", help="tvm, the default, or the slow reference.")
+    ] = None,
+    fusion: Annotated[
+        str, typer.Option(metavar="fused|separate", help="One call a round, or one for each of its stages.")
+    ] = "fused",
+    weights: Annotated[
+        str | None,
+        typer.Option(metavar="f32|bf16|f16", help="The target's precision. By default, as stored."),
+    ] = None,
+    draft_weights: Annotated[
+        str | None, typer.Option(metavar="f32|bf16|f16", help="The drafter's precision.")
+    ] = None,
+    max_draft_tokens: Annotated[
+        int | None, typer.Option(metavar="K", help="The most drafts that a round can verify.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(metavar="N", help="The most tokens in a prompt and its output together.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="T", help="Where to find a tokenizer, in place of the model's own.")
+    ] = None,
+    end_ids: Annotated[
+        str | None,
+        typer.Option(metavar="1,2", help="Token ids that end an output, in place of the model's own."),
+    ] = None,
+    isa: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="avx512_bf16, avx512, avx2 or portable. By default, this CPU's best."
+        ),
+    ] = None,
+    trust_code: Annotated[
+        bool,
+        typer.Option(
+            "--trust-code", help="Load a pickled model. This runs code from the file: only if you trust it."
+        ),
+    ] = False,
+) -> None:
+    """Compile a model and its drafter into an artifact."""
+    started = time.monotonic()
+    output = output or default_output(model)
+    ids = None if end_ids is None else parse_ids(end_ids, "--end-ids")
+    with progress_bar("Starting the compiler") as progress:
+        from specc.compiler import compile_artifact  # imports torch, which no other command needs
+
+        compile_artifact(
+            model,
+            draft=draft,
+            output=output,
+            device=device,
+            backend=backend,
+            fusion=fusion,
+            weights=weights,
+            draft_weights=draft_weights,
+            max_draft_tokens=max_draft_tokens,
+            context=context,
+            tokenizer=tokenizer,
+            end_ids=ids,
+            isa=isa,
+            trust_code=trust_code,
+            progress=progress,
+        )
+    artifact = open_artifact(output)
+    write_fields(summary_fields(artifact))
+    example = '"Why is the sky blue?"' if "tokenizer.json" in artifact.manifest["files"] else "--ids 1,2,3"
+    note(
+        f"Compiled in {time.monotonic() - started:.0f} s. Try: specc run {shlex.quote(str(output))} {example}"
+    )
+
+
+def default_output(model: str) -> Path:
+    path = Path(model)
+    if path.name in ("", ".."):
+        path = path.resolve()
+    # Not any suffix: the name SmolLM2-1.7B has none.
+    return Path(f"{path.stem if path.suffix in _MODEL_FILE_SUFFIXES else path.name}.specc")

@@ -1,0 +1,97 @@
+"""`specc inspect`."""
+
+from specc.cli.arguments import ArtifactPath, AsJson
+from specc.cli.terminal import write, write_fields, write_json, write_table
+from specc.runtime.artifact import Artifact, open_artifact
+
+
+def inspect(path: ArtifactPath, as_json: AsJson = False) -> None:
+    """Check an artifact and show what is in it."""
+    artifact = open_artifact(path)
+    manifest = artifact.manifest
+    if as_json:
+        write_json(manifest)
+        return
+    made_by = f"specc {manifest['specc_version']}, artifact format {manifest['format_version']}"
+    write_fields([*summary_fields(artifact), ("Made by", made_by)])
+    entries = [
+        (name, str(entry["launches"]), _size(entry["weight_bytes"]))
+        for name, entry in manifest["entries"].items()
+    ]
+    passes = [
+        (each["name"], str(each["matches"]), "yes" if each["preserves_bits"] else "no")
+        for each in manifest["passes"]
+    ]
+    files = [(name, _size(record["size"])) for name, record in manifest["files"].items()]
+    write("\n")
+    write_table(("Entry point", "Launches", "Weights read"), entries)
+    write("\n")
+    write_table(("Pass", "Matches", "Keeps bits"), passes)
+    write("\n")
+    write_table(("File", "Size"), files)
+
+
+def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
+    manifest = artifact.manifest
+    target, drafter, options = manifest["target"], manifest["drafter"], manifest["options"]
+    memory, check, files = manifest["memory"], manifest["check"], manifest["files"]
+    cache = memory["cache_per_token"] * options["context"]
+    return [
+        ("Artifact", str(artifact.path)),
+        (
+            "Target",
+            _listed(
+                target["name"],
+                _parameters(target["parameters"], options["weights"]),
+                f"{target['layers']} layers",
+                f"vocabulary of {target['vocabulary']}",
+            ),
+        ),
+        (
+            "Drafter",
+            _listed(
+                drafter["name"]
+                if drafter["name"] == drafter["kind"]
+                else f"{drafter['name']} ({drafter['kind']})",
+                _parameters(drafter["parameters"], options["draft_weights"]),
+                f"up to {options['max_draft_tokens']} drafts a round",
+                f"taps {drafter['taps']}" if drafter["taps"] else None,
+            ),
+        ),
+        ("Code", _listed(options["device"], options["backend"], options["isa"], options["fusion"])),
+        ("Context", f"{options['context']} tokens"),
+        (
+            "Text",
+            _listed(
+                "tokenizer" if "tokenizer.json" in files else "no tokenizer",
+                "chat template" if "chat_template.jinja" in files else "no chat template",
+                f"end ids {manifest['end_ids']}",
+            ),
+        ),
+        ("Check", f"logits within {check['max_logit_error']:.1e} of the source on {check['tokens']} tokens"),
+        ("Memory", f"{_size(memory['weights'] + memory['workspace'] + cache)} with one full context"),
+        ("  weights", _size(memory["weights"])),
+        ("  workspace", _size(memory["workspace"])),
+        ("  cache", f"{_size(cache)}, at {_size(memory['cache_per_token'])} a token"),
+    ]
+
+
+def _listed(*parts: str | None) -> str:
+    return ", ".join(part for part in parts if part)
+
+
+def _parameters(count: int, precision: str | None) -> str | None:
+    if not count:
+        return None
+    return (
+        _scaled(count, 1000, ["", "K", "M", "B"]) + " parameters" + (f" in {precision}" if precision else "")
+    )
+
+
+def _size(count: int) -> str:
+    return _scaled(count, 1024, [" B", " KiB", " MiB", " GiB"])
+
+
+def _scaled(count: int, step: int, units: list[str]) -> str:
+    power = max(power for power in range(len(units)) if power == 0 or count >= step**power)
+    return f"{count / step**power:.{1 if power else 0}f}{units[power]}"

@@ -1,0 +1,98 @@
+"""`specc run`."""
+
+from typing import Annotated
+
+import typer
+
+from specc import api
+from specc.cli import arguments
+from specc.cli.chat import Chat
+from specc.runtime.errors import SpeccError
+from specc.runtime.options import DEFAULT_MAX_TOKENS
+
+
+def run(
+    path: arguments.ArtifactPath,
+    prompt: Annotated[
+        str | None,
+        typer.Argument(metavar="PROMPT", help="Without one, each line of input is a turn of a chat."),
+    ] = None,
+    ids: Annotated[str | None, typer.Option(metavar="1,2,3", help="Token ids, in place of PROMPT.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
+    raw: arguments.Raw = False,
+    chat_template_kwargs: arguments.TemplateKwargs = None,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(metavar="N", help=f"The most tokens to write. By default, {DEFAULT_MAX_TOKENS}."),
+    ] = None,
+    min_tokens: Annotated[int | None, typer.Option(metavar="N", help="Do not stop within N tokens.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="End before TEXT. Repeatable.")
+    ] = None,
+    ignore_eos: arguments.IgnoreEos = False,
+    temperature: arguments.Temperature = None,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="K", help="Sample from the K likeliest tokens.")
+    ] = None,
+    top_p: Annotated[
+        float | None, typer.Option(metavar="P", help="Sample from the likeliest tokens that add up to P.")
+    ] = None,
+    min_p: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="Sample from tokens at least P times as likely as the best."),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(metavar="S", help="By default, one is drawn and shown.")] = None,
+    repetition_penalty: Annotated[
+        float | None, typer.Option(metavar="R", help="Above 1, discourage tokens seen before.")
+    ] = None,
+    frequency_penalty: Annotated[
+        float | None, typer.Option(metavar="F", help="Lower a token's logit by F for each use so far.")
+    ] = None,
+    presence_penalty: Annotated[
+        float | None, typer.Option(metavar="P", help="Lower a token's logit by P once it has been used.")
+    ] = None,
+    logit_bias: Annotated[
+        list[str] | None, typer.Option(metavar="ID=BIAS", help="Add BIAS to a token's logit. Repeatable.")
+    ] = None,
+    logprobs: Annotated[bool, typer.Option("--logprobs", help="Add log-probabilities to --json.")] = False,
+    top_logprobs: Annotated[
+        int | None, typer.Option(metavar="N", help="Also add the N likeliest tokens at each position.")
+    ] = None,
+    draft_tokens: arguments.DraftTokens = "auto",
+    threads: arguments.Threads = None,
+    as_json: arguments.AsJson = False,
+) -> None:
+    """Stream the answer to a prompt, or chat. Greedy unless a sampling option is given."""
+    if ids is not None and prompt is not None:
+        raise SpeccError("give either a prompt or --ids, not both")
+    if ids is not None and (system is not None or chat_template_kwargs is not None):
+        raise SpeccError("--ids skips the chat template, so --system and --chat-template-kwargs do not apply")
+    if (logprobs or top_logprobs is not None) and not as_json:
+        raise SpeccError("log-probabilities are printed only as JSON; add --json")
+    first = prompt if ids is None else arguments.parse_ids(ids, "--ids")
+    options = {
+        "raw": raw,
+        "chat_template_kwargs": arguments.parse_template_kwargs(chat_template_kwargs),
+        "max_tokens": max_tokens,
+        "min_tokens": min_tokens,
+        "stop": stop,
+        "ignore_eos": ignore_eos,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "min_p": min_p,
+        "seed": seed,
+        "repetition_penalty": repetition_penalty,
+        "frequency_penalty": frequency_penalty,
+        "presence_penalty": presence_penalty,
+        "logit_bias": arguments.parse_logit_bias(logit_bias or []),
+        "logprobs": logprobs or None,
+        "top_logprobs": top_logprobs,
+        "draft_tokens": arguments.parse_draft_tokens(draft_tokens),
+    }
+    with api.load(path, threads) as model:
+        chat = Chat(model, options, system=system, as_json=as_json)
+        if first is None:
+            chat.converse()
+        else:
+            chat.answer(first)
