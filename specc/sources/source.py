@@ -1,0 +1,28 @@
+"""A loaded model, with what is known about its text and limits."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+from torch.export import ExportedProgram
+
+
+@dataclass(frozen=True)
+class TextAssets:
+    tokenizer_json: str = field(repr=False)
+    """A complete `tokenizers` file, with the post-processor that adds BOS."""
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    """`bos_token`, `eos_token` and the like, as chat template variables."""
+    eos_id: int | None
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    """A Hub id, base name or class name. It goes into the artifact, so it is never a path."""
+    model: nn.Module | ExportedProgram
+    """Maps `input_ids[1, T]` to logits, on the CPU. A caller's own module keeps its training mode."""
+    context: int | None
+    """The positions that the config declares."""
+    end_ids: tuple[int, ...]
+    text: TextAssets | None
