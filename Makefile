@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.specc-installed
+ARTIFACT := build/demo.specc
+
+.PHONY: demo test lint install
+
+demo: install
+	$(BIN)/specc compile "$(MODEL)" --draft "$(DRAFT)" -o $(ARTIFACT)
+	$(BIN)/specc run $(ARTIFACT) "Why is the sky blue?" --max-tokens 96
+	$(BIN)/specc bench $(ARTIFACT) --prompts examples/prompts.jsonl --max-tokens 64
+
+test: install
+	$(BIN)/python -m pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[all]"
+	touch $@

@@ -1,0 +1,127 @@
+"""An engine that plays back given tokens, for testing all that sits above the real one.
+
+Run as a program, it is the `specc` command over that engine.
+"""
+
+import itertools
+import sys
+import types
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from specc.cli import main
+from specc.runtime.artifact import seal, staged
+from specc.runtime.request import TokenLogprobs, Verification
+
+BOS, EOS, VOCABULARY = 256, 257, 264
+TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ cue }}a:"
+
+
+def byte_tokenizer(words=()):
+    """Byte-level BPE in which a byte's id is its value, followed by BOS, EOS and `words` (as bytes)."""
+    visible = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    letters = {byte: chr(byte) for byte in visible} | {byte: chr(256 + n) for n, byte in enumerate(hidden)}
+    tokens = [letters[byte] for byte in range(256)] + ["<s>", "</s>"]
+    tokens += ["".join(letters[byte] for byte in word) for word in words]
+    tokenizer = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    return tokenizer
+
+
+def ids_of(text):
+    return list(text.encode())
+
+
+def write_artifact(output, *, tokenizer=True, template=TEMPLATE, context=128, name="tiny"):
+    with staged(Path(output)) as folder:
+        if tokenizer:
+            byte_tokenizer().save(str(folder / "tokenizer.json"))
+        if tokenizer and template:
+            (folder / "chat_template.jinja").write_text(template)
+        options = {"device": "cpu", "backend": "tvm", "fusion": "fused", "isa": "avx2", "weights": "bf16"}
+        manifest = {
+            "target": {"name": name, "parameters": 1_700_000, "vocabulary": VOCABULARY, "layers": 2},
+            "drafter": {"name": "ngram", "kind": "ngram", "parameters": 0, "max_drafts": 7, "taps": []},
+            "options": options | {"draft_weights": None, "context": context, "max_draft_tokens": 7},
+            "end_ids": [EOS],
+            "special_tokens": {"bos_token": "<s>"},
+            "memory": {"weights": 3 << 20, "workspace": 1 << 20, "cache_per_token": 8192},
+            "passes": [{"name": "raise_linear", "matches": 15, "preserves_bits": True}],
+            "entries": {"round": {"launches": 31, "weight_bytes": 3 << 20}},
+            "check": {"max_logit_error": 2e-6, "tokens": 24},
+        }
+        seal(folder, manifest)
+    return output
+
+
+class ScriptedEngine:
+    """Answers every request with `script`, over and over. All drafts are accepted; "auto" is three."""
+
+    def __init__(self, script=(*b"Hello there.", EOS)):
+        self.script = script
+        self.submitted = []
+        self.live = {}
+        self.batch_sizes = []
+        self.closed = 0
+
+    def submit(self, request):
+        self.submitted.append(request)
+        self.live[request] = itertools.cycle(self.script)
+
+    def step(self):
+        self.batch_sizes.append(len(self.live))
+        for request, script in list(self.live.items()):
+            drafts = 3 if request.draft_tokens is None else request.draft_tokens
+            block = list(itertools.islice(script, drafts + 1 if request.token_ids else 1))
+            if request.token_ids:
+                request.verifications.append(Verification(block[:-1], drafts))
+            for token in block:
+                request.token_ids.append(token)
+                if request.top_logprobs is not None:
+                    request.logprobs.append(
+                        TokenLogprobs(token, -0.5, [(token, -0.5)][: request.top_logprobs])
+                    )
+                if token in request.end_ids or len(request.token_ids) == request.max_tokens:
+                    request.finish_reason = "stop" if token in request.end_ids else "length"
+                    self.cancel(request)
+                    break
+
+    def cancel(self, request):
+        self.live.pop(request, None)
+
+    def close(self):
+        self.closed += 1
+
+
+def loading_module(engine):
+    """Takes the place of `specc.loading`."""
+
+    def open_engine(artifact, threads=None):
+        engine.threads = threads
+        return engine
+
+    return types.SimpleNamespace(open_engine=open_engine)
+
+
+def compiler_module(calls):
+    """Takes the place of `specc.compiler`."""
+
+    def compile_artifact(model, **options):
+        calls.append({"model": model, **options})
+        if options["progress"]:
+            options["progress"]("Capturing [/target]", 0.5)
+        write_artifact(options["output"], name=str(model))
+
+    return types.SimpleNamespace(compile_artifact=compile_artifact)
+
+
+if __name__ == "__main__":
+    sys.modules["specc.loading"] = loading_module(ScriptedEngine())
+    status = main()
+    assert not {"torch", "transformers", "tvm"} & set(sys.modules)
+    sys.exit(status)
