@@ -1,0 +1,106 @@
+"""Emits row-wise IR ops for arithmetic on cells."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from specc.ir import formulas, ops
+from specc.ir.formulas import Formula, operand
+from specc.ir.graph import add_weight, call, type_of
+from specc.passes.incremental.cells import Columns, Unsupported, cells_at, columns_of, common_row, distinct
+from specc.passes.incremental.site import Site
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An operand that is the same for every row."""
+
+    value: Tensor
+
+
+Operand = Tensor | Constant
+
+
+class Arithmetic:
+    def __init__(self, columns: Columns, site: Site) -> None:
+        self._columns, self._graph, self._site = columns, columns.graph, site
+
+    def pointwise(self, formula: Formula, *operands: Operand) -> Tensor:
+        numbered = [
+            torch.arange(each.value.numel()).view(each.value.shape) if isinstance(each, Constant) else each
+            for each in operands
+        ]
+        stacked = torch.stack(torch.broadcast_tensors(*numbered), -1)
+        rows = common_row(stacked[..., [isinstance(each, Tensor) for each in operands]])
+        firsts, which = distinct(columns_of(stacked))
+        nodes: list[Node] = []
+        renamed: list[Formula] = []
+        for each, columns in zip(operands, columns_of(stacked).flatten(0, -2)[firsts].T, strict=True):
+            if isinstance(each, Constant):
+                node = self._columns.constant(each.value.flatten()[columns])
+            else:
+                node = self._columns.value(columns)
+            if node not in nodes:
+                nodes.append(node)
+            renamed.append(operand(nodes.index(node)))
+        result = call(self._graph, ops.pointwise, formulas.substitute(formula, renamed), nodes)
+        return cells_at(rows, self._columns.register(result)[which])
+
+    def linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """`x @ matrix.T`."""
+        rows, vectors, which = _vectors(x)
+        weights = [self._matrix(matrix)]
+        products = [
+            call(self._graph, ops.linear, self._columns.value(each), weights, operand(0), []) for each in vectors
+        ]
+        return cells_at(rows, torch.stack([self._columns.register(each) for each in products])[which])
+
+    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
+        rows, vectors, which = _vectors(tokens[..., None])
+        ids = self._columns.value(vectors)
+        if type_of(ids).dtype != "int32" or table.ndim != 2:
+            raise Unsupported("is indexed by something other than the token ids, which has no lowering")
+        looked_up = call(self._graph, ops.lookup, self._matrix(table), ids, 0)
+        return cells_at(rows, self._columns.register(looked_up)[None][which])
+
+    def norm(self, x: Tensor, epsilon: float, centred: bool) -> Tensor:
+        """Over the last axis."""
+        rows, vectors, which = _vectors(x)
+        value = self._columns.value(vectors)
+        normed = call(self._graph, ops.norm, value, x.shape[-1], epsilon, centred, operand(0), [])
+        return cells_at(rows, self._columns.register(normed).view_as(vectors)[which])
+
+    def reduce(self, x: Tensor, kind: str, axes: Sequence[int]) -> Tensor:
+        """The reduced axes stay, with size 1."""
+        axes = sorted(axis % x.ndim for axis in axes)
+        rows, vectors, which = _vectors(x.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)))
+        reduced = call(self._graph, ops.reduce, self._columns.value(vectors), kind, vectors.shape[1])
+        cells = cells_at(rows[..., 0], self._columns.register(reduced)[which])
+        return cells.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+    def variance(self, x: Tensor, axes: Sequence[int], correction: float) -> Tensor:
+        centred = self.pointwise(("sub", operand(0), operand(1)), x, self.reduce(x, "mean", axes))
+        mean = self.reduce(self.pointwise(("mul", operand(0), operand(0)), centred), "mean", axes)
+        count = x.numel() / mean.numel()
+        return self.pointwise(("mul", operand(0), count / (count - correction)), mean) if correction else mean
+
+    def softmax(self, x: Tensor, axis: int, logarithm: bool) -> Tensor:
+        shifted = self.pointwise(("sub", operand(0), operand(1)), x, self.reduce(x, "amax", [axis]))
+        powers = self.pointwise(("exp", operand(0)), shifted)
+        total = self.reduce(powers, "sum", [axis])
+        if logarithm:
+            return self.pointwise(("sub", operand(0), ("log", operand(1))), shifted, total)
+        return self.pointwise(("div", operand(0), operand(1)), powers, total)
+
+    def _matrix(self, matrix: Tensor) -> Node:
+        site = self._site
+        return add_weight(self._graph, site.weights.add(matrix, dtype=site.dtype, any_precision=site.borrows))
+
+
+def _vectors(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For the vectors along the last axis: their rows, the distinct lists of columns, and which each has."""
+    firsts, which = distinct(columns_of(x))
+    return common_row(x)[..., None], columns_of(x).reshape(-1, x.shape[-1])[firsts], which

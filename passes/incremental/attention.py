@@ -1,0 +1,116 @@
+"""Recognises attention, as one op or spelled out, and rewrites it over a paged cache."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from specc.ir import ops
+from specc.ir.graph import add_input, call
+from specc.ir.types import paged
+from specc.passes.incremental.cells import (
+    PROBE_LENGTH,
+    Columns,
+    MixesPositions,
+    Unsupported,
+    cells_at,
+    columns_of,
+    common_row,
+    distinct,
+    rows_of,
+)
+from specc.passes.incremental.masks import Mask
+from specc.passes.incremental.site import Site
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Products of queries and keys on their way to a softmax.
+
+    Each cell has the query's row, and the column `head * PROBE_LENGTH + key's row`.
+    """
+
+    cells: Tensor
+    queries: Tensor  # columns, [heads, size]
+    keys: Tensor
+    scale: float = 1.0
+    softcap: float = 0.0
+    masks: tuple[Mask, ...] = ()
+    is_causal: bool = False
+    is_normalised: bool = False
+
+    def scaled(self, factor: float) -> "Scores":
+        if self.is_normalised or factor <= 0:
+            raise Unsupported("rescales attention weights, which has no lowering")
+        return replace(self, scale=self.scale * factor, softcap=self.softcap * factor)
+
+    def capped(self) -> "Scores":
+        if self.is_normalised or self.softcap or self.masks:
+            raise Unsupported("has no lowering at that point of attention")
+        return replace(self, softcap=1.0)
+
+    def masked(self, mask: Mask) -> "Scores":
+        if self.is_normalised or not _counts_up(rows_of(self.cells).mT) or not _counts_up(self._key_rows()):
+            raise Unsupported("has no lowering at that point of attention")
+        return replace(self, masks=(*self.masks, mask))
+
+    def normalised(self, axis: int) -> "Scores":
+        if self.is_normalised or not _counts_up(self._key_rows().movedim(axis, -1)):
+            raise Unsupported("is not taken over the keys, so the attention is not causal")
+        return replace(self, is_normalised=True)
+
+    def _key_rows(self) -> Tensor:
+        return columns_of(self.cells) % PROBE_LENGTH
+
+
+def _counts_up(rows: Tensor) -> bool:
+    return rows.shape[-1] == PROBE_LENGTH and bool((rows == torch.arange(PROBE_LENGTH)).all())
+
+
+def _per_key(vectors: Tensor) -> Tensor:
+    """The columns of `[..., keys, size]`, which must be the same for every key, as `[..., 1, size]`."""
+    columns = columns_of(vectors)
+    if not _counts_up(common_row(vectors)) or (columns != columns[..., :1, :]).any():
+        raise MixesPositions
+    return columns[..., :1, :]
+
+
+def multiply(queries: Tensor, keys: Tensor) -> Scores:
+    """`queries @ keys.mT`."""
+    pairs = torch.cat(torch.broadcast_tensors(columns_of(queries), _per_key(keys)), -1)
+    firsts, heads = distinct(pairs)
+    cells = cells_at(common_row(queries)[..., None], heads[..., None] * PROBE_LENGTH + torch.arange(PROBE_LENGTH))
+    return Scores(cells, *pairs.flatten(0, -2)[firsts].chunk(2, 1))
+
+
+def attend(
+    scores: Scores, values: Tensor, columns: Columns, site: Site, layer: int, window: int, causal: bool
+) -> tuple[Tensor, str, Node]:
+    """`scores @ values`. Returns its cells, and the name and new value of the layer's cache."""
+    size = scores.keys.shape[1]
+    if not scores.is_normalised:
+        raise Unsupported("is attention without a softmax, which has no lowering")
+    if not _counts_up(columns_of(scores.cells) % PROBE_LENGTH):
+        raise MixesPositions
+    if values.shape[-1] != size:
+        raise Unsupported("has values and keys of different sizes, which has no lowering")
+    score_heads = columns_of(scores.cells[..., 0]) // PROBE_LENGTH
+    parts = torch.broadcast_tensors(scores.queries[score_heads], scores.keys[score_heads], _per_key(values))
+    triples = torch.cat(parts, -1)
+    firsts, heads = distinct(triples)
+    queries, entries = triples.flatten(0, -2)[firsts].split([size, 2 * size], 1)
+
+    # Heads whose keys and values are the same columns were repeated from one: cache that once.
+    shared, groups = distinct(entries)
+    if groups.bincount().unique().numel() > 1:
+        shared = groups = torch.arange(len(entries))
+    order = groups.argsort(stable=True)
+    graph, name = columns.graph, f"{site.owner}.cache{layer}"
+    where = site.signature.inputs(graph, "rows", "page_table")
+    cache = add_input(graph, name, paged(2 * size * len(shared), site.dtype))
+    query = columns.value(queries[order])
+    cache = call(graph, ops.write_cache, cache, *map(columns.value, entries[shared].chunk(2, 1)), *where, len(shared))
+    mixed = call(graph, ops.attention, query, cache, *where, len(shared), scores.scale, window, causal, scores.softcap)
+    mixed_columns = columns.register(mixed).view(-1, size)[order.argsort()[heads]]
+    return cells_at(common_row(scores.cells)[..., None], mixed_columns), name, cache

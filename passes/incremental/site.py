@@ -1,0 +1,16 @@
+"""Where a captured graph will run: its sizes, its precision and the tables it shares."""
+
+from dataclasses import dataclass
+
+from specc.ir.signature import Signature
+from specc.ir.weights import WeightTable
+
+
+@dataclass(frozen=True)
+class Site:
+    owner: str  # the prefix of its caches' names
+    signature: Signature
+    length: int  # positions to tabulate, and at which masks are read
+    weights: WeightTable
+    dtype: str  # of its matrices and caches
+    borrows: bool = False  # whether a matrix already in the table is shared, whatever its precision

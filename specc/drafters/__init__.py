@@ -1,0 +1,1 @@
+"""Drafters, and the one protocol that the compiler knows them by."""

@@ -1,0 +1,113 @@
+"""The transformer parts that released drafters share. Tensors are `[1, T, ...]` and float32."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+@torch.library.custom_op("specc::cached_attention", mutates_args=())
+def _cached_attention(query: Tensor, key: Tensor, value: Tensor, layer: int, window: int, causal: bool) -> Tensor:
+    raise RuntimeError("attend() reads a cache, so it runs only in a compiled drafter")
+
+
+@_cached_attention.register_fake
+def _(query: Tensor, key: Tensor, value: Tensor, layer: int, window: int, causal: bool) -> Tensor:
+    return query.new_empty(query.shape)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, layer: int, window: int = 0, causal: bool = True) -> Tensor:
+    """Adds `key` and `value` to the layer's cache, then attends over it. All are `[1, T, heads, size]`.
+
+    If not `causal`, a row also sees the later rows of the same call. With a `window`, it sees only keys
+    fewer than that many positions away. Returns `[1, T, heads * size]`.
+    """
+    by_head = (each.transpose(1, 2) for each in (query, key, value))
+    return _cached_attention(*by_head, layer, window, causal).transpose(1, 2).flatten(2)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    epsilon: float
+    attention_bias: bool
+    frequencies: Tensor  # of RoPE, after any scaling
+    rope_gain: float
+
+
+class Linear(nn.Linear):
+    """Keeps the checkpoint's precision in its weights, and computes in float32."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight.float(), None if self.bias is None else self.bias.float())
+
+
+class Norm(nn.Module):
+    def __init__(self, width: int, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.epsilon = nn.Parameter(torch.ones(width)), epsilon
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.weight.shape, self.weight.float(), self.epsilon)
+
+
+class Mlp(nn.Module):
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.gate_proj = Linear(sizes.hidden, sizes.intermediate, bias=False)
+        self.up_proj = Linear(sizes.hidden, sizes.intermediate, bias=False)
+        self.down_proj = Linear(sizes.intermediate, sizes.hidden, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Attention(nn.Module):
+    def __init__(self, sizes: Sizes, inputs: int, head_norms: bool, **mask: Any) -> None:
+        super().__init__()
+        self.sizes, self.mask = sizes, mask
+        size, bias = sizes.head_size, sizes.attention_bias
+        self.q_proj = Linear(inputs, sizes.heads * size, bias)
+        self.k_proj = Linear(inputs, sizes.kv_heads * size, bias)
+        self.v_proj = Linear(inputs, sizes.kv_heads * size, bias)
+        self.o_proj = Linear(sizes.heads * size, sizes.hidden, bias)
+        self.q_norm = Norm(size, sizes.epsilon) if head_norms else nn.Identity()
+        self.k_norm = Norm(size, sizes.epsilon) if head_norms else nn.Identity()
+
+    def entries(self, positions: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+        keys = self._rotated(positions, self.k_norm(self._by_head(self.k_proj(x))))
+        return keys, self._by_head(self.v_proj(x))
+
+    def forward(self, positions: Tensor, x: Tensor) -> Tensor:
+        queries = self._rotated(positions, self.q_norm(self._by_head(self.q_proj(x))))
+        return self.o_proj(attend(queries, *self.entries(positions, x), **self.mask))
+
+    def _by_head(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.sizes.head_size))
+
+    def _rotated(self, positions: Tensor, x: Tensor) -> Tensor:
+        angles = positions[..., None, None].float() * self.sizes.frequencies.repeat(2)
+        cos, sin = (table * self.sizes.rope_gain for table in (angles.cos(), angles.sin()))
+        low, high = x.chunk(2, -1)
+        return x * cos + torch.cat([-high, low], -1) * sin
+
+
+class Layer(nn.Module):
+    """A pre-norm decoder layer. `mask` holds the last arguments of `attend`."""
+
+    def __init__(self, sizes: Sizes, head_norms: bool, **mask: Any) -> None:
+        super().__init__()
+        self.input_layernorm = Norm(sizes.hidden, sizes.epsilon)
+        self.self_attn = Attention(sizes, sizes.hidden, head_norms, **mask)
+        self.post_attention_layernorm = Norm(sizes.hidden, sizes.epsilon)
+        self.mlp = Mlp(sizes)
+
+    def forward(self, positions: Tensor, states: Tensor) -> Tensor:
+        states = states + self.self_attn(positions, self.input_layernorm(states))
+        return states + self.mlp(self.post_attention_layernorm(states))

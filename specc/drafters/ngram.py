@@ -1,0 +1,11 @@
+"""Drafts by copying from earlier in the prompt and the output."""
+
+from specc.drafters.protocol import Drafter
+from specc.drafters.stage import Stage
+
+
+class Ngram(Drafter):
+    def propose(self, stage: Stage, drafts: int) -> None:
+        for _ in range(drafts):
+            rows = stage.step()
+            stage.draft_tokens(rows, *stage.match_history(rows))

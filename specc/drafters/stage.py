@@ -1,0 +1,183 @@
+"""What a drafter's `absorb` and `propose` call to build the `draft` stage of a round.
+
+Rows and values are nodes of the stage's graph. Rows say which sequences and positions are meant; a
+value has one vector, or one token, for each of some rows.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.export import ExportedProgram
+from torch.fx import Graph, Node
+
+from specc.capture import EXAMPLE_LENGTH, capture_function, capture_model
+from specc.ir import ops
+from specc.ir.errors import CompileError
+from specc.ir.exported import Exported
+from specc.ir.formulas import operand
+from specc.ir.graph import add_input, add_weight, call, inline, remove_dead_nodes, type_of
+from specc.ir.signature import MAX_ROWS, MAX_SEQUENCES
+from specc.ir.types import Type, paged
+from specc.ir.weights import Weight
+from specc.passes.driver import Driver
+from specc.passes.incremental import Site, longest_length, make_incremental
+from specc.passes.pipelines import MODEL_PASSES
+
+
+@dataclass(frozen=True)
+class TargetView:
+    """What a drafter may use of its target."""
+
+    taps: list[Type]
+    embedding: Weight | None
+    head: Weight | None
+
+
+class Stage:
+    def __init__(self, drafter: nn.Module, target: TargetView, outcome: Type, site: Site, driver: Driver) -> None:
+        self._drafter, self._target, self._site, self._driver = drafter, target, site, driver
+        self._graph = Graph()
+        self._captured: dict[object, Graph] = {}
+        self._state = {"outcome": add_input(self._graph, "outcome", outcome), "history": self._input("history")}
+        empty = call(self._graph, ops.empty_drafts, self._state["outcome"], site.signature.max_drafts)
+        self._state |= zip(("drafts", "draft_parents", "confidences"), empty, strict=True)
+        self.logits: list[Node] = []  # of each step so far
+
+    # Rows
+
+    def accepted(self) -> tuple[Node, list[Node]]:
+        """The rows that the target has just read and kept, and its tapped states for them."""
+        self._state["outcome"], rows, origins = self._call(ops.accepted_rows, "outcome", "rows")
+        taps = [add_input(self._graph, f"tap{i}", type_) for i, type_ in enumerate(self._target.taps)]
+        return rows, [self._call(ops.take_rows, tap, origins) for tap in taps]
+
+    def unread(self) -> Node:
+        """Every position up to the anchor that is not in the drafter's cache, for one that needs only ids."""
+        self._state["outcome"], rows = self._call(ops.unread_rows, "outcome", MAX_ROWS + MAX_SEQUENCES)
+        return rows
+
+    def block(self, size: int, filler: int) -> tuple[Node, Node]:
+        """`size` rows from the anchor on, and their tokens: the anchor, then `filler`."""
+        return self._call(ops.block_rows, "outcome", "history", "page_table", size, filler)
+
+    def step(self) -> Node:
+        """A row at the newest token, anchor or draft, of each sequence that wants another draft."""
+        return self._call(ops.step_rows, "outcome", "confidences", "sampling", len(self.logits))
+
+    # Values
+
+    def tokens(self, rows: Node, offset: int = 0) -> Node:
+        """The token `offset` positions after each row."""
+        return self._call(ops.read_history, "history", rows, "page_table", offset)
+
+    def at(self, value: Node, its_rows: Node, rows: Node, offset: int = 0) -> Node:
+        """The part of `value` that lies `offset` positions after each of `rows`."""
+        return self._call(ops.take_rows, value, self._call(ops.find_rows, rows, its_rows, offset))
+
+    def embed(self, tokens: Node) -> Node:
+        """Rows of the target's embedding table."""
+        return self._call(ops.lookup, self._borrowed(self._target.embedding, "embedding table"), tokens, 0)
+
+    def head(self, states: Node) -> Node:
+        """Logits from the target's output matrix."""
+        head = self._borrowed(self._target.head, "output matrix")
+        if (theirs := type_of(head).width) != (ours := type_of(states).width):
+            raise CompileError(f"the drafter's states are {ours} wide and the target's {theirs}; use its own target")
+        return self._call(ops.linear, states, [head], operand(0), [])
+
+    def run(self, function: Callable[..., Any], rows: Node, *values: Node) -> Any:
+        """Captures `function(positions, *values)`, whose tensors are all `[1, T, ...]`, and calls it on rows.
+
+        Returns a value, or a list of them if the function returns several.
+        """
+        types = {f"value{i}": type_of(value) for i, value in enumerate(values)}
+        key = (function, *((type_.dtype, type_.width) for type_ in types.values()))
+        if key not in self._captured:
+            examples = {"positions": torch.arange(EXAMPLE_LENGTH)[None]}
+            examples |= {name: _example(type_) for name, type_ in types.items()}
+            self._captured[key] = self._translate(capture_function(self._drafter, function, examples), types)
+        results = self._inline(self._captured[key], rows, dict(zip(types, values, strict=True)))
+        return results[0] if len(results) == 1 else results
+
+    def run_model(self, model: nn.Module | ExportedProgram, name: str, rows: Node) -> Node:
+        """The logits of a whole causal language model, which gets a cache of its own."""
+        tokens = self.tokens(rows)
+        if id(model) not in self._captured:
+            self._captured[id(model)] = self._translate(capture_model(model, name), {"tokens": type_of(tokens)})
+        return self._inline(self._captured[id(model)], rows, {"tokens": tokens})[0]
+
+    def match_history(self, rows: Node) -> tuple[Node, Node]:
+        """The token that followed the longest earlier copy of the text before each row, and a confidence."""
+        return self._call(ops.match_history, "history", rows, "page_table")
+
+    # Effects
+
+    def remember(self, layer: int, rows: Node, keys: Node, values: Node, heads: int) -> None:
+        """Puts entries in the cache that `attend(..., layer=layer)` reads."""
+        name = f"{self._site.owner}.cache{layer}"
+        cache = self._state.get(name) or add_input(self._graph, name, paged(2 * type_of(keys).width, self._site.dtype))
+        self._state[name] = self._call(ops.write_cache, cache, keys, values, rows, "page_table", heads)
+
+    def draft(self, rows: Node, logits: Node, confidence: Node | None = None, *, absorbed: bool = False) -> Node:
+        """Picks the token after each of a step's rows, by the target's rule and with its noise.
+
+        The confidence is that token's probability unless one is given. `absorbed` says that the rows'
+        cache entries depend on the ids alone, so `unread` need not bring them again.
+        """
+        vocabulary = self._site.signature.vocabulary
+        if type_of(logits).width > vocabulary:
+            logits = self._call(ops.slice_columns, logits, 0, vocabulary)
+        options = self._site.signature.pick_inputs(self._graph)
+        tokens, probability = self._call(ops.pick, logits, rows, "history", *options, None, None)
+        self.draft_tokens(rows, tokens, confidence or probability, absorbed=absorbed)
+        self.logits[-1] = logits
+        return tokens
+
+    def draft_tokens(self, rows: Node, tokens: Node, confidence: Node, *, absorbed: bool = False) -> None:
+        """As `draft`, for a drafter that has no logits."""
+        names = ("outcome", "drafts", "draft_parents", "confidences")
+        self._state |= zip(names, self._call(ops.append_draft, *names, rows, tokens, confidence, absorbed), strict=True)
+        self._state["history"] = self._call(ops.record, "history", tokens, rows, "page_table", 1)
+        self.logits.append(tokens)
+
+    def finish(self, observed: bool) -> Graph:
+        """With `observed`, each step's logits are results too."""
+        self._graph.output(self._state | {f"draft_logits{i}": x for i, x in enumerate(self.logits) if observed})
+        remove_dead_nodes(self._graph)
+        return self._graph
+
+    def _input(self, name: str) -> Node:
+        return self._site.signature.input(self._graph, name)
+
+    def _call(self, op: Any, *args: Any) -> Any:
+        """A string stands for the current value of that state or input."""
+        named = (self._state.get(each) or self._input(each) if isinstance(each, str) else each for each in args)
+        return call(self._graph, op, *named)
+
+    def _borrowed(self, weight: Weight | None, what: str) -> Node:
+        if weight is None:
+            raise CompileError(f"the drafter borrows the target's {what}, and it has none; choose another drafter")
+        return add_weight(self._graph, weight)
+
+    def _translate(self, exported: Exported, types: Mapping[str, Type]) -> Graph:
+        # Past the end of its tables a drafter repeats their last entry, which costs only acceptance.
+        site = replace(self._site, length=longest_length(exported, self._site.length))
+        rows = site.signature.types()["rows"]
+        per_row = {name: replace(rows, width=type_.width, dtype=type_.dtype) for name, type_ in types.items()}
+        return self._driver.run(MODEL_PASSES, make_incremental(exported, site, per_row))
+
+    def _inline(self, graph: Graph, rows: Node, values: dict[str, Node]) -> list[Node]:
+        if any(type_of(value).extent != type_of(rows).extent for value in values.values()):
+            raise CompileError("the drafter passes a value of other rows to run(); select its rows with at()")
+        returned = inline(self._graph, graph, self._state | values | {"rows": rows})
+        self._state |= {name: node for name, node in returned.items() if not name.startswith("result")}
+        return [node for name, node in returned.items() if name.startswith("result")]
+
+
+def _example(type_: Type) -> torch.Tensor:
+    if type_.dtype == "int32":
+        return torch.zeros(1, EXAMPLE_LENGTH, dtype=torch.long)
+    return torch.zeros(1, EXAMPLE_LENGTH, type_.width)

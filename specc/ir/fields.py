@@ -1,0 +1,71 @@
+"""Columns of the index tables that describe a round. The artifact records their names."""
+
+from enum import IntEnum
+
+MAX_END_IDS = 32
+MAX_BIASED_TOKENS = 1024
+MAX_TOP_LOGPROBS = 20
+
+
+class Row(IntEnum):
+    """A sequence's rows are adjacent, in consecutive slots, and parents come first.
+
+    So a row whose slot equals its position has all its ancestors at their positions too.
+    """
+
+    SEQUENCE = 0
+    POSITION = 1
+    SLOT = 2
+    PARENT = 3  # a row of the same table; -1 when the parent is already in the cache
+
+
+class Scored(IntEnum):
+    """The rows whose logits are read: each sequence's anchor and the drafts after it."""
+
+    ROW = 0
+    MASKED = 1  # whether its row of `masks` applies
+
+
+class Sequence(IntEnum):
+    FIRST_ROW = 0
+    ROW_COUNT = 1
+    FIRST_SCORED = 2
+    SCORED_COUNT = 3  # its last rows; 0 for a chunk in the middle of a prompt
+    NEXT_TOKEN = 4  # the prompt token after such a chunk
+    PROMPT_LENGTH = 5
+    TOKENS_LEFT = 6
+    MIN_LENGTH = 7  # end ids cannot be picked for positions below this
+    END_COUNT = 8
+    BIAS_COUNT = 9
+    SEED_LOW = 10
+    SEED_HIGH = 11
+    CHOICE = 12
+    TOP_K = 13
+    TOP_LOGPROBS = 14  # -1: no log-probabilities
+    DRAFT_STEPS = 15  # -1: leave the drafter alone; 0: absorb only
+    ABSORBED = 16  # positions in the drafter's cache
+
+
+class Sampling(IntEnum):
+    TEMPERATURE = 0
+    TOP_P = 1
+    MIN_P = 2
+    REPETITION_PENALTY = 3
+    FREQUENCY_PENALTY = 4
+    PRESENCE_PENALTY = 5
+    MIN_SURVIVAL = 6  # drafting stops once the product of confidences is below this
+
+
+class Outcome(IntEnum):
+    COUNT = 0  # tokens committed
+    ANCHOR = 1  # position of the newest token, which the target has not read
+    LAST_ROW = 2  # the last accepted row
+    DRAFT_STEPS = 3  # as asked, but -1 once the sequence has ended
+    DRAFTED = 4
+    ABSORBED = 5
+
+
+class Move(IntEnum):
+    SEQUENCE = 0
+    SOURCE = 1
+    DESTINATION = 2

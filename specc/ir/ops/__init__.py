@@ -1,0 +1,57 @@
+"""The `specc` ops."""
+
+from specc.ir.ops.acceptance import accept, misplaced_rows
+from specc.ir.ops.cache import attention, move_entries, read_history, record, write_cache
+from specc.ir.ops.drafting import (
+    accepted_rows,
+    append_draft,
+    block_rows,
+    empty_drafts,
+    find_rows,
+    match_history,
+    step_rows,
+    unread_rows,
+)
+from specc.ir.ops.rowwise import (
+    concat,
+    gather_columns,
+    linear,
+    lookup,
+    norm,
+    pointwise,
+    reduce,
+    rope,
+    slice_columns,
+    take_rows,
+)
+from specc.ir.ops.sampling import logprobs, pick
+
+__all__ = [
+    "accept",
+    "accepted_rows",
+    "append_draft",
+    "attention",
+    "block_rows",
+    "concat",
+    "empty_drafts",
+    "find_rows",
+    "gather_columns",
+    "linear",
+    "logprobs",
+    "lookup",
+    "match_history",
+    "misplaced_rows",
+    "move_entries",
+    "norm",
+    "pick",
+    "pointwise",
+    "read_history",
+    "record",
+    "reduce",
+    "rope",
+    "slice_columns",
+    "step_rows",
+    "take_rows",
+    "unread_rows",
+    "write_cache",
+]

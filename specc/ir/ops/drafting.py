@@ -1,0 +1,165 @@
+"""Ops that lay out a drafter's rows and collect its drafts.
+
+A sequence that is not drafting has no rows, so a step that nobody takes costs nothing.
+"""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from specc.ir.fields import Outcome, Row, Sampling
+from specc.ir.op import op
+from specc.ir.ops.acceptance import path_to
+from specc.ir.ops.cache import branch_tokens
+from specc.ir.types import Type
+
+LONGEST_MATCH = 8
+
+
+def _rows_type(extent: str, capacity: int) -> Type:
+    return Type(extent, capacity, len(Row), "int32")
+
+
+def _chains(spans: Iterable[tuple[int, int, int]]) -> Tensor:
+    """Rows for each (sequence, first position, count)."""
+    rows: list[list[int]] = []
+    for sequence, first, count in spans:
+        for position in range(first, first + count):
+            rows.append([sequence, position, position, len(rows) - 1 if position > first else -1])
+    return torch.tensor(rows, dtype=torch.int32).view(-1, len(Row))
+
+
+def _column(values: list[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32).view(-1, 1)
+
+
+def _accepted_type(outcome: Type, rows: Type) -> tuple[Type, ...]:
+    accepted = _rows_type("accepted", rows.capacity)
+    return outcome, accepted, accepted.integers(1)
+
+
+@op(_accepted_type, updates={0: 0})
+def accepted_rows(outcome: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows that the target has just read and kept, as chains, and where each was in `rows`."""
+    spans, origins = [], []
+    for sequence, fields in enumerate(outcome.tolist()):
+        if fields[Outcome.DRAFT_STEPS] >= 0:
+            path = path_to(rows, fields[Outcome.LAST_ROW])
+            spans.append((sequence, fields[Outcome.ANCHOR] - len(path), len(path)))
+            origins += path
+            outcome[sequence, Outcome.ABSORBED] = fields[Outcome.ANCHOR]
+    return outcome, _chains(spans), _column(origins)
+
+
+@op(lambda outcome, capacity: (outcome, _rows_type("unread", capacity)), updates={0: 0})
+def unread_rows(outcome: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
+    """The positions that the drafter has not seen, anchor included.
+
+    A sequence whose backlog does not fit reads what it can and drafts nothing this round.
+    """
+    spans = []
+    for sequence, fields in enumerate(outcome.tolist()):
+        if fields[Outcome.DRAFT_STEPS] > 0:
+            backlog = fields[Outcome.ANCHOR] + 1 - fields[Outcome.ABSORBED]
+            count = min(backlog, capacity)
+            capacity -= count
+            spans.append((sequence, fields[Outcome.ABSORBED], count))
+            outcome[sequence, Outcome.ABSORBED] += count
+            if count < backlog:
+                outcome[sequence, Outcome.DRAFT_STEPS] = 0
+    return outcome, _chains(spans)
+
+
+def _block_type(outcome: Type, history: Type, pages: Type, size: int, filler: int) -> tuple[Type, ...]:
+    rows = _rows_type(f"block{size}", outcome.capacity * size)
+    return rows, rows.integers(1)
+
+
+@op(_block_type)
+def block_rows(
+    outcome: Tensor, history: Tensor, page_table: Tensor, size: int, filler: int
+) -> tuple[Tensor, Tensor]:
+    """`size` rows from the anchor on, and their tokens: the anchor, then `filler`."""
+    rows = _chains(
+        (sequence, fields[Outcome.ANCHOR], size)
+        for sequence, fields in enumerate(outcome.tolist())
+        if fields[Outcome.COUNT] and fields[Outcome.DRAFT_STEPS] > 0
+    )
+    tokens = [filler] * len(rows)
+    for row in range(0, len(rows), size):
+        tokens[row] = int(branch_tokens(history, rows, page_table, row)[-1])
+    return rows, _column(tokens)
+
+
+@op(lambda outcome, confidences, sampling, step: _rows_type(f"step{step}", outcome.capacity))
+def step_rows(outcome: Tensor, confidences: Tensor, sampling: Tensor, step: int) -> Tensor:
+    """For each sequence that wants another draft, a row at its newest token: the anchor or a draft."""
+    return _chains(
+        (sequence, fields[Outcome.ANCHOR] + step, 1)
+        for sequence, fields in enumerate(outcome.tolist())
+        if fields[Outcome.COUNT]
+        and fields[Outcome.DRAFTED] == step < fields[Outcome.DRAFT_STEPS]
+        and not confidences[sequence, :step].prod() < sampling[sequence, Sampling.MIN_SURVIVAL]
+    )
+
+
+@op(lambda wanted, *_: wanted.integers(1))
+def find_rows(wanted: Tensor, among: Tensor, offset: int) -> Tensor:
+    """For each wanted row, the row of `among` that is `offset` positions later in its sequence, or 0."""
+    numbers = {(sequence, position): i for i, (sequence, position, _, _) in enumerate(among.tolist())}
+    return _column([numbers.get((row[Row.SEQUENCE], row[Row.POSITION] + offset), 0) for row in wanted.tolist()])
+
+
+@op(lambda outcome, most: (outcome.integers(most), outcome.integers(most), outcome.floats(most)))
+def empty_drafts(outcome: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Room for each sequence's drafts, their parents and their confidences."""
+    drafts, parents = torch.zeros(2, len(outcome), most, dtype=torch.int32)
+    return drafts, parents, torch.zeros(len(outcome), most)
+
+
+@op(lambda *types: types[:4], updates={0: 0, 1: 1, 2: 2, 3: 3})
+def append_draft(
+    outcome: Tensor,
+    drafts: Tensor,
+    parents: Tensor,
+    confidences: Tensor,
+    rows: Tensor,
+    tokens: Tensor,
+    confidence: Tensor,
+    absorbed: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Extends each row's chain of drafts. A parent is an earlier draft, or -1 for the anchor.
+
+    With `absorbed`, the rows' entries in the drafter's cache hold for as long as their tokens do.
+    """
+    for row, (sequence, position, _, _) in enumerate(rows.tolist()):
+        if absorbed:
+            outcome[sequence, Outcome.ABSORBED] = position + 1
+        step = int(outcome[sequence, Outcome.DRAFTED])
+        drafts[sequence, step] = tokens[row, 0]
+        parents[sequence, step] = step - 1
+        confidences[sequence, step] = confidence[row, 0]
+        outcome[sequence, Outcome.DRAFTED] += 1
+    return outcome, drafts, parents, confidences
+
+
+@op(lambda history, rows, page_table: (rows.integers(1), rows.floats(1)))
+def match_history(history: Tensor, rows: Tensor, page_table: Tensor) -> tuple[Tensor, Tensor]:
+    """The token after the longest, then latest, earlier copy of the text that ends at each row.
+
+    The confidence is n / (n + 2) for a match of n tokens. With no match the row's token repeats.
+    """
+    tokens, confidences = [], []
+    for row in range(len(rows)):
+        text = branch_tokens(history, rows, page_table, row).tolist()
+        longest, token = 0, text[-1]
+        for end in reversed(range(len(text) - 1)):
+            length = 0
+            while length < min(LONGEST_MATCH, end + 1) and text[end - length] == text[-1 - length]:
+                length += 1
+            if length > longest:
+                longest, token = length, text[end + 1]
+        tokens.append(token)
+        confidences.append(longest / (longest + 2))
+    return _column(tokens), torch.tensor(confidences).view(-1, 1)

@@ -1,0 +1,82 @@
+"""Ops that treat each row alone. Activations are float32, whatever the weights are stored as."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from specc.ir import formulas
+from specc.ir.formulas import Formula
+from specc.ir.op import op, same_as_first
+from specc.ir.types import Type
+
+_UPCAST_ROWS = 1024  # a 16-bit weight is widened this many rows at a time
+
+
+def _per_row(operands: Sequence[Type]) -> Type:
+    return next(operand for operand in operands if operand.extent)
+
+
+@op(lambda formula, operands: _per_row(operands).floats(operands[0].width), row_wise=True)
+def pointwise(formula: Formula, operands: Sequence[Tensor]) -> Tensor:
+    return formulas.evaluate(formula, operands)
+
+
+@op(lambda x, weights, *_: x.floats(weights[0].capacity), row_wise=True)
+def linear(x: Tensor, weights: Sequence[Tensor], epilogue: Formula, extras: Sequence[Tensor]) -> Tensor:
+    """The epilogue's operands are `x @ w.T` for each weight, then the extras."""
+    products = [torch.cat([x @ part.float().T for part in w.split(_UPCAST_ROWS)], 1) for w in weights]
+    return formulas.evaluate(epilogue, [*products, *extras])
+
+
+@op(lambda table, indices, column: indices.floats(table.width), row_wise=True)
+def lookup(table: Tensor, indices: Tensor, column: int) -> Tensor:
+    """Indices are clamped: a drafter may meet tokens and positions that it has no entry for."""
+    return table[indices[:, column].long().clamp(0, len(table) - 1)].float()
+
+
+@op(same_as_first, row_wise=True)
+def norm(
+    x: Tensor, group: int, epsilon: float, centred: bool, epilogue: Formula, extras: Sequence[Tensor]
+) -> Tensor:
+    """RMS norm, or layer norm if `centred`, of each run of `group` columns; then the epilogue."""
+    groups = x.unflatten(1, (-1, group))
+    if centred:
+        groups = groups - groups.mean(-1, keepdim=True)
+    normed = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + epsilon)
+    return formulas.evaluate(epilogue, [normed.flatten(1), *extras])
+
+
+@op(same_as_first, row_wise=True)
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates columns (i, i + half) of each head; a head is as wide as `cos`."""
+    heads = x.unflatten(1, (-1, cos.shape[1]))
+    low, high = heads.chunk(2, -1)
+    return (heads * cos[:, None] + torch.cat([-high, low], -1) * sin[:, None]).flatten(1)
+
+
+@op(lambda x, kind, group: x.floats(x.width // group), row_wise=True)
+def reduce(x: Tensor, kind: str, group: int) -> Tensor:
+    """The "sum", "mean" or "amax" of each run of `group` columns."""
+    return getattr(torch, kind)(x.unflatten(1, (-1, group)), -1)
+
+
+@op(lambda x, start, width: x.floats(width), row_wise=True)
+def slice_columns(x: Tensor, start: int, width: int) -> Tensor:
+    return x[:, start : start + width]
+
+
+@op(lambda x, columns: x.floats(columns.width), row_wise=True)
+def gather_columns(x: Tensor, columns: Tensor) -> Tensor:
+    return x[:, columns[0].long()]
+
+
+@op(lambda parts: parts[0].floats(sum(part.width for part in parts)), row_wise=True)
+def concat(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts), 1)
+
+
+@op(lambda x, indices: Type(indices.extent, indices.capacity, x.width, x.dtype))
+def take_rows(x: Tensor, indices: Tensor) -> Tensor:
+    """The rows of `x` that the first column of `indices` names."""
+    return x[indices[:, 0].long()]

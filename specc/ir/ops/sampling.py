@@ -1,0 +1,99 @@
+"""The one rule that turns logits into a token, for the target and for drafters."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from specc.ir.fields import MAX_TOP_LOGPROBS, Row, Sampling, Scored, Sequence
+from specc.ir.op import op
+from specc.ir.ops.cache import branch_tokens
+from specc.ir.ops.noise import gumbel
+
+
+@op(lambda logits, *_: (logits.integers(1), logits.floats(1)))
+def pick(
+    logits: Tensor,
+    rows: Tensor,
+    history: Tensor,
+    page_table: Tensor,
+    sequences: Tensor,
+    sampling: Tensor,
+    bias_ids: Tensor,
+    bias_values: Tensor,
+    end_ids: Tensor,
+    scored: Tensor | None,
+    masks: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`argmax(logits / T + noise)` after bias, penalties, masks and truncation; ties go to the lower id.
+
+    The target passes `scored` and `masks`. A drafter passes neither, has logits for every row, and
+    also gets the probability of its pick as a confidence.
+    """
+    count, vocabulary = logits.shape
+    tokens, confidences = torch.zeros(count, 1, dtype=torch.int32), torch.zeros(count, 1)
+    for i in range(count):
+        row = i if scored is None else int(scored[i, Scored.ROW])
+        sequence, chosen = int(rows[row, Row.SEQUENCE]), int(rows[row, Row.POSITION]) + 1
+        fields, options = sequences[sequence].tolist(), sampling[sequence].tolist()
+        scores = logits[i].clone()
+        for j, token in enumerate(bias_ids[sequence, : fields[Sequence.BIAS_COUNT]].tolist()):
+            scores[token : token + 1] += bias_values[sequence, j]
+        earlier = branch_tokens(history, rows, page_table, row)
+        scores = _penalised(scores, earlier, fields[Sequence.PROMPT_LENGTH], options)
+        if chosen < fields[Sequence.MIN_LENGTH]:
+            for token in end_ids[sequence, : fields[Sequence.END_COUNT]].tolist():
+                scores[token : token + 1] = -math.inf
+        if scored is not None and masks is not None and scored[i, Scored.MASKED]:
+            allowed = (masks[i, :, None] >> torch.arange(32)).flatten()[:vocabulary] & 1
+            scores[allowed == 0] = -math.inf
+        noise = torch.zeros(())
+        if options[Sampling.TEMPERATURE] > 0:
+            scores = (scores - scores.max()) / options[Sampling.TEMPERATURE]
+            scores = _truncated(scores, fields[Sequence.TOP_K], options)
+            seed_low, seed_high, choice = fields[Sequence.SEED_LOW : Sequence.CHOICE + 1]
+            noise = torch.from_numpy(gumbel(seed_low, seed_high, choice, chosen, vocabulary))
+        tokens[i] = (scores + noise).argmax()
+        if scored is None:
+            confidences[i] = scores.softmax(0)[tokens[i].long()]
+    return tokens, confidences
+
+
+def _penalised(scores: Tensor, earlier: Tensor, prompt_length: int, options: list[float]) -> Tensor:
+    """The repetition penalty sees the prompt too; the other two see only generated tokens."""
+    seen, generated = (
+        torch.bincount(tokens, minlength=len(scores))[: len(scores)]
+        for tokens in (earlier, earlier[prompt_length:])
+    )
+    repetition = options[Sampling.REPETITION_PENALTY]
+    scores = torch.where(seen > 0, torch.where(scores < 0, scores * repetition, scores / repetition), scores)
+    scores = scores - generated * options[Sampling.FREQUENCY_PENALTY]
+    return scores - (generated > 0) * options[Sampling.PRESENCE_PENALTY]
+
+
+def _truncated(scores: Tensor, top_k: int, options: list[float]) -> Tensor:
+    """Top-k, then top-p of what is left, then min-p. The best token always stays."""
+    ranked, order = scores.sort(descending=True, stable=True)
+    if top_k:
+        ranked[top_k:] = -math.inf
+    if options[Sampling.TOP_P] < 1:
+        probabilities = ranked.double().softmax(0)
+        ranked[1:][probabilities.cumsum(0)[:-1] >= options[Sampling.TOP_P]] = -math.inf
+    ranked[ranked.exp() < options[Sampling.MIN_P]] = -math.inf
+    return scores.scatter(0, order, ranked)
+
+
+@op(lambda logits, *_: (logits.floats(1 + MAX_TOP_LOGPROBS), logits.integers(MAX_TOP_LOGPROBS)))
+def logprobs(
+    logits: Tensor, picks: Tensor, scored: Tensor, rows: Tensor, sequences: Tensor
+) -> tuple[Tensor, Tensor]:
+    """For sequences that ask: the pick's log-probability, then the best tokens', and those tokens."""
+    values = torch.zeros(len(logits), 1 + MAX_TOP_LOGPROBS)
+    ids = torch.zeros(len(logits), MAX_TOP_LOGPROBS, dtype=torch.int32)
+    for i, row in enumerate(scored[:, Scored.ROW].tolist()):
+        wanted = min(int(sequences[int(rows[row, Row.SEQUENCE]), Sequence.TOP_LOGPROBS]), logits.shape[1])
+        if wanted >= 0:
+            best = logits[i].argsort(descending=True, stable=True)[:wanted]
+            ids[i, :wanted] = best
+            values[i, : 1 + wanted] = logits[i].log_softmax(0)[torch.cat([picks[i].long(), best])]
+    return values, ids

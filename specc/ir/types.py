@@ -1,0 +1,30 @@
+"""Every value in a graph is a matrix with one row for each token, sequence or page."""
+
+from dataclasses import dataclass, replace
+
+PAGE_SIZE = 32
+ITEM_BYTES = {"float32": 4, "int32": 4, "bfloat16": 2, "float16": 2}
+
+
+@dataclass(frozen=True)
+class Type:
+    """`extent` names the row count, known when the round runs and at most `capacity`.
+
+    A weight has no extent, and `capacity` rows. One with a single row is broadcast.
+    """
+
+    extent: str | None
+    capacity: int
+    width: int
+    dtype: str = "float32"
+
+    def floats(self, width: int) -> "Type":
+        return replace(self, width=width, dtype="float32")
+
+    def integers(self, width: int) -> "Type":
+        return replace(self, width=width, dtype="int32")
+
+
+def paged(width_per_slot: int, dtype: str) -> Type:
+    """State with one row a page. The runtime chooses how many pages there are."""
+    return Type("pages", 0, PAGE_SIZE * width_per_slot, dtype)

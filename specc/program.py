@@ -1,0 +1,102 @@
+"""From a target and a drafter to one program: capture, rewrite and fuse."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch.fx import Graph
+
+from specc.drafters.protocol import Drafter
+from specc.drafters.stage import Stage, TargetView
+from specc.ir import ops
+from specc.ir.errors import CompileError
+from specc.ir.exported import Exported
+from specc.ir.graph import arguments, calls, inputs, outputs, type_of, weight_of
+from specc.ir.program import Program
+from specc.ir.signature import Signature
+from specc.passes.driver import Driver
+from specc.passes.fuse_round import STRATEGIES
+from specc.passes.incremental import Site, make_incremental, residual_stream
+from specc.passes.pipelines import MODEL_PASSES, STAGE_PASSES
+from specc.passes.stages import accept_stage, verify_stage
+
+
+@dataclass(frozen=True)
+class IncrementalTarget:
+    """Not yet fused, since which of its states must survive depends on the drafter."""
+
+    graph: Graph
+    site: Site
+    driver: Driver
+
+    @property
+    def layers(self) -> int:
+        return max(len(residual_stream(self.graph)) - 1, 0)
+
+
+def rewrite_target(exported: Exported, context: int, dtype: str) -> IncrementalTarget:
+    signature = Signature(context, exported.shape_at(exported.results[0], 2)[-1], max_drafts=0)
+    driver = Driver()
+    site = Site("target", signature, context, driver.weights, dtype)
+    graph = make_incremental(exported, site, {"tokens": signature.types()["tokens"]})
+    driver.count("make_incremental", len(calls(graph, ops.attention)), preserves_bits=False)
+    return IncrementalTarget(graph, site, driver)
+
+
+def build_program(
+    target: IncrementalTarget,
+    drafter: Drafter,
+    drafts: int,
+    draft_dtype: str,
+    fusion: str,
+    *,
+    observed: bool = False,
+    report: Callable[[str], None] = lambda stage: None,
+) -> Program:
+    """With `observed`, the drafter's logits and the taps are kept for the host to read."""
+    driver, signature = target.driver, replace(target.site.signature, max_drafts=drafts)
+    graph = _tapped(target.graph, drafter.taps)
+    view = _view(graph, signature)
+    verify = driver.run(STAGE_PASSES, verify_stage(driver.run(MODEL_PASSES, graph), signature))
+    accept = accept_stage(verify, signature)
+
+    report("Capturing the drafter")
+    site = Site("drafter", signature, signature.context + signature.slack, driver.weights, draft_dtype, True)
+    stage = Stage(drafter, view, type_of(outputs(accept)["outcome"]), site, driver)
+    with torch.no_grad():
+        drafter.absorb(stage)
+        drafter.propose(stage, drafts)
+    if len(stage.logits) != drafts:
+        raise CompileError(f"the drafter proposed {len(stage.logits)} tokens, not {drafts}; draft once a step")
+    draft = driver.run(STAGE_PASSES, stage.finish(observed))
+    for node in draft.nodes:
+        node.meta["drafting"] = True
+
+    program = STRATEGIES[fusion](verify, accept, draft)
+    driver.count("fuse_round", 3 - len(program.schedules["round"]), preserves_bits=True)
+    return program
+
+
+def _tapped(graph: Graph, taps: tuple[int, ...]) -> Graph:
+    """A copy with the tapped states among its results."""
+    stream = residual_stream(graph)
+    if beyond := [tap for tap in taps if not 0 <= tap < len(stream)]:
+        raise CompileError(
+            f"the drafter reads the state after {beyond[0]} layers, but the target has {len(stream) - 1}; "
+            "use the target that it was trained for"
+        )
+    copy, copies = Graph(), {}  # type: ignore[var-annotated]
+    copy.graph_copy(graph, copies)
+    results = outputs(graph) | {f"tap{i}": stream[tap] for i, tap in enumerate(taps)}
+    copy.output({name: copies[node] for name, node in results.items()})
+    return copy
+
+
+def _view(graph: Graph, signature: Signature) -> TargetView:
+    tables = [arguments(node)[0] for node in inputs(graph)["tokens"].users]
+    heads = [arguments(node)[1][0] for node in calls(graph, ops.linear)[-1:]]
+    return TargetView(
+        taps=[type_of(node) for name, node in outputs(graph).items() if name.startswith("tap")],
+        embedding=weight_of(tables[0]) if len(tables) == 1 else None,
+        head=next((weight_of(head) for head in heads if type_of(head).capacity >= signature.vocabulary), None),
+    )
