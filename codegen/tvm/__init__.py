@@ -1,0 +1,1 @@
+"""The CPU back end: kernels written in TVM's tensor IR, and a launch plan that one call replays."""
