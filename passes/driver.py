@@ -52,7 +52,7 @@ def _erase_unused(node: Node) -> None:
     pending = [node]
     while pending:
         node = pending.pop()
-        if not node.users and node.op != "placeholder" and not node._erased:
+        if not node.users and isinstance(node.target, Op) and not node._erased:
             pending += node.all_input_nodes
             node.graph.erase_node(node)
 

@@ -10,7 +10,7 @@ from specc.ir.signature import Signature
 def verify_stage(target: Graph, signature: Signature) -> Graph:
     """Runs the target on every row. Gives the scored rows' logits, the taps and the caches."""
     graph = Graph()
-    results = inline(graph, target, {})
+    results = inline(graph, target, {"page_table": signature.input(graph, "page_table")})
     results["logits"] = call(graph, ops.take_rows, results.pop("result0"), signature.input(graph, "scored"))
     graph.output(results)
     return graph

@@ -66,6 +66,10 @@ def lanes_below(first: Expr, limit: Expr) -> Expr:
     return lane_numbers(first) < splat(cast(index(limit), "int32"))
 
 
+def first_lanes(value: Expr, lanes: int, filler: float) -> Expr:
+    return value if lanes == LANES else select(lanes_below(0, lanes), value, filler)
+
+
 def equal(left: Expr, right: Expr) -> Expr:
     return tirx.EQ(left, like(left, right))
 
@@ -121,8 +125,13 @@ class Pointer:
     def vector(self, at: Expr = 0) -> Expr:
         return self.function.let(tirx.BufferLoad(self.buffer, [self._ramp(at)]))
 
-    def set_vector(self, at: Expr, value: Expr) -> None:
-        self.function.emit(tirx.BufferStore(self.buffer, value, [self._ramp(at)]))
+    def set_vector(self, at: Expr, value: Expr, lanes: int = LANES) -> None:
+        if lanes == LANES:
+            self.function.emit(tirx.BufferStore(self.buffer, value, [self._ramp(at)]))
+            return
+        value = self.function.let(value)
+        for lane in range(lanes):
+            self[at + lane] = tirx.Shuffle([value], [lane])
 
     def address(self) -> Expr:
         return tirx.reinterpret("uint64", tirx.address_of(tirx.BufferLoad(self.buffer, [self.offset])))
@@ -204,6 +213,15 @@ class Function:
         with self._scope() as body:
             yield self.let(start + counter * step)
         self.emit(tirx.For(counter, index(0), trips, tirx.ForKind.SERIAL, _sequence(body)))
+
+    def spans(self, width: int) -> Iterator[tuple[Expr, int]]:
+        """Yields a column and how many lanes count: once inside a loop of whole vectors, then for the rest."""
+        whole = width - width % LANES
+        if whole:
+            with self.loop(0, whole, LANES) as column:
+                yield column, LANES
+        if whole < width:
+            yield index(whole), width - whole
 
     @contextmanager
     def repeat_while(self, condition: Expr) -> Iterator[None]:

@@ -44,6 +44,11 @@ def outputs(graph: Graph) -> dict[str, Node]:
     return dict(arguments(graph.output_node())[0])
 
 
+def results_of(node: Node) -> list[Node]:
+    """A call's values. The parts of one with several are all kept, read or not, since it writes them all."""
+    return [node] if isinstance(node.meta["type"], Type) else sorted(node.users, key=lambda part: arguments(part)[1])
+
+
 def add_input(graph: Graph, name: str, type_: Type) -> Node:
     """The input of that name, declared on first use."""
     for node in graph.find_nodes(op="placeholder"):
@@ -97,7 +102,10 @@ def inline(graph: Graph, callee: Graph, values: Mapping[str, Node]) -> dict[str,
 
 def remove_dead_nodes(graph: Graph) -> None:
     for node in reversed(graph.nodes):
-        if not node.users and node.op != "output":
+        if isinstance(node.meta.get("type"), tuple) and not any(part.users for part in node.users):
+            for part in list(node.users):
+                graph.erase_node(part)
+        if not node.users and node.op != "output" and node.target is not operator.getitem:
             graph.erase_node(node)
 
 

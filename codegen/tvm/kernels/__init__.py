@@ -1,1 +1,5 @@
 """CPU kernels. Each reduces in a fixed order, so a row's bits never depend on its neighbours."""
+
+from specc.codegen.tvm.kernels import acceptance, attention, cache, drafting, matmul, rowwise, sampling
+
+__all__ = ["acceptance", "attention", "cache", "drafting", "matmul", "rowwise", "sampling"]

@@ -1,0 +1,94 @@
+"""Where the host finds a program's named buffers, row counts and paged state."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from specc.ir import fields
+from specc.ir.graph import arguments, inputs, outputs, type_of
+from specc.ir.op import Op
+from specc.ir.program import Program
+from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
+
+ALIGNMENT = 64
+PANEL = 32  # rows of floats are padded to this many columns, so that kernels store whole vectors
+COUNT_BYTES = ALIGNMENT  # a line for each count
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def pitch_of(type_: Type) -> int:
+    is_dense = type_.dtype == "int32" or type_.extent == "pages"
+    return type_.width if is_dense else round_up(type_.width, PANEL)
+
+
+def bytes_of(type_: Type) -> int:
+    return round_up(type_.capacity * pitch_of(type_) * ITEM_BYTES[type_.dtype], ALIGNMENT)
+
+
+def first_version(node: Node) -> Node:
+    """The value that this one has superseded, through any number of updates in place."""
+    while node.op == "call_function":
+        call, result = (node, 0) if isinstance(node.target, Op) else arguments(node)
+        if result not in call.target.updates:
+            break
+        node = call.args[call.target.updates[result]]
+    return node
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Offsets in bytes. The arena starts with the counts and the buffers, and temporaries follow `end`.
+
+    The pool holds one array for each state, at its offset times the number of pages.
+    """
+
+    program: Program
+    counts: dict[str, int]
+    buffers: dict[str, int]
+    end: int
+    state: dict[str, int]
+    page_bytes: int
+
+    def describe(self, arena_bytes: int) -> dict[str, Any]:
+        """What the runtime needs in order to drive a round, whatever the back end."""
+        types = self.program.buffers() | self.program.state()
+        tables = (fields.Row, fields.Scored, fields.Sequence, fields.Sampling, fields.Outcome)
+
+        def matrix(name: str, offset: int) -> dict[str, Any]:
+            return vars(types[name]) | {"offset": offset, "pitch": pitch_of(types[name])}
+
+        return {
+            "arena_bytes": arena_bytes,
+            "page_bytes": self.page_bytes,
+            "page_size": PAGE_SIZE,
+            "counts": self.counts,
+            "buffers": {name: matrix(name, offset) for name, offset in self.buffers.items()},
+            "state": {name: matrix(name, offset) for name, offset in self.state.items()},
+            "fields": {table.__name__.lower(): [each.name.lower() for each in table] for table in tables},
+            "schedules": self.program.schedules,
+        }
+
+
+def lay_out(program: Program) -> Layout:
+    types = (node.meta.get("type") for graph in program.entries.values() for node in graph.nodes)
+    extents = dict.fromkeys(each.extent for each in types if isinstance(each, Type) and each.extent)
+    counts = {extent: i * COUNT_BYTES for i, extent in enumerate(extents)}
+
+    buffers, end = dict[str, int](), len(counts) * COUNT_BYTES
+    for graph in program.entries.values():
+        offsets: dict[Node, int] = {}  # one value may go by two names
+        for name, node in [*inputs(graph).items(), *outputs(graph).items()]:
+            if type_of(node).extent != "pages":
+                if name not in buffers and first_version(node) not in offsets:
+                    buffers[name], end = end, end + bytes_of(type_of(node))
+                offset = buffers[name] if name in buffers else offsets[first_version(node)]
+                buffers[name] = offsets[first_version(node)] = offset
+
+    state, page_bytes = {}, 0
+    for name, type_ in program.state().items():
+        state[name], page_bytes = page_bytes, page_bytes + type_.width * ITEM_BYTES[type_.dtype]
+    return Layout(program, counts, buffers, end, state, page_bytes)

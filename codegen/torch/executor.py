@@ -1,0 +1,67 @@
+"""Runs the steps that `lower` wrote, on the runtime's buffers."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import specc.ir.ops  # noqa: F401  (fills OPS)
+from specc.codegen.weight_file import WEIGHTS_FILE
+from specc.ir.op import OPS
+from specc.ir.types import ITEM_BYTES
+
+
+def map_weights(folder: Path, plan: dict[str, Any]) -> dict[str, Tensor]:
+    file = torch.from_numpy(np.memmap(folder / WEIGHTS_FILE, np.uint8, "c"))
+
+    def matrix(entry: dict[str, Any]) -> Tensor:
+        size = entry["capacity"] * entry["pitch"] * ITEM_BYTES[entry["dtype"]]
+        flat = file[entry["offset"] : entry["offset"] + size].view(getattr(torch, entry["dtype"]))
+        return flat.view(-1, entry["pitch"])[:, : entry["width"]]
+
+    return {name: matrix(entry) for name, entry in plan["weights"].items()}
+
+
+class TorchExecutor:
+    """`memory` is the runtime's, which this layer knows only by its arrays."""
+
+    def __init__(self, plan: dict[str, Any], memory: Any, weights: Mapping[str, Tensor]) -> None:
+        self._plan, self._memory, self._weights = plan, memory, weights
+
+    @torch.no_grad()
+    def run(self, entry: str) -> float:
+        values: dict[str, Tensor] = {}
+        drafting_seconds = 0.0
+        for step in self._plan["entries"][entry]:
+            started = time.perf_counter()
+            results = OPS[step["op"]](*self._decoded(step["arguments"], values))
+            values.update(zip(step["results"], results if isinstance(results, tuple) else [results], strict=True))
+            for name in step["frees"]:
+                values.pop(name, None)
+            drafting_seconds += (time.perf_counter() - started) * step["drafting"]
+        for name, encoded in self._plan["results"][entry].items():
+            if name in self._memory.buffers:
+                value = self._decoded(encoded, values)
+                self._memory.buffers[name][: len(value)] = value.numpy()
+                self._memory.counts[self._plan["buffers"][name]["extent"]][0] = len(value)
+        return drafting_seconds
+
+    def close(self) -> None:
+        self._weights = {}
+
+    def _decoded(self, argument: Any, values: dict[str, Tensor]) -> Any:
+        if isinstance(argument, list):
+            return tuple(self._decoded(each, values) for each in argument)
+        if not isinstance(argument, dict):
+            return argument
+        ((kind, name),) = argument.items()
+        if kind != "input":
+            return (values if kind == "value" else self._weights)[name]
+        if name in self._memory.state:
+            dtype = getattr(torch, self._plan["state"][name]["dtype"])
+            return torch.from_numpy(self._memory.state[name]).view(dtype)
+        return torch.from_numpy(self._memory.live(name))

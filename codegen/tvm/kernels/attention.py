@@ -1,0 +1,210 @@
+"""Paged grouped-query attention over chains, trees and windows. Reference: ops.attention.
+
+Split   threads take turns at tiles: a few queries of one sequence that share a key head
+Bits    a score is one chain over columns, and an output one chain over slots. A hidden slot adds exactly
+        0 and the softmax's total is exact, so it does not matter which slots a branch happens to be in
+"""
+
+import math
+from dataclasses import dataclass
+
+from specc.codegen.layout import round_up
+from specc.codegen.tvm import maths
+from specc.codegen.tvm.builder import (
+    LANES,
+    Cell,
+    Expr,
+    Pointer,
+    both,
+    cast,
+    ceil_div,
+    differs,
+    div,
+    either,
+    equal,
+    index,
+    lane_numbers,
+    larger,
+    like,
+    mod,
+    select,
+    smaller,
+    splat,
+)
+from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
+from specc.codegen.tvm.kernels.cache import Heads, off_the_trunk
+from specc.codegen.tvm.kernels.panels import LINE
+from specc.codegen.tvm.kernels.rowwise import copy
+from specc.ir import ops
+from specc.ir.fields import Row
+from specc.ir.types import ITEM_BYTES, PAGE_SIZE
+
+_MAX_TILE = 8
+_QUANTUM = 2.0**20  # a double this large keeps multiples of 2**-32, whose sums are exact in any order
+
+
+@kernel(ops.attention)
+def attention(
+    k: Kernel,
+    out: Matrix,
+    queries: Matrix,
+    cache: Matrix,
+    rows: Matrix,
+    page_table: Matrix,
+    heads: int,
+    scale: float,
+    window: int,
+    causal: bool,
+    softcap: float,
+) -> None:
+    count, first, turn = rows.count, k.cell(0), k.cell(0)
+    softmax = _Softmax(k, rows, scale, window, causal, softcap)
+    with k.loop(0, count) as row:
+        sequence = rows[row][Row.SEQUENCE]
+        following = rows[smaller(row + 1, count - 1)][Row.SEQUENCE]
+        with k.when(either(equal(row + 1, count), differs(following, sequence))):
+            view = Heads(cache, page_table[sequence], heads)
+            tile = _Tile(k, out, queries, view, softmax, page_table.width * PAGE_SIZE, first.get(), row)
+            total = k.let((row + 1 - first.get()) * tile.group)
+            tiles = k.let(ceil_div(total, tile.height))
+            with k.loop(0, heads) as head, k.loop(0, tiles) as number:
+                with k.when(equal(mod(turn.get(), k.threads), k.thread)):
+                    tile.attend(head, *(k.let(div((number + i) * total, tiles)) for i in (0, 1)))
+                turn.add(1)
+            first.set(row + 1)
+
+
+@dataclass(frozen=True)
+class _Softmax:
+    k: Kernel
+    rows: Matrix
+    scale: float
+    window: int
+    causal: bool
+    softcap: float
+
+    def visible(self, row: Expr, last_row: Expr) -> tuple[Expr, Expr]:
+        """The slots that hold all that a row sees."""
+        position, end = self.rows[row][Row.POSITION], self.rows[row if self.causal else last_row][Row.SLOT] + 1
+        if not self.window:
+            return index(0), end
+        return larger(position - self.window + 1, 0), end if self.causal else smaller(end, position + self.window)
+
+    def weigh(self, scores: Pointer, row: Expr, last_row: Expr, start: Expr, stop: Expr) -> Expr:
+        """Turns the products in `start:stop` into weights, and returns their total."""
+        k, rows = self.k, self.rows
+        low, high = map(k.let, self.visible(row, last_row))
+        with k.loop(start, stop, LANES) as slot:
+            score, slots = scores.vector(slot) * splat(self.scale), lane_numbers(slot)
+            if self.softcap:
+                score = maths.tanh(k, score / splat(self.softcap)) * splat(self.softcap)
+            is_seen = both(slots >= like(slots, low), slots < like(slots, high))
+            scores.set_vector(slot, select(is_seen, score, -math.inf))
+        with off_the_trunk(k, rows, row) as ancestor:
+            own = rows[ancestor][Row.SLOT]
+            hidden_end = select(rows[ancestor][Row.POSITION] < low, own + 1, own)
+            with k.loop(larger(rows[rows[ancestor][Row.PARENT]][Row.SLOT] + 1, start), hidden_end) as slot:
+                scores[slot] = -math.inf
+        best = k.cell(splat(-math.inf))
+        with k.loop(start, stop, LANES) as slot:
+            best.set(larger(scores.vector(slot), best.peek()))
+        peak, total = splat(maths.across_lanes(k, best.get(), larger)), k.cell(splat(0.0, "float64"))
+        quantum = splat(_QUANTUM, "float64")
+        with k.loop(start, stop, LANES) as slot:
+            weight = maths.exp(k, scores.vector(slot) - peak)
+            scores.set_vector(slot, weight)
+            total.add(k.let(cast(weight, "float64") + quantum) - quantum)
+        return cast(maths.lane_sum(k, total.get()), "float32")
+
+
+class _Tile:
+    """Query `i` of a sequence and key head is in its row `i // group`."""
+
+    def __init__(
+        self,
+        k: Kernel,
+        out: Matrix,
+        queries: Matrix,
+        view: Heads,
+        softmax: _Softmax,
+        slots: int,
+        first_row: Expr,
+        last_row: Expr,
+    ) -> None:
+        self._k, self._out, self._queries, self._view, self._softmax = k, out, queries, view, softmax
+        self._first_row, self._last_row = first_row, last_row
+        self.group = queries.width // (view.count * view.size)
+        self.height = min(_MAX_TILE, k.isa.accumulators // 2)
+        self._pitch, self._score_pitch = round_up(view.size, 4 * LANES), slots + LANES
+        self._vectors = k.private(self.height * self._pitch)  # the queries, and later the outputs
+        self._scores, self._totals = k.private(self.height * self._score_pitch), k.private(self.height)
+
+    def attend(self, head: Expr, first: Expr, end: Expr) -> None:
+        k, size, count = self._k, self._view.size, self._k.let(end - first)
+
+        def locate(i: Expr) -> tuple[Expr, Expr]:
+            row = k.let(self._first_row + div(first + i, self.group))
+            return row, (head * self.group + mod(first + i, self.group)) * size
+
+        low, high = k.cell(1 << 40), k.cell(0)
+        with k.loop(0, count) as i:
+            row, column = locate(i)
+            copy(k, self._vectors + i * self._pitch, self._queries[row] + column, size)
+            start, stop = self._softmax.visible(row, self._last_row)
+            low.set(smaller(low.peek(), start))
+            high.set(larger(high.peek(), stop))
+        start, stop = low.get(), high.get()
+        pages = k.let(div(start, PAGE_SIZE)), k.let(ceil_div(stop, PAGE_SIZE))
+        for height in range(1, self.height + 1):
+            with k.when(equal(count, height)):
+                self._score(height, head, *pages)
+        with k.loop(0, count) as i:
+            scores, span = self._scores + i * self._score_pitch, (page * PAGE_SIZE for page in pages)
+            self._totals[i] = self._softmax.weigh(scores, locate(i)[0], self._last_row, *span)
+        for height in range(1, self.height + 1):
+            with k.when(equal(count, height)):
+                self._mix(height, head, start, stop, *pages)
+        with k.loop(0, count) as i:
+            row, column = locate(i)
+            for at, lanes in k.spans(size):
+                mixed = self._vectors.vector(i * self._pitch + at) / splat(self._totals[i])
+                self._out[row].set_vector(column + at, mixed, lanes)
+
+    def _score(self, height: int, head: Expr, first_page: Expr, end_page: Expr) -> None:
+        k, view = self._k, self._view
+        with k.loop(first_page, end_page) as page:
+            keys, sums = view.keys(head, page), self._zeros(height, PAGE_SIZE // LANES)
+            upcoming = [view.keys(head, smaller(page + 1, end_page - 1)), view.values(head, page)]
+            with k.loop(0, view.size) as column:
+                for each in upcoming:
+                    for line in range(0, PAGE_SIZE * ITEM_BYTES[view.cache.shape.dtype], LINE):
+                        k.prefetch((each + column * PAGE_SIZE).address() + line)
+                self._accumulate(sums, self._vectors + column, self._pitch, keys + column * PAGE_SIZE)
+            self._store(sums, self._scores + page * PAGE_SIZE, self._score_pitch)
+
+    def _mix(self, height: int, head: Expr, start: Expr, stop: Expr, first_page: Expr, end_page: Expr) -> None:
+        k, size = self._k, self._view.size
+        vectors = 4 if size % (4 * LANES) == 0 and 4 * height <= k.isa.accumulators - 4 else 2
+        with k.loop(0, size, vectors * LANES) as column:
+            sums = self._zeros(height, vectors)
+            with k.loop(first_page, end_page) as page:
+                values, base = self._view.values(head, page) + column, k.let(page * PAGE_SIZE)
+                with k.loop(larger(start, base), smaller(stop, base + PAGE_SIZE)) as slot:
+                    self._accumulate(sums, self._scores + slot, self._score_pitch, values + (slot - base) * size)
+            self._store(sums, self._vectors + column, self._pitch)
+
+    def _zeros(self, height: int, vectors: int) -> list[list[Cell]]:
+        return [[self._k.cell(splat(0.0)) for _ in range(vectors)] for _ in range(height)]
+
+    def _accumulate(self, sums: list[list[Cell]], factors: Pointer, pitch: int, source: Pointer) -> None:
+        loaded = [maths.floats(source, i * LANES) for i in range(len(sums[0]))]
+        for i, totals in enumerate(sums):
+            factor = splat(factors[i * pitch])
+            for total, vector in zip(totals, loaded, strict=True):
+                total.set(maths.multiply_add(self._k.isa, factor, vector, total.peek()))
+
+    @staticmethod
+    def _store(sums: list[list[Cell]], destination: Pointer, pitch: int) -> None:
+        for i, totals in enumerate(sums):
+            for vector, total in enumerate(totals):
+                destination.set_vector(i * pitch + vector * LANES, total.peek())

@@ -1,0 +1,120 @@
+"""Writing and moving paged state. References: ops.cache.
+
+A page of a cache holds keys as `[head][column][slot]`, so that a vector is one column of 16 keys, and
+then values as `[head][slot][column]`.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from specc.codegen.tvm.builder import Expr, Pointer, differs, div, mod
+from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
+from specc.codegen.tvm.maths import narrowed
+from specc.ir import ops
+from specc.ir.fields import Move, Row
+from specc.ir.types import PAGE_SIZE
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One sequence's view of a cache."""
+
+    cache: Matrix
+    pages: Pointer
+    count: int
+
+    @property
+    def size(self) -> int:
+        return self.cache.width // (2 * PAGE_SIZE * self.count)
+
+    def keys(self, head: Expr, page: Expr) -> Pointer:
+        return self.cache[self.pages[page]] + head * self.size * PAGE_SIZE
+
+    def values(self, head: Expr, page: Expr) -> Pointer:
+        return self.keys(head + self.count, page)
+
+    def entry(self, head: Expr, slot: Expr) -> tuple[Pointer, Pointer]:
+        """The first column of a slot's key, and of its value."""
+        page, within = div(slot, PAGE_SIZE), mod(slot, PAGE_SIZE)
+        return self.keys(head, page) + within, self.values(head, page) + within * self.size
+
+
+@contextmanager
+def _own_heads(k: Kernel, heads: int) -> Iterator[Expr]:
+    """In turn, as attention shares them out, so that a new entry is in the cache of the core that reads it."""
+    with k.loop(0, div(heads + k.threads - 1 - k.thread, k.threads)) as turn:
+        yield k.let(turn * k.threads + k.thread)
+
+
+@kernel(ops.write_cache)
+def write_cache(
+    k: Kernel, cache: Matrix, keys: Matrix, values: Matrix, rows: Matrix, page_table: Matrix, heads: int
+) -> None:
+    storage = cache.data.dtype
+    with _own_heads(k, heads) as head, k.loop(0, rows.count) as row:
+        view = Heads(cache, page_table[rows[row][Row.SEQUENCE]], heads)
+        key, value = view.entry(head, rows[row][Row.SLOT])
+        with k.loop(0, view.size) as column:
+            key[column * PAGE_SIZE] = narrowed(k, keys[row][head * view.size + column], storage)
+        for column, lanes in k.spans(view.size):
+            value.set_vector(column, narrowed(k, values[row].vector(head * view.size + column), storage), lanes)
+
+
+@kernel(ops.move_entries)
+def move_entries(k: Kernel, cache: Matrix, moves: Matrix, page_table: Matrix, heads: int) -> None:
+    with _own_heads(k, heads) as head, k.loop(0, moves.count) as move:
+        view = Heads(cache, page_table[moves[move][Move.SEQUENCE]], heads)
+        old_key, old_value = view.entry(head, moves[move][Move.SOURCE])
+        key, value = view.entry(head, moves[move][Move.DESTINATION])
+        with k.loop(0, view.size) as column:
+            key[column * PAGE_SIZE] = old_key[column * PAGE_SIZE]
+            value[column] = old_value[column]
+
+
+def token_at(history: Matrix, pages: Pointer, slot: Expr) -> Pointer:
+    return history[pages[div(slot, PAGE_SIZE)]] + mod(slot, PAGE_SIZE)
+
+
+def _row_token(history: Matrix, row: Pointer, page_table: Matrix, offset: int) -> Pointer:
+    return token_at(history, page_table[row[Row.SEQUENCE]], row[Row.SLOT] + offset)
+
+
+def branch_tokens(k: Kernel, history: Matrix, rows: Matrix, page_table: Matrix, row: Expr) -> Pointer:
+    """Scratch that holds the token at each position up to the row's own, along its branch."""
+    text, pages = k.private(page_table.width * PAGE_SIZE, "int32"), page_table[rows[row][Row.SEQUENCE]]
+    with off_the_trunk(k, rows, row) as ancestor:
+        text[rows[ancestor][Row.POSITION]] = token_at(history, pages, rows[ancestor][Row.SLOT])[0]
+    with k.loop(0, rows[trunk_row(k, rows, row)][Row.POSITION] + 1) as position:
+        text[position] = token_at(history, pages, position)[0]
+    return text
+
+
+@contextmanager
+def off_the_trunk(k: Kernel, rows: Matrix, row: Expr) -> Iterator[Expr]:
+    """The row and its ancestors, newest first, for as long as their slots are not their positions."""
+    current, is_off = k.cell(row), k.cell(rows[row][Row.SLOT] - rows[row][Row.POSITION])
+    with k.repeat_while(differs(is_off.peek(), 0)):
+        yield current.get()
+        parent = rows[current.get()][Row.PARENT]
+        current.set(parent)
+        is_off.set(rows[parent][Row.SLOT] - rows[parent][Row.POSITION])
+
+
+def trunk_row(k: Kernel, rows: Matrix, row: Expr) -> Expr:
+    found = k.cell(row)
+    with off_the_trunk(k, rows, row) as ancestor:
+        found.set(rows[ancestor][Row.PARENT])
+    return found.get()
+
+
+@kernel(ops.record, serial=True)
+def record(k: Kernel, history: Matrix, tokens: Matrix, rows: Matrix, page_table: Matrix, offset: int) -> None:
+    with k.loop(0, rows.count) as row:
+        _row_token(history, rows[row], page_table, offset)[0] = tokens[row][0]
+
+
+@kernel(ops.read_history, serial=True)
+def read_history(k: Kernel, out: Matrix, history: Matrix, rows: Matrix, page_table: Matrix, offset: int) -> None:
+    with k.loop(0, rows.count) as row:
+        out[row][0] = _row_token(history, rows[row], page_table, offset)[0]

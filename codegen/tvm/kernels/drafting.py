@@ -1,0 +1,140 @@
+"""Laying out a drafter's rows and collecting its drafts. References: ops.drafting."""
+
+from specc.codegen.tvm.builder import Cell, Expr, both, cast, equal, index, like, select, smaller
+from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
+from specc.codegen.tvm.kernels.acceptance import lineage
+from specc.codegen.tvm.kernels.cache import branch_tokens, token_at
+from specc.ir import ops
+from specc.ir.fields import Outcome, Row, Sampling
+from specc.ir.ops.drafting import LONGEST_MATCH
+
+
+def _add_chain(k: Kernel, rows: Matrix, count: Cell, sequence: Expr, first: Expr, length: Expr) -> None:
+    start = count.get()
+    with k.loop(0, length) as i:
+        row = rows[start + i]
+        row[Row.SEQUENCE] = sequence
+        row[Row.POSITION] = row[Row.SLOT] = first + i
+        row[Row.PARENT] = select(i > 0, start + i - 1, -1)
+    count.add(length)
+
+
+@kernel(ops.accepted_rows, serial=True)
+def accepted_rows(k: Kernel, accepted: Matrix, origins: Matrix, outcome: Matrix, rows: Matrix) -> None:
+    count = k.cell(0)
+    with k.loop(0, outcome.count) as sequence, k.when(outcome[sequence][Outcome.DRAFT_STEPS] >= 0):
+        anchor, last = outcome[sequence][Outcome.ANCHOR], outcome[sequence][Outcome.LAST_ROW]
+        first = k.cell(anchor)
+        with lineage(k, rows, last):
+            first.add(-1)
+        with lineage(k, rows, last) as row:
+            origins[count.get() + rows[row][Row.POSITION] - first.get()][0] = row
+        _add_chain(k, accepted, count, sequence, first.get(), anchor - first.get())
+        outcome[sequence][Outcome.ABSORBED] = anchor
+    accepted.set_count(count.get())
+
+
+@kernel(ops.unread_rows, serial=True)
+def unread_rows(k: Kernel, rows: Matrix, outcome: Matrix, capacity: int) -> None:
+    count = k.cell(0)
+    with k.loop(0, outcome.count) as sequence, k.when(outcome[sequence][Outcome.DRAFT_STEPS] > 0):
+        fields = outcome[sequence]
+        absorbed = fields[Outcome.ABSORBED]
+        backlog = k.let(fields[Outcome.ANCHOR] + 1 - absorbed)
+        length = k.let(smaller(backlog, index(capacity) - count.get()))
+        _add_chain(k, rows, count, sequence, absorbed, length)
+        fields[Outcome.ABSORBED] = absorbed + length
+        with k.when(length < backlog):
+            fields[Outcome.DRAFT_STEPS] = 0
+    rows.set_count(count.get())
+
+
+@kernel(ops.block_rows, serial=True)
+def block_rows(
+    k: Kernel, rows: Matrix, tokens: Matrix, outcome: Matrix, history: Matrix, pages: Matrix, size: int, filler: int
+) -> None:
+    count = k.cell(0)
+    with k.loop(0, outcome.count) as sequence:
+        fields = outcome[sequence]
+        with k.when(both(fields[Outcome.COUNT] > 0, fields[Outcome.DRAFT_STEPS] > 0)):
+            anchor = fields[Outcome.ANCHOR]
+            tokens[count.get()][0] = token_at(history, pages[sequence], anchor)[0]
+            with k.loop(1, size) as i:
+                tokens[count.get() + i][0] = filler
+            _add_chain(k, rows, count, sequence, anchor, index(size))
+    rows.set_count(count.get())
+
+
+@kernel(ops.step_rows, serial=True)
+def step_rows(k: Kernel, rows: Matrix, outcome: Matrix, confidences: Matrix, sampling: Matrix, step: int) -> None:
+    count = k.cell(0)
+    with k.loop(0, outcome.count) as sequence:
+        fields, least = outcome[sequence], sampling[sequence][Sampling.MIN_SURVIVAL]
+        is_due = both(equal(fields[Outcome.DRAFTED], step), fields[Outcome.DRAFT_STEPS] > step)
+        with k.when(both(fields[Outcome.COUNT] > 0, is_due)):
+            survival = k.cell(like(least, 1.0))
+            with k.loop(0, step) as i:
+                survival.set(survival.peek() * confidences[sequence][i])
+            length = k.let(select(survival.get() < least, 0, 1))
+            _add_chain(k, rows, count, sequence, fields[Outcome.ANCHOR] + step, length)
+    rows.set_count(count.get())
+
+
+@kernel(ops.find_rows, serial=True)
+def find_rows(k: Kernel, found: Matrix, wanted: Matrix, among: Matrix, offset: int) -> None:
+    with k.loop(0, wanted.count) as i:
+        sequence, position = wanted[i][Row.SEQUENCE], wanted[i][Row.POSITION] + offset
+        found[i][0] = 0
+        with k.loop(0, among.count) as j:
+            is_it = both(equal(among[j][Row.SEQUENCE], sequence), equal(among[j][Row.POSITION], position))
+            with k.when(is_it):
+                found[i][0] = j
+
+
+@kernel(ops.empty_drafts, serial=True)
+def empty_drafts(k: Kernel, drafts: Matrix, parents: Matrix, confidences: Matrix, outcome: Matrix, most: int) -> None:
+    with k.loop(0, outcome.count) as sequence, k.loop(0, most) as step:
+        drafts[sequence][step] = parents[sequence][step] = 0
+        confidences[sequence][step] = 0.0
+
+
+@kernel(ops.append_draft, serial=True)
+def append_draft(
+    k: Kernel,
+    outcome: Matrix,
+    drafts: Matrix,
+    parents: Matrix,
+    confidences: Matrix,
+    rows: Matrix,
+    tokens: Matrix,
+    confidence: Matrix,
+    absorbed: bool,
+) -> None:
+    with k.loop(0, rows.count) as row:
+        sequence = rows[row][Row.SEQUENCE]
+        step = outcome[sequence][Outcome.DRAFTED]
+        if absorbed:
+            outcome[sequence][Outcome.ABSORBED] = rows[row][Row.POSITION] + 1
+        drafts[sequence][step] = tokens[row][0]
+        parents[sequence][step] = step - 1
+        confidences[sequence][step] = confidence[row][0]
+        outcome[sequence][Outcome.DRAFTED] = step + 1
+
+
+@kernel(ops.match_history)
+def match_history(
+    k: Kernel, tokens: Matrix, confidences: Matrix, history: Matrix, rows: Matrix, page_table: Matrix
+) -> None:
+    with k.split(rows.count) as row:
+        text, last = branch_tokens(k, history, rows, page_table, row), rows[row][Row.POSITION]
+        newest = text[last]
+        longest, token = k.cell(0), k.cell(newest)
+        with k.loop(0, last) as end, k.when(equal(text[end], newest)):
+            length = k.cell(1)
+            with k.loop(1, smaller(end + 1, LONGEST_MATCH)) as back:
+                length.add(select(both(equal(length.get(), back), equal(text[end - back], text[last - back])), 1, 0))
+            with k.when(length.get() >= longest.get()):
+                longest.set(length.get())
+                token.set(text[end + 1])
+        tokens[row][0] = token.get()
+        confidences[row][0] = cast(longest.get(), "float32") / cast(longest.get() + 2, "float32")

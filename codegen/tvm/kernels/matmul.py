@@ -1,0 +1,43 @@
+"""Matmul with its epilogue, for one row or a whole chunk of a prompt. Reference: ops.linear.
+
+Split   threads pack the rows, meet, and then each takes a run of panels: one long stream of weights
+"""
+
+from collections.abc import Sequence
+
+from specc.codegen.layout import PANEL
+from specc.codegen.tvm.builder import LANES, index
+from specc.codegen.tvm.formulas import emit_formula
+from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
+from specc.codegen.tvm.kernels.panels import LINE, Panels
+from specc.codegen.tvm.maths import floats
+from specc.ir import ops
+from specc.ir.formulas import Formula
+
+
+@kernel(ops.linear)
+def linear(
+    k: Kernel, out: Matrix, x: Matrix, weights: Sequence[Matrix], epilogue: Formula, extras: Sequence[Matrix]
+) -> None:
+    rows, columns = x.count, weights[0].shape.pitch
+    routines = [Panels(k.library, each.shape.dtype) for each in weights]
+    # A drafter may gate a borrowed matrix with one of its own, in another precision.
+    packings = {each.block_columns: each for each in routines}
+    room = x.shape.capacity * columns // min(packings) * LINE
+    scratch = k.shared(room * len(packings))
+    packed = {size: scratch + i * room for i, size in enumerate(packings)}
+    for size, each in packings.items():
+        source = (x.data.address(), x.shape.pitch, x.width, rows)
+        k.call(each.packer(), *source, packed[size], *k.share_of(rows), columns // size)
+    k.barrier()
+
+    sums = [k.private(x.shape.capacity * PANEL) for _ in weights]
+    with k.split(index(-(-out.width // PANEL))) as panel:
+        for each, weight, total in zip(routines, weights, sums, strict=True):
+            size, start = each.block_columns, (weight.data + panel * PANEL * columns).address()
+            k.call(each.multiplier(), packed[size], rows, columns // size, start, total.address())
+        with k.loop(0, rows) as row, k.loop(0, PANEL, LANES) as lane:
+            column = panel * PANEL + lane
+            operands = [total.vector(row * PANEL + lane) for total in sums]
+            operands += [floats(extra[row], column) for extra in extras]
+            out[row].set_vector(column, emit_formula(k, epilogue, operands))

@@ -1,0 +1,169 @@
+"""The inner loops of the matmul, which all shapes share.
+
+Reads   activations packed in tiles of a few rows, and one panel of 32 outputs (see `WeightFile`)
+Writes  `[rows][32]` sums. Each is one chain of multiply-adds in order of column, whatever its tile
+Why     a tile's sums stay in registers while the panel streams past once, so extra rows are nearly free
+"""
+
+from dataclasses import dataclass
+from functools import partial
+
+from tvm import tirx
+
+from specc.codegen.layout import PANEL
+from specc.codegen.tvm.builder import (
+    LANES,
+    Expr,
+    Function,
+    Pointer,
+    bits_as,
+    ceil_div,
+    div,
+    equal,
+    lanes_below,
+    like,
+    select,
+    splat,
+)
+from specc.codegen.tvm.isa import Isa
+from specc.codegen.tvm.kernel import Library
+from specc.codegen.tvm.maths import floats, multiply_add
+from specc.ir.types import ITEM_BYTES
+
+LINE = 64
+PREFETCH_DISTANCE = 4096
+
+# TVM cannot spell bfloat vectors, so these take and give words.
+_BF16_SHIMS = """
+declare <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(<16 x float>, <32 x bfloat>, <32 x bfloat>)
+declare <32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512(<16 x float>, <16 x float>)
+define linkonce_odr <16 x float> @specc_dot(<16 x float> %sum, <16 x i32> %a, <16 x i32> %b) alwaysinline {
+  %left = bitcast <16 x i32> %a to <32 x bfloat>
+  %right = bitcast <16 x i32> %b to <32 x bfloat>
+  %next = call <16 x float> @llvm.x86.avx512bf16.dpbf16ps.512(
+      <16 x float> %sum, <32 x bfloat> %left, <32 x bfloat> %right)
+  ret <16 x float> %next
+}
+define linkonce_odr <16 x i32> @specc_narrow(<16 x float> %low, <16 x float> %high) alwaysinline {
+  %halves = call <32 x bfloat> @llvm.x86.avx512bf16.cvtne2ps2bf16.512(<16 x float> %high, <16 x float> %low)
+  %words = bitcast <32 x bfloat> %halves to <16 x i32>
+  ret <16 x i32> %words
+}
+"""
+
+
+@dataclass(frozen=True)
+class Panels:
+    """Packed activations are `[tile][block][row of the tile][16 words]`; a word is a float or two bfloat16."""
+
+    library: Library
+    dtype: str
+
+    @property
+    def _isa(self) -> Isa:
+        return self.library.isa
+
+    @property
+    def _uses_dot(self) -> bool:
+        return self.dtype == "bfloat16" and self._isa.has_bf16_dot
+
+    @property
+    def block_columns(self) -> int:
+        return 2 * LANES if self._uses_dot else LANES
+
+    @property
+    def _block_bytes(self) -> int:
+        return self.block_columns * PANEL * ITEM_BYTES[self.dtype]
+
+    @property
+    def _wide_rows(self) -> int:
+        """The most rows that can take a whole panel at once. Taller tiles take it in two halves."""
+        return self._isa.accumulators // 2
+
+    @property
+    def _tile_rows(self) -> int:
+        return self._wide_rows if self._wide_rows >= 8 else self._isa.accumulators
+
+    def packer(self) -> str:
+        """(x, pitch, width, rows, packed, first row, end row, blocks)"""
+        return self.library.routine("pack_pairs" if self._uses_dot else "pack_floats", 8, self._pack)
+
+    def multiplier(self) -> str:
+        """(packed, rows, blocks, panel, sums)"""
+        return self.library.routine(f"panel_{self.dtype}", 5, self._multiply)
+
+    def _pack(self, f: Function, *parameters: Expr) -> None:
+        x, pitch, width, rows, packed, first_row, end_row, blocks = parameters
+        source, words = f.pointer(x, "float32"), f.pointer(packed, "int32")
+        tiles = f.let(ceil_div(rows, self._tile_rows))
+        with f.loop(first_row, end_row) as row:
+            tile = f.let(div(row * tiles + tiles - 1, rows))
+            first, end = (f.let(div((tile + i) * rows, tiles)) for i in (0, 1))
+            with f.loop(0, blocks) as block:
+                columns = [block * self.block_columns + i for i in range(0, self.block_columns, LANES)]
+                parts = [select(lanes_below(at, width), source.vector(row * pitch + at), 0.0) for at in columns]
+                line = _shim(f, "int32x16", "specc_narrow", *parts) if self._uses_dot else bits_as(parts[0], "int32")
+                words.set_vector((first * blocks + block * (end - first) + row - first) * LANES, line)
+
+    def _multiply(self, f: Function, packed: Expr, rows: Expr, blocks: Expr, panel: Expr, sums: Expr) -> None:
+        tiles, panel_bytes = f.let(ceil_div(rows, self._tile_rows)), f.let(blocks * self._block_bytes)
+        most_halves = 1 if self._tile_rows == self._wide_rows else 2
+        halves = f.let(select(rows > self._wide_rows, most_halves, 1))
+        # One sweep fetches just ahead of itself. Several fetch the next panel between them, a share each.
+        sweeps = f.let(tiles * halves)
+        stride = f.let(ceil_div(self._block_bytes, sweeps))
+        ahead = f.let(panel + select(equal(sweeps, 1), PREFETCH_DISTANCE, panel_bytes))
+        with f.loop(0, tiles) as tile, f.loop(0, halves) as half:
+            first, end = (f.let(div((tile + i) * rows, tiles)) for i in (0, 1))
+            fetch = ahead + (tile * halves + half) * stride * blocks
+            arguments = (packed + first * blocks * LINE, panel, half, blocks, sums + first * PANEL * 4, fetch, stride)
+            for count, height in ((1, self._wide_rows), (2, self._tile_rows))[:most_halves]:
+                for tile_rows in range(1, height + 1):
+                    with f.when(tirx.all(equal(end - first, tile_rows), equal(halves, count))):
+                        write = partial(self._sweep, tile_rows, 2 // count)
+                        f.call(self.library.routine(f"tile_{self.dtype}_{tile_rows}_{count}", 7, write), *arguments)
+
+    def _sweep(self, rows: int, vectors: int, f: Function, *parameters: Expr) -> None:
+        packed, panel, half, blocks, out, fetch, stride = parameters
+        in_pairs = self.dtype == "bfloat16"
+        x = f.pointer(packed, "uint32" if self._uses_dot else "float32")
+        weights = f.pointer(panel, "uint32" if in_pairs else self.dtype) + half * LANES
+        steps = self.block_columns // (2 if in_pairs else 1)  # rows of the panel in a block
+        lines = self._block_bytes // LINE // steps
+        sums = [[f.cell(splat(0.0)) for _ in range(vectors)] for _ in range(rows)]
+        with f.loop(0, blocks) as block:
+            fetched = f.let(fetch + block * stride)
+            for step in range(steps):
+                for line in range(lines):
+                    f.prefetch(fetched + (step * lines + line) * LINE)
+                at = (block * steps + step) * PANEL
+                for word, columns in self._operands(weights + at, vectors, step):
+                    for row in range(rows):
+                        value = f.let(splat(x[(block * rows + row) * LANES + word]))
+                        for total, column in zip(sums[row], columns, strict=True):
+                            total.set(self._accumulated(f, total.peek(), value, column))
+        result = f.pointer(out, "float32") + half * LANES
+        for row in range(rows):
+            for vector, total in enumerate(sums[row]):
+                result.set_vector(row * PANEL + vector * LANES, total.peek())
+
+    def _operands(self, weights: Pointer, vectors: int, step: int) -> list[tuple[int, list[Expr]]]:
+        """For one row of the panel: each word of x that it meets, and the vectors that multiply it."""
+        if self.dtype != "bfloat16":
+            return [(step, [floats(weights, i * LANES) for i in range(vectors)])]
+        pairs = [weights.vector(i * LANES) for i in range(vectors)]
+        if self._uses_dot:
+            return [(step, pairs)]
+        even = [bits_as(pair << like(pair, 16), "float32") for pair in pairs]
+        odd = [bits_as(pair & like(pair, 0xFFFF0000), "float32") for pair in pairs]
+        return [(2 * step, even), (2 * step + 1, odd)]
+
+    def _accumulated(self, f: Function, total: Expr, value: Expr, column: Expr) -> Expr:
+        if self._uses_dot:
+            return _shim(f, "float32x16", "specc_dot", total, value, column)
+        return multiply_add(self._isa, value, column, total)
+
+
+def _shim(f: Function, dtype: str, name: str, *operands: Expr) -> Expr:
+    f.link(_BF16_SHIMS)
+    return tirx.call_pure_extern(dtype, name, *operands)
