@@ -40,7 +40,9 @@ def origin_of(node: Node) -> Origin:
     if is_call(node, ops.concat):
         parts = [origin_of(part) for part in args[0]]
         if all(part.base is parts[0].base for part in parts):
-            return Origin(parts[0].base, torch.cat([p.columns for p in parts]), torch.cat([p.signs for p in parts]))
+            return Origin(
+                parts[0].base, torch.cat([p.columns for p in parts]), torch.cat([p.signs for p in parts])
+            )
     width = type_of(node).width
     return Origin(node, torch.arange(width), torch.ones(width))
 

@@ -22,9 +22,10 @@ def raise_rope(out: Node) -> Replacement | None:
         return None
     is_low = columns % size < size // 2
     partners = plain.at(torch.where(is_low, columns + size // 2, columns - size // 2))
-    if (
-        all(type_of(each.base).extent and each.equals(each.base, columns % size) for each in (cosines, sines))
-        and origin_of(rotated).equals(plain.base, partners.columns, partners.signs * torch.where(is_low, -1, 1))
+    if all(
+        type_of(each.base).extent and each.equals(each.base, columns % size) for each in (cosines, sines)
+    ) and origin_of(rotated).equals(
+        plain.base, partners.columns, partners.signs * torch.where(is_low, -1, 1)
     ):
         return lambda graph: call(graph, ops.rope, x, cosines.base, sines.base)
     return None

@@ -35,6 +35,8 @@ def accept_stage(verify: Graph, signature: Signature) -> Graph:
     moves = call(graph, ops.misplaced_rows, rows, outcome)
     for write in calls(verify, ops.write_cache):
         name, heads = arguments(write)[0].target, arguments(write)[-1]
-        results[name] = call(graph, ops.move_entries, add_input(graph, name, type_of(write)), moves, pages, heads)
+        results[name] = call(
+            graph, ops.move_entries, add_input(graph, name, type_of(write)), moves, pages, heads
+        )
     graph.output(results | {"logprobs": logprobs, "top_ids": top_ids})
     return graph

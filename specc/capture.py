@@ -51,7 +51,9 @@ def capture_model(model: nn.Module | ExportedProgram, name: str) -> Exported:
     return _assemble(program, name, roles, logits, tokens.meta["val"].shape[-1])
 
 
-def capture_function(owner: nn.Module, function: Callable[..., Any], examples: Mapping[str, Tensor]) -> Exported:
+def capture_function(
+    owner: nn.Module, function: Callable[..., Any], examples: Mapping[str, Tensor]
+) -> Exported:
     """A drafter's method. Each example is `[1, T, ...]`, and is passed in order."""
     name = f"{type(owner).__name__}.{getattr(function, '__name__', 'forward')}"
     program = _functional(_export(_Method(owner, function), tuple(examples.values()), name), name)
@@ -71,7 +73,9 @@ class _Method(nn.Module):
 def _refuse_recurrent_layers(model: nn.Module, name: str) -> None:
     for layer in model.modules():
         if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
-            raise CompileError(f"{name} is recurrent ({type(layer).__name__}); use a model built on attention")
+            raise CompileError(
+                f"{name} is recurrent ({type(layer).__name__}); use a model built on attention"
+            )
 
 
 def _export(module: nn.Module, examples: tuple[Tensor, ...], name: str) -> ExportedProgram:

@@ -1,6 +1,5 @@
 """From a target and a drafter to one program: capture, rewrite and fuse."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -51,23 +50,28 @@ def build_program(
     fusion: str,
     *,
     observed: bool = False,
-    report: Callable[[str], None] = lambda stage: None,
 ) -> Program:
     """With `observed`, the drafter's logits and the taps are kept for the host to read."""
     driver, signature = target.driver, replace(target.site.signature, max_drafts=drafts)
+    if drafter.target_layers not in (None, target.layers):
+        raise CompileError(
+            f"the drafter was trained for a target of {drafter.target_layers} layers, not {target.layers}; "
+            "use that target"
+        )
     graph = _tapped(target.graph, drafter.taps)
     view = _view(graph, signature)
     verify = driver.run(STAGE_PASSES, verify_stage(driver.run(MODEL_PASSES, graph), signature))
     accept = accept_stage(verify, signature)
 
-    report("Capturing the drafter")
     site = Site("drafter", signature, signature.context + signature.slack, driver.weights, draft_dtype, True)
     stage = Stage(drafter, view, type_of(outputs(accept)["outcome"]), site, driver)
     with torch.no_grad():
         drafter.absorb(stage)
         drafter.propose(stage, drafts)
     if len(stage.logits) != drafts:
-        raise CompileError(f"the drafter proposed {len(stage.logits)} tokens, not {drafts}; draft once a step")
+        raise CompileError(
+            f"the drafter proposed {len(stage.logits)} tokens, not {drafts}; draft once a step"
+        )
     draft = driver.run(STAGE_PASSES, stage.finish(observed))
     for node in draft.nodes:
         node.meta["drafting"] = True
@@ -98,5 +102,7 @@ def _view(graph: Graph, signature: Signature) -> TargetView:
     return TargetView(
         taps=[type_of(node) for name, node in outputs(graph).items() if name.startswith("tap")],
         embedding=weight_of(tables[0]) if len(tables) == 1 else None,
-        head=next((weight_of(head) for head in heads if type_of(head).capacity >= signature.vocabulary), None),
+        head=next(
+            (weight_of(head) for head in heads if type_of(head).capacity >= signature.vocabulary), None
+        ),
     )

@@ -1,9 +1,8 @@
 """Runs the steps that `lower` wrote, on the runtime's buffers."""
 
 import time
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,6 +12,9 @@ import specc.ir.ops  # noqa: F401  (fills OPS)
 from specc.codegen.weight_file import WEIGHTS_FILE
 from specc.ir.op import OPS
 from specc.ir.types import ITEM_BYTES
+
+if TYPE_CHECKING:
+    from _typeshed import SupportsGetItem
 
 
 def map_weights(folder: Path, plan: dict[str, Any]) -> dict[str, Tensor]:
@@ -29,7 +31,7 @@ def map_weights(folder: Path, plan: dict[str, Any]) -> dict[str, Tensor]:
 class TorchExecutor:
     """`memory` is the runtime's, which this layer knows only by its arrays."""
 
-    def __init__(self, plan: dict[str, Any], memory: Any, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, plan: dict[str, Any], memory: Any, weights: "SupportsGetItem[str, Tensor]") -> None:
         self._plan, self._memory, self._weights = plan, memory, weights
 
     @torch.no_grad()
@@ -39,7 +41,9 @@ class TorchExecutor:
         for step in self._plan["entries"][entry]:
             started = time.perf_counter()
             results = OPS[step["op"]](*self._decoded(step["arguments"], values))
-            values.update(zip(step["results"], results if isinstance(results, tuple) else [results], strict=True))
+            values.update(
+                zip(step["results"], results if isinstance(results, tuple) else [results], strict=True)
+            )
             for name in step["frees"]:
                 values.pop(name, None)
             drafting_seconds += (time.perf_counter() - started) * step["drafting"]

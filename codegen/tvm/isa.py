@@ -23,10 +23,6 @@ class Isa:
     def has_bf16_dot(self) -> bool:
         return "avx512_bf16" in self.features
 
-    @property
-    def machine(self) -> str:
-        return f"{platform.system()} {platform.machine()}"
-
     def target(self) -> dict[str, Any]:
         if not _is_x86():
             return {"kind": "llvm"}

@@ -79,7 +79,9 @@ class Kernel(Function):
     def operand(self, shape: Shape) -> Matrix:
         words = self._operands + 2 * self._operand_count
         self._operand_count += 1
-        return Matrix(shape, self.pointer(words[0], storage_type(shape.dtype)), self.pointer(words[1], "int32"))
+        return Matrix(
+            shape, self.pointer(words[0], storage_type(shape.dtype)), self.pointer(words[1], "int32")
+        )
 
     def private(self, elements: int, dtype: str = "float32") -> Pointer:
         """Scratch of this thread's own, with room for a vector past its end."""

@@ -47,7 +47,9 @@ def link(library: Library, output: Path) -> None:
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         except OSError as error:
-            raise CompileError(f"the C compiler {compiler[0]} cannot run: {error.strerror}; {_WAY_OUT}") from error
+            raise CompileError(
+                f"the C compiler {compiler[0]} cannot run: {error.strerror}; {_WAY_OUT}"
+            ) from error
     if done.returncode or not output.exists():
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
         cause = next((line for line in lines if "error" in line), lines[0])[:200]

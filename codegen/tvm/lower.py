@@ -30,7 +30,6 @@ def lower(program: Program, isa: Isa, folder: Path) -> Lowered:
     plan = lowering.layout.describe(lowering.arena_bytes + 2 * ALIGNMENT) | {
         "library": LIBRARY_FILE,
         "cpu_features": list(isa.features),
-        "machine": isa.machine,
         "private_bytes": library.private_bytes,
         "shared_bytes": library.shared_bytes,
         "entries": entries,

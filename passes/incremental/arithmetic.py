@@ -54,7 +54,8 @@ class Arithmetic:
         rows, vectors, which = _vectors(x)
         weights = [self._matrix(matrix)]
         products = [
-            call(self._graph, ops.linear, self._columns.value(each), weights, operand(0), []) for each in vectors
+            call(self._graph, ops.linear, self._columns.value(each), weights, operand(0), [])
+            for each in vectors
         ]
         return cells_at(rows, torch.stack([self._columns.register(each) for each in products])[which])
 

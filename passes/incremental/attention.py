@@ -80,7 +80,9 @@ def multiply(queries: Tensor, keys: Tensor) -> Scores:
     """`queries @ keys.mT`."""
     pairs = torch.cat(torch.broadcast_tensors(columns_of(queries), _per_key(keys)), -1)
     firsts, heads = distinct(pairs)
-    cells = cells_at(common_row(queries)[..., None], heads[..., None] * PROBE_LENGTH + torch.arange(PROBE_LENGTH))
+    cells = cells_at(
+        common_row(queries)[..., None], heads[..., None] * PROBE_LENGTH + torch.arange(PROBE_LENGTH)
+    )
     return Scores(cells, *pairs.flatten(0, -2)[firsts].chunk(2, 1))
 
 
@@ -110,7 +112,11 @@ def attend(
     where = site.signature.inputs(graph, "rows", "page_table")
     cache = add_input(graph, name, paged(2 * size * len(shared), site.dtype))
     query = columns.value(queries[order])
-    cache = call(graph, ops.write_cache, cache, *map(columns.value, entries[shared].chunk(2, 1)), *where, len(shared))
-    mixed = call(graph, ops.attention, query, cache, *where, len(shared), scores.scale, window, causal, scores.softcap)
+    cache = call(
+        graph, ops.write_cache, cache, *map(columns.value, entries[shared].chunk(2, 1)), *where, len(shared)
+    )
+    mixed = call(
+        graph, ops.attention, query, cache, *where, len(shared), scores.scale, window, causal, scores.softcap
+    )
     mixed_columns = columns.register(mixed).view(-1, size)[order.argsort()[heads]]
     return cells_at(common_row(scores.cells)[..., None], mixed_columns), name, cache

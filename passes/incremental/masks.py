@@ -89,7 +89,10 @@ class MaskReader:
             return self._sampled(source).masked_fill(~kept, 0)
         if name in _RESHAPES and is_square(self._exported, source):
             before = self._exported.shape_at(source, self._full.length)
-            if before[-2:] == shape[-2:] and self._sampled(source).numel() == torch.Size(sampled_shape).numel():
+            if (
+                before[-2:] == shape[-2:]
+                and self._sampled(source).numel() == torch.Size(sampled_shape).numel()
+            ):
                 return self._sampled(source).reshape(sampled_shape)
         if name in ("_to_copy", "masked_fill") or torch.Tag.pointwise in getattr(target, "tags", ()):
             return apply(node, self._sampled)

@@ -19,12 +19,28 @@ from specc.ir.types import Type
 from specc.passes.incremental import attention, elementwise
 from specc.passes.incremental.arithmetic import Arithmetic, Constant, Operand
 from specc.passes.incremental.attention import Scores
-from specc.passes.incremental.cells import PROBE_LENGTH, Columns, MixesPositions, Unsupported, columns_of, rows_of
+from specc.passes.incremental.cells import (
+    PROBE_LENGTH,
+    Columns,
+    MixesPositions,
+    Unsupported,
+    columns_of,
+    rows_of,
+)
 from specc.passes.incremental.masks import HIDDEN_BELOW, Mask, MaskReader
 from specc.passes.incremental.positions import data_nodes, tabulate
 from specc.passes.incremental.site import Site
 
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu", "mkldnn_rnn_layer", "scan", "associative_scan", "while_loop")
+_RECURRENT = (
+    "lstm",
+    "gru",
+    "rnn_tanh",
+    "rnn_relu",
+    "mkldnn_rnn_layer",
+    "scan",
+    "associative_scan",
+    "while_loop",
+)
 _ACROSS_POSITIONS = ("convolution", "cumsum", "cumprod", "cummax", "logcumsumexp", "avg_pool2d", "_fft_r2c")
 _ADD, _MULTIPLY = (("add", operand(0), operand(1)), ("mul", operand(0), operand(1)))
 
@@ -123,7 +139,11 @@ class _Translator:
         return short
 
     def _varies(self, node: Node) -> bool:
-        return node in self._exported.roles or op_name(node) == "sym_size" or any(map(self._varies, sources(node)))
+        return (
+            node in self._exported.roles
+            or op_name(node) == "sym_size"
+            or any(map(self._varies, sources(node)))
+        )
 
     def _cells(self, node: Node) -> Tensor:
         if node not in self._values:
@@ -149,7 +169,9 @@ class _Translator:
             if value in self._data or self._exported.length_axes(value):
                 return self._cells(value)
         constant = self._constant(value)
-        return Constant(constant) if isinstance(constant, Tensor) and constant.numel() > 1 else float(constant)
+        return (
+            Constant(constant) if isinstance(constant, Tensor) and constant.numel() > 1 else float(constant)
+        )
 
     def _with(self, formula: Any, x: Tensor, other: Any) -> Tensor:
         """`x` combined with an optional operand, such as a bias."""
@@ -221,7 +243,9 @@ class _Translator:
             return scores.normalised(args[1])
         if name == "tanh":
             return scores.capped()
-        if (name == "mul" or (name == "div" and place == 0)) and isinstance(by := self._number(others[0]), float):
+        if (name == "mul" or (name == "div" and place == 0)) and isinstance(
+            by := self._number(others[0]), float
+        ):
             return scores.scaled(by if name == "mul" else 1 / by)
         if name in ("add", "sub") and self._number(others[0]) is not None and (name == "add" or place == 0):
             return scores  # the softmax cancels it
@@ -238,7 +262,9 @@ class _Translator:
         if not isinstance(value.meta["val"], Tensor) or not value.meta["val"].ndim:
             return float(self._constant(value))
         short = self._short(value)
-        is_one = not any(stride and size > 1 for stride, size in zip(short.stride(), short.shape, strict=True))
+        is_one = not any(
+            stride and size > 1 for stride, size in zip(short.stride(), short.shape, strict=True)
+        )
         return float(short.flatten()[0]) if is_one else None
 
     def _on_complex(self, node: Node, name: str) -> Any:
@@ -249,7 +275,8 @@ class _Translator:
         if name != "mul" or len(node.all_input_nodes) != 2:
             raise Unsupported("has no lowering on complex numbers")
         x, y = (
-            self._values.get(each) or _Complex(self._looked_up(each, torch.real), self._looked_up(each, torch.imag))
+            self._values.get(each)
+            or _Complex(self._looked_up(each, torch.real), self._looked_up(each, torch.imag))
             for each in node.all_input_nodes
         )
         first, second = ("mul", operand(0), operand(1)), ("mul", operand(2), operand(3))
@@ -259,7 +286,9 @@ class _Translator:
         )
 
     def _attend(self, scores: Scores, values: Tensor, layer: int, window: int, causal: bool) -> Tensor:
-        cells, name, cache = attention.attend(scores, values, self._columns, self._site, layer, window, causal)
+        cells, name, cache = attention.attend(
+            scores, values, self._columns, self._site, layer, window, causal
+        )
         if name in self._caches:
             raise Unsupported("uses one layer's cache twice")
         self._caches[name] = cache
@@ -272,9 +301,13 @@ class _Translator:
     def _grouped(self, query: Node, key: Node, value: Node, scale: Any) -> tuple[Scores, Tensor]:
         queries, keys, values = map(self._cells, (query, key, value))
         if queries.ndim > 2 and queries.shape[-3] > keys.shape[-3]:
-            keys, values = (each.repeat_interleave(queries.shape[-3] // each.shape[-3], -3) for each in (keys, values))
+            keys, values = (
+                each.repeat_interleave(queries.shape[-3] // each.shape[-3], -3) for each in (keys, values)
+            )
         scale = self._constant(scale)
-        return attention.multiply(queries, keys).scaled(queries.shape[-1] ** -0.5 if scale is None else scale), values
+        return attention.multiply(queries, keys).scaled(
+            queries.shape[-1] ** -0.5 if scale is None else scale
+        ), values
 
     # One rule for each remaining ATen op, with its arguments by name. `input` is ATen's `self` too.
 
@@ -287,12 +320,18 @@ class _Translator:
         if attn_mask in self._data:
             raise Unsupported("has a mask that depends on the tokens")
         if attn_mask is not None:
-            scores = scores.masked(Mask(attn_mask, "shows" if attn_mask.meta["val"].dtype == torch.bool else "adds"))
+            scores = scores.masked(
+                Mask(attn_mask, "shows" if attn_mask.meta["val"].dtype == torch.bool else "adds")
+            )
         return self._attend_causally(replace(scores, is_causal=options["is_causal"]).normalised(-1), values)
 
-    def _aten_cached_attention(self, node: Node, query: Node, key: Node, value: Node, **options: Any) -> Tensor:
+    def _aten_cached_attention(
+        self, node: Node, query: Node, key: Node, value: Node, **options: Any
+    ) -> Tensor:
         scores, values = self._grouped(query, key, value, None)
-        return self._attend(scores.normalised(-1), values, options["layer"], options["window"], options["causal"])
+        return self._attend(
+            scores.normalised(-1), values, options["layer"], options["window"], options["causal"]
+        )
 
     def _aten_matmul(self, node: Node, **operands: Node) -> Any:
         left, right = operands.values()
@@ -318,7 +357,9 @@ class _Translator:
     def _aten_linear(self, node: Node, input: Node, weight: Node, bias: Node | None) -> Tensor:
         return self._with(_ADD, self._emit.linear(self._cells(input), self._constant(weight)), bias)
 
-    def _aten_addmm(self, node: Node, input: Node, mat1: Node, mat2: Node, beta: float, alpha: float) -> Tensor:
+    def _aten_addmm(
+        self, node: Node, input: Node, mat1: Node, mat2: Node, beta: float, alpha: float
+    ) -> Tensor:
         if beta != 1 or alpha != 1:
             raise Unsupported("has no lowering with alpha or beta")
         return self._with(_ADD, self._aten_matmul(node, left=mat1, right=mat2), input)
@@ -335,7 +376,14 @@ class _Translator:
         return self._cells(input)
 
     def _aten_layer_norm(
-        self, node: Node, input: Node, normalized_shape: list[int], weight: Any, eps: Any, bias: Any = None, **_: Any
+        self,
+        node: Node,
+        input: Node,
+        normalized_shape: list[int],
+        weight: Any,
+        eps: Any,
+        bias: Any = None,
+        **_: Any,
     ) -> Tensor:
         x = self._cells(input)
         eps = torch.finfo(input.meta["val"].dtype).eps if eps is None else eps
@@ -344,7 +392,9 @@ class _Translator:
 
     _aten_rms_norm = _aten_layer_norm
 
-    def _aten_mean(self, node: Node, input: Node, dim: Any = None, correction: Any = None, **_: Any) -> Tensor:
+    def _aten_mean(
+        self, node: Node, input: Node, dim: Any = None, correction: Any = None, **_: Any
+    ) -> Tensor:
         x, name = self._cells(input), op_name(node)
         axes = dim or range(x.ndim)
         if name == "var":

@@ -9,7 +9,9 @@ from torch.nn import functional
 
 
 @torch.library.custom_op("specc::cached_attention", mutates_args=())
-def _cached_attention(query: Tensor, key: Tensor, value: Tensor, layer: int, window: int, causal: bool) -> Tensor:
+def _cached_attention(
+    query: Tensor, key: Tensor, value: Tensor, layer: int, window: int, causal: bool
+) -> Tensor:
     raise RuntimeError("attend() reads a cache, so it runs only in a compiled drafter")
 
 
@@ -18,7 +20,9 @@ def _(query: Tensor, key: Tensor, value: Tensor, layer: int, window: int, causal
     return query.new_empty(query.shape)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, layer: int, window: int = 0, causal: bool = True) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, layer: int, window: int = 0, causal: bool = True
+) -> Tensor:
     """Adds `key` and `value` to the layer's cache, then attends over it. All are `[1, T, heads, size]`.
 
     If not `causal`, a row also sees the later rows of the same call. With a `window`, it sees only keys

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from torch import nn
+from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from specc.drafters.stage import Stage
@@ -16,10 +16,15 @@ class Drafter(nn.Module):
     taps: tuple[int, ...] = ()  # target states to read: 0 is the embedding, and i the output of layer i - 1
     default_drafts = 7
     max_drafts: int | None = None  # the most it can propose, if it has a limit
+    target_layers: int | None = None  # of the target that it was trained for, if it knows
+    name = ""
 
     @property
     def kind(self) -> str:
         return type(self).__name__.lower()
+
+    def tensors(self) -> list[Tensor]:
+        return list(self.parameters())
 
     def absorb(self, stage: Stage) -> None:
         """Takes in the rows that the target has just accepted."""

@@ -1,5 +1,7 @@
 """Drafts with a smaller language model, unrolled in the graph."""
 
+from torch import Tensor
+
 from specc.drafters.protocol import Drafter
 from specc.drafters.stage import Stage
 from specc.sources import Source
@@ -12,7 +14,10 @@ class SmallModel(Drafter):
 
     def __init__(self, source: Source) -> None:
         super().__init__()
-        self.source = source
+        self.source, self.name = source, source.name
+
+    def tensors(self) -> list[Tensor]:
+        return self.source.tensors()
 
     def propose(self, stage: Stage, drafts: int) -> None:
         model, name = self.source.model, self.source.name

@@ -37,19 +37,28 @@ class TargetView:
 
 
 class Stage:
-    def __init__(self, drafter: nn.Module, target: TargetView, outcome: Type, site: Site, driver: Driver) -> None:
+    def __init__(
+        self, drafter: nn.Module, target: TargetView, outcome: Type, site: Site, driver: Driver
+    ) -> None:
         self._drafter, self._target, self._site, self._driver = drafter, target, site, driver
         self._graph = Graph()
         self._captured: dict[object, Graph] = {}
-        self._state = {"outcome": add_input(self._graph, "outcome", outcome), "history": self._input("history")}
+        self._state = {
+            "outcome": add_input(self._graph, "outcome", outcome),
+            "history": self._input("history"),
+        }
         empty = call(self._graph, ops.empty_drafts, self._state["outcome"], site.signature.max_drafts)
         self._state |= zip(("drafts", "draft_parents", "confidences"), empty, strict=True)
         self.logits: list[Node] = []  # of each step so far
 
     # Rows
 
-    def accepted(self) -> tuple[Node, list[Node]]:
-        """The rows that the target has just read and kept, and its tapped states for them."""
+    def accepted(self, width: int) -> tuple[Node, list[Node]]:
+        """The rows that the target has just read and kept, and its tapped states for them, each `width` wide."""
+        if others := [tap.width for tap in self._target.taps if tap.width != width]:
+            raise CompileError(
+                f"the drafter reads states {width} wide, but the target's are {others[0]}; use its own target"
+            )
         self._state["outcome"], rows, origins = self._call(ops.accepted_rows, "outcome", "rows")
         taps = [add_input(self._graph, f"tap{i}", type_) for i, type_ in enumerate(self._target.taps)]
         return rows, [self._call(ops.take_rows, tap, origins) for tap in taps]
@@ -61,6 +70,10 @@ class Stage:
 
     def block(self, size: int, filler: int) -> tuple[Node, Node]:
         """`size` rows from the anchor on, and their tokens: the anchor, then `filler`."""
+        if not 0 <= filler < (vocabulary := self._site.signature.vocabulary):
+            raise CompileError(
+                f"the drafter's mask token {filler} is not among the target's {vocabulary}; use its own target"
+            )
         return self._call(ops.block_rows, "outcome", "history", "page_table", size, filler)
 
     def step(self) -> Node:
@@ -85,7 +98,9 @@ class Stage:
         """Logits from the target's output matrix."""
         head = self._borrowed(self._target.head, "output matrix")
         if (theirs := type_of(head).width) != (ours := type_of(states).width):
-            raise CompileError(f"the drafter's states are {ours} wide and the target's {theirs}; use its own target")
+            raise CompileError(
+                f"the drafter's states are {ours} wide and the target's {theirs}; use its own target"
+            )
         return self._call(ops.linear, states, [head], operand(0), [])
 
     def run(self, function: Callable[..., Any], rows: Node, *values: Node) -> Any:
@@ -106,7 +121,9 @@ class Stage:
         """The logits of a whole causal language model, which gets a cache of its own."""
         tokens = self.tokens(rows)
         if id(model) not in self._captured:
-            self._captured[id(model)] = self._translate(capture_model(model, name), {"tokens": type_of(tokens)})
+            self._captured[id(model)] = self._translate(
+                capture_model(model, name), {"tokens": type_of(tokens)}
+            )
         return self._inline(self._captured[id(model)], rows, {"tokens": tokens})[0]
 
     def match_history(self, rows: Node) -> tuple[Node, Node]:
@@ -118,10 +135,14 @@ class Stage:
     def remember(self, layer: int, rows: Node, keys: Node, values: Node, heads: int) -> None:
         """Puts entries in the cache that `attend(..., layer=layer)` reads."""
         name = f"{self._site.owner}.cache{layer}"
-        cache = self._state.get(name) or add_input(self._graph, name, paged(2 * type_of(keys).width, self._site.dtype))
+        cache = self._state.get(name) or add_input(
+            self._graph, name, paged(2 * type_of(keys).width, self._site.dtype)
+        )
         self._state[name] = self._call(ops.write_cache, cache, keys, values, rows, "page_table", heads)
 
-    def draft(self, rows: Node, logits: Node, confidence: Node | None = None, *, absorbed: bool = False) -> Node:
+    def draft(
+        self, rows: Node, logits: Node, confidence: Node | None = None, *, absorbed: bool = False
+    ) -> Node:
         """Picks the token after each of a step's rows, by the target's rule and with its noise.
 
         The confidence is that token's probability unless one is given. `absorbed` says that the rows'
@@ -139,13 +160,17 @@ class Stage:
     def draft_tokens(self, rows: Node, tokens: Node, confidence: Node, *, absorbed: bool = False) -> None:
         """As `draft`, for a drafter that has no logits."""
         names = ("outcome", "drafts", "draft_parents", "confidences")
-        self._state |= zip(names, self._call(ops.append_draft, *names, rows, tokens, confidence, absorbed), strict=True)
+        self._state |= zip(
+            names, self._call(ops.append_draft, *names, rows, tokens, confidence, absorbed), strict=True
+        )
         self._state["history"] = self._call(ops.record, "history", tokens, rows, "page_table", 1)
         self.logits.append(tokens)
 
     def finish(self, observed: bool) -> Graph:
         """With `observed`, each step's logits are results too."""
-        self._graph.output(self._state | {f"draft_logits{i}": x for i, x in enumerate(self.logits) if observed})
+        self._graph.output(
+            self._state | {f"draft_logits{i}": x for i, x in enumerate(self.logits) if observed}
+        )
         remove_dead_nodes(self._graph)
         return self._graph
 
@@ -154,12 +179,16 @@ class Stage:
 
     def _call(self, op: Any, *args: Any) -> Any:
         """A string stands for the current value of that state or input."""
-        named = (self._state.get(each) or self._input(each) if isinstance(each, str) else each for each in args)
+        named = (
+            self._state.get(each) or self._input(each) if isinstance(each, str) else each for each in args
+        )
         return call(self._graph, op, *named)
 
     def _borrowed(self, weight: Weight | None, what: str) -> Node:
         if weight is None:
-            raise CompileError(f"the drafter borrows the target's {what}, and it has none; choose another drafter")
+            raise CompileError(
+                f"the drafter borrows the target's {what}, and it has none; choose another drafter"
+            )
         return add_weight(self._graph, weight)
 
     def _translate(self, exported: Exported, types: Mapping[str, Type]) -> Graph:

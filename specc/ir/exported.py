@@ -130,7 +130,11 @@ class Evaluator:
 
     def _input(self, node: Node) -> Tensor:
         role, shape = self._exported.roles[node], self._exported.shape_at(node, self.length)
-        made = {"positions": torch.arange(self.length), "ones": torch.ones(self.length), "tokens": self._tokens}
+        made = {
+            "positions": torch.arange(self.length),
+            "ones": torch.ones(self.length),
+            "tokens": self._tokens,
+        }
         value = made[role]
         assert value is not None
         return value.to(node.meta["val"].dtype).expand(shape)
@@ -141,7 +145,11 @@ def apply(node: Node, value_of: Callable[[Node], Any]) -> Any:
     args: Any = map_arg(node.args, value_of)
     kwargs: Any = {key: value for key, value in map_arg(node.kwargs, value_of).items() if key != "device"}
     name, target = op_name(node), node.target
-    if name == "_to_copy" and args[0].dtype in HALF_TYPES and _widened(node.meta["val"].dtype) == torch.float32:
+    if (
+        name == "_to_copy"
+        and args[0].dtype in HALF_TYPES
+        and _widened(node.meta["val"].dtype) == torch.float32
+    ):
         return args[0]
     if name == "copy":
         return args[1].expand_as(args[0])
@@ -164,6 +172,10 @@ def named_arguments(node: Node) -> dict[str, Any]:
     target: Any = node.target
     named = {}
     for place, argument in enumerate(target._schema.arguments):
-        given = node.args[place] if place < len(node.args) else node.kwargs.get(argument.name, argument.default_value)
+        given = (
+            node.args[place]
+            if place < len(node.args)
+            else node.kwargs.get(argument.name, argument.default_value)
+        )
         named["input" if argument.name == "self" else argument.name] = given
     return named

@@ -29,7 +29,10 @@ def substitute(formula: Formula, operands: Sequence[Formula]) -> Formula:
 
 
 def over(
-    formula: Formula, operands: Sequence[Any], wanted: Sequence[Any], inlined: Mapping[Any, Formula] | None = None
+    formula: Formula,
+    operands: Sequence[Any],
+    wanted: Sequence[Any],
+    inlined: Mapping[Any, Formula] | None = None,
 ) -> Formula:
     """A formula over `operands`, renumbered to be over `wanted`. Those in `inlined` are replaced."""
     inlined = inlined or {}

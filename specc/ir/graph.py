@@ -46,7 +46,11 @@ def outputs(graph: Graph) -> dict[str, Node]:
 
 def results_of(node: Node) -> list[Node]:
     """A call's values. The parts of one with several are all kept, read or not, since it writes them all."""
-    return [node] if isinstance(node.meta["type"], Type) else sorted(node.users, key=lambda part: arguments(part)[1])
+    return (
+        [node]
+        if isinstance(node.meta["type"], Type)
+        else sorted(node.users, key=lambda part: arguments(part)[1])
+    )
 
 
 def add_input(graph: Graph, name: str, type_: Type) -> Node:

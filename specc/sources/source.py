@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 
@@ -26,3 +26,6 @@ class Source:
     """The positions that the config declares."""
     end_ids: tuple[int, ...]
     text: TextAssets | None
+
+    def tensors(self) -> list[Tensor]:
+        return list(self.model.parameters())

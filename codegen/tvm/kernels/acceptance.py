@@ -39,7 +39,10 @@ def accept(
                 committed[sequence][count.get()] = token.get()
                 count.add(1)
                 ended.set(select(count.get() >= fields[Sequence.TOKENS_LEFT], 1, 0))
-                with k.loop(0, fields[Sequence.END_COUNT]) as i, k.when(equal(end_ids[sequence][i], token.get())):
+                with (
+                    k.loop(0, fields[Sequence.END_COUNT]) as i,
+                    k.when(equal(end_ids[sequence][i], token.get())),
+                ):
                     ended.set(1)
             token_at(history, page_table[sequence], rows[row][Row.POSITION] + 1)[0] = token.get()
             child.set(-1)

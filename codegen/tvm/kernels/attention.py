@@ -85,10 +85,15 @@ class _Softmax:
 
     def visible(self, row: Expr, last_row: Expr) -> tuple[Expr, Expr]:
         """The slots that hold all that a row sees."""
-        position, end = self.rows[row][Row.POSITION], self.rows[row if self.causal else last_row][Row.SLOT] + 1
+        position, end = (
+            self.rows[row][Row.POSITION],
+            self.rows[row if self.causal else last_row][Row.SLOT] + 1,
+        )
         if not self.window:
             return index(0), end
-        return larger(position - self.window + 1, 0), end if self.causal else smaller(end, position + self.window)
+        return larger(position - self.window + 1, 0), end if self.causal else smaller(
+            end, position + self.window
+        )
 
     def weigh(self, scores: Pointer, row: Expr, last_row: Expr, start: Expr, stop: Expr) -> Expr:
         """Turns the products in `start:stop` into weights, and returns their total."""
@@ -182,7 +187,9 @@ class _Tile:
                 self._accumulate(sums, self._vectors + column, self._pitch, keys + column * PAGE_SIZE)
             self._store(sums, self._scores + page * PAGE_SIZE, self._score_pitch)
 
-    def _mix(self, height: int, head: Expr, start: Expr, stop: Expr, first_page: Expr, end_page: Expr) -> None:
+    def _mix(
+        self, height: int, head: Expr, start: Expr, stop: Expr, first_page: Expr, end_page: Expr
+    ) -> None:
         k, size = self._k, self._view.size
         vectors = 4 if size % (4 * LANES) == 0 and 4 * height <= k.isa.accumulators - 4 else 2
         with k.loop(0, size, vectors * LANES) as column:
@@ -190,7 +197,9 @@ class _Tile:
             with k.loop(first_page, end_page) as page:
                 values, base = self._view.values(head, page) + column, k.let(page * PAGE_SIZE)
                 with k.loop(larger(start, base), smaller(stop, base + PAGE_SIZE)) as slot:
-                    self._accumulate(sums, self._scores + slot, self._score_pitch, values + (slot - base) * size)
+                    self._accumulate(
+                        sums, self._scores + slot, self._score_pitch, values + (slot - base) * size
+                    )
             self._store(sums, self._vectors + column, self._pitch)
 
     def _zeros(self, height: int, vectors: int) -> list[list[Cell]]:

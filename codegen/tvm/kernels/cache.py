@@ -58,7 +58,9 @@ def write_cache(
         with k.loop(0, view.size) as column:
             key[column * PAGE_SIZE] = narrowed(k, keys[row][head * view.size + column], storage)
         for column, lanes in k.spans(view.size):
-            value.set_vector(column, narrowed(k, values[row].vector(head * view.size + column), storage), lanes)
+            value.set_vector(
+                column, narrowed(k, values[row].vector(head * view.size + column), storage), lanes
+            )
 
 
 @kernel(ops.move_entries)
@@ -115,6 +117,8 @@ def record(k: Kernel, history: Matrix, tokens: Matrix, rows: Matrix, page_table:
 
 
 @kernel(ops.read_history, serial=True)
-def read_history(k: Kernel, out: Matrix, history: Matrix, rows: Matrix, page_table: Matrix, offset: int) -> None:
+def read_history(
+    k: Kernel, out: Matrix, history: Matrix, rows: Matrix, page_table: Matrix, offset: int
+) -> None:
     with k.loop(0, rows.count) as row:
         out[row][0] = _row_token(history, rows[row], page_table, offset)[0]

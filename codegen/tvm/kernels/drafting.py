@@ -51,7 +51,14 @@ def unread_rows(k: Kernel, rows: Matrix, outcome: Matrix, capacity: int) -> None
 
 @kernel(ops.block_rows, serial=True)
 def block_rows(
-    k: Kernel, rows: Matrix, tokens: Matrix, outcome: Matrix, history: Matrix, pages: Matrix, size: int, filler: int
+    k: Kernel,
+    rows: Matrix,
+    tokens: Matrix,
+    outcome: Matrix,
+    history: Matrix,
+    pages: Matrix,
+    size: int,
+    filler: int,
 ) -> None:
     count = k.cell(0)
     with k.loop(0, outcome.count) as sequence:
@@ -66,7 +73,9 @@ def block_rows(
 
 
 @kernel(ops.step_rows, serial=True)
-def step_rows(k: Kernel, rows: Matrix, outcome: Matrix, confidences: Matrix, sampling: Matrix, step: int) -> None:
+def step_rows(
+    k: Kernel, rows: Matrix, outcome: Matrix, confidences: Matrix, sampling: Matrix, step: int
+) -> None:
     count = k.cell(0)
     with k.loop(0, outcome.count) as sequence:
         fields, least = outcome[sequence], sampling[sequence][Sampling.MIN_SURVIVAL]
@@ -92,7 +101,9 @@ def find_rows(k: Kernel, found: Matrix, wanted: Matrix, among: Matrix, offset: i
 
 
 @kernel(ops.empty_drafts, serial=True)
-def empty_drafts(k: Kernel, drafts: Matrix, parents: Matrix, confidences: Matrix, outcome: Matrix, most: int) -> None:
+def empty_drafts(
+    k: Kernel, drafts: Matrix, parents: Matrix, confidences: Matrix, outcome: Matrix, most: int
+) -> None:
     with k.loop(0, outcome.count) as sequence, k.loop(0, most) as step:
         drafts[sequence][step] = parents[sequence][step] = 0
         confidences[sequence][step] = 0.0
@@ -132,7 +143,9 @@ def match_history(
         with k.loop(0, last) as end, k.when(equal(text[end], newest)):
             length = k.cell(1)
             with k.loop(1, smaller(end + 1, LONGEST_MATCH)) as back:
-                length.add(select(both(equal(length.get(), back), equal(text[end - back], text[last - back])), 1, 0))
+                length.add(
+                    select(both(equal(length.get(), back), equal(text[end - back], text[last - back])), 1, 0)
+                )
             with k.when(length.get() >= longest.get()):
                 longest.set(length.get())
                 token.set(text[end + 1])

@@ -101,8 +101,14 @@ class Panels:
             first, end = (f.let(div((tile + i) * rows, tiles)) for i in (0, 1))
             with f.loop(0, blocks) as block:
                 columns = [block * self.block_columns + i for i in range(0, self.block_columns, LANES)]
-                parts = [select(lanes_below(at, width), source.vector(row * pitch + at), 0.0) for at in columns]
-                line = _shim(f, "int32x16", "specc_narrow", *parts) if self._uses_dot else bits_as(parts[0], "int32")
+                parts = [
+                    select(lanes_below(at, width), source.vector(row * pitch + at), 0.0) for at in columns
+                ]
+                line = (
+                    _shim(f, "int32x16", "specc_narrow", *parts)
+                    if self._uses_dot
+                    else bits_as(parts[0], "int32")
+                )
                 words.set_vector((first * blocks + block * (end - first) + row - first) * LANES, line)
 
     def _multiply(self, f: Function, packed: Expr, rows: Expr, blocks: Expr, panel: Expr, sums: Expr) -> None:
@@ -116,12 +122,23 @@ class Panels:
         with f.loop(0, tiles) as tile, f.loop(0, halves) as half:
             first, end = (f.let(div((tile + i) * rows, tiles)) for i in (0, 1))
             fetch = ahead + (tile * halves + half) * stride * blocks
-            arguments = (packed + first * blocks * LINE, panel, half, blocks, sums + first * PANEL * 4, fetch, stride)
+            arguments = (
+                packed + first * blocks * LINE,
+                panel,
+                half,
+                blocks,
+                sums + first * PANEL * 4,
+                fetch,
+                stride,
+            )
             for count, height in ((1, self._wide_rows), (2, self._tile_rows))[:most_halves]:
                 for tile_rows in range(1, height + 1):
                     with f.when(tirx.all(equal(end - first, tile_rows), equal(halves, count))):
                         write = partial(self._sweep, tile_rows, 2 // count)
-                        f.call(self.library.routine(f"tile_{self.dtype}_{tile_rows}_{count}", 7, write), *arguments)
+                        f.call(
+                            self.library.routine(f"tile_{self.dtype}_{tile_rows}_{count}", 7, write),
+                            *arguments,
+                        )
 
     def _sweep(self, rows: int, vectors: int, f: Function, *parameters: Expr) -> None:
         packed, panel, half, blocks, out, fetch, stride = parameters

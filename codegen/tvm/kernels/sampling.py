@@ -145,7 +145,9 @@ class _Scores:
         with k.when(top_k > 0):
             self.keep_likeliest(lambda _: splat(1.0), lambda _: cast(top_k, "float32"))
         with k.when(top_p < 1.0):
-            self.keep_likeliest(lambda scores: maths.exp(k, scores), lambda total: larger(total * top_p, 1e-30))
+            self.keep_likeliest(
+                lambda scores: maths.exp(k, scores), lambda total: larger(total * top_p, 1e-30)
+            )
         with k.when(min_p > 0.0):
             self.update(lambda _, scores: select(maths.exp(k, scores) < splat(min_p), -math.inf, scores))
 
@@ -228,7 +230,9 @@ def logprobs(
             log_total = maths.log(k, scores.total(peak))
             values[i][0] = k.let(logits[i][picks[i][0]] - peak) - log_total
             # A token that the model rules out still ranks above those already listed.
-            scores.update(lambda token, each: select(lane_numbers(token) < logits.width, larger(each, -3e38), each))
+            scores.update(
+                lambda token, each: select(lane_numbers(token) < logits.width, larger(each, -3e38), each)
+            )
             with k.loop(0, smaller(wanted, logits.width)) as rank:
                 ids[i][rank] = token = scores.best()
                 values[i][rank + 1] = k.let(logits[i][token] - peak) - log_total

@@ -108,7 +108,9 @@ def step_rows(outcome: Tensor, confidences: Tensor, sampling: Tensor, step: int)
 def find_rows(wanted: Tensor, among: Tensor, offset: int) -> Tensor:
     """For each wanted row, the row of `among` that is `offset` positions later in its sequence, or 0."""
     numbers = {(sequence, position): i for i, (sequence, position, _, _) in enumerate(among.tolist())}
-    return _column([numbers.get((row[Row.SEQUENCE], row[Row.POSITION] + offset), 0) for row in wanted.tolist()])
+    return _column(
+        [numbers.get((row[Row.SEQUENCE], row[Row.POSITION] + offset), 0) for row in wanted.tolist()]
+    )
 
 
 @op(lambda outcome, most: (outcome.integers(most), outcome.integers(most), outcome.floats(most)))

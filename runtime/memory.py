@@ -1,0 +1,59 @@
+"""The arena and the page pool that a program runs in. The system backs them only where they are touched."""
+
+import mmap
+import sys
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specc.runtime.errors import SpeccError
+from specc.runtime.machine import memory_bytes
+
+PLAN_FILE = "program.json"
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+_OVERREAD = 4096  # kernels read whole vectors
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    try:
+        region = mmap.mmap(-1, size + _OVERREAD, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except OSError as error:
+        raise SpeccError(
+            f"cannot reserve {size / 2**20:.0f} MiB: {error.strerror}; compile with a smaller --context"
+        ) from error
+    with suppress(OSError, AttributeError):
+        region.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(region, np.uint8)
+
+
+class Memory:
+    """`buffers` are typed views at their full capacity. `state` is bytes, a row for each page."""
+
+    def __init__(self, plan: dict[str, Any], pages: int | None = None) -> None:
+        self._plan = plan
+        self.pages = pages or _affordable_pages(plan)
+        self.arena, self.pool = allocate(plan["arena_bytes"]), allocate(self.pages * plan["page_bytes"])
+        self.counts = {name: self.arena[at : at + 4].view(np.int32) for name, at in plan["counts"].items()}
+        self.buffers: dict[str, NDArray[Any]] = {}
+        for name, entry in plan["buffers"].items():
+            flat = self.arena[entry["offset"] :][: entry["capacity"] * entry["pitch"] * 4]
+            self.buffers[name] = flat.view(entry["dtype"]).reshape(-1, entry["pitch"])[:, : entry["width"]]
+        starts = [entry["offset"] * self.pages for entry in plan["state"].values()]
+        arrays = np.split(self.pool[:-_OVERREAD], starts[1:])
+        self.state = {
+            name: each.reshape(self.pages, -1) for name, each in zip(plan["state"], arrays, strict=True)
+        }
+
+    def live(self, name: str) -> NDArray[Any]:
+        """The rows of a buffer that the last round used."""
+        return self.buffers[name][: self.counts[self._plan["buffers"][name]["extent"]][0]]
+
+
+def _affordable_pages(plan: dict[str, Any]) -> int:
+    """A full context for every sequence if half the memory holds that, and never less than one."""
+    table = plan["buffers"]["page_table"]
+    return max(
+        table["width"], min(table["width"] * table["capacity"], memory_bytes() // 2 // plan["page_bytes"])
+    )

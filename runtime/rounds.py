@@ -1,0 +1,140 @@
+"""One round: blocks of tokens into the program's buffers, its calls, and the results back out."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specc.runtime.memory import Memory
+from specc.runtime.request import Request, TokenLogprobs
+
+
+class Executor(Protocol):
+    def run(self, entry: str) -> float:
+        """Calls an entry point, and returns the seconds that it spent drafting."""
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Block:
+    """One sequence's rows. The last `scored` of them are its anchor and the drafts after it."""
+
+    request: Request
+    pages: Sequence[int]
+    start: int  # positions already in the target's cache
+    tokens: Sequence[int]
+    scored: int
+    parents: Sequence[int] | None = None  # a row of this block for each, the first being -1; None for a chain
+    masks: dict[int, NDArray[np.bool_]] = field(default_factory=dict)  # allowed tokens, by scored row
+    draft_steps: int = -1  # -1: leave the drafter alone; 0: absorb only
+    min_survival: float = 0.0
+    absorbed: int = 0  # positions in the drafter's cache
+
+
+@dataclass(frozen=True)
+class Outcome:
+    committed: list[int]
+    logprobs: list[TokenLogprobs]
+    absorbed: int
+    drafts: list[int]
+    parents: list[int]  # an earlier draft for each, or -1 for the anchor
+    confidences: list[float]
+
+
+class Rounds:
+    """`seconds` and `drafting_seconds` are those of the last round."""
+
+    def __init__(self, plan: dict[str, Any], memory: Memory, executor: Executor) -> None:
+        self.memory, self._executor = memory, executor
+        self._fields, self._schedules = plan["fields"], plan["schedules"]
+        self.page_size: int = plan["page_size"]
+        self.max_rows, self.max_sequences = len(memory.buffers["rows"]), len(memory.buffers["sequences"])
+        self.max_drafts: int = memory.buffers["committed"].shape[1] - 1
+        self.seconds = self.drafting_seconds = 0.0
+
+    def run(self, blocks: Sequence[Block]) -> list[Outcome]:
+        started = time.perf_counter()
+        self._write(blocks)
+        schedule = self._schedules["round" if any(block.draft_steps >= 0 for block in blocks) else "plain"]
+        self.drafting_seconds = sum(map(self._executor.run, schedule))
+        outcomes = [self._read(number, block) for number, block in enumerate(blocks)]
+        self.seconds = time.perf_counter() - started
+        return outcomes
+
+    def close(self) -> None:
+        self._executor.close()
+
+    def _write(self, blocks: Sequence[Block]) -> None:
+        buffers = self.memory.buffers
+        rows: list[tuple[int, int, int, int]] = []
+        scored: list[tuple[int, int]] = []
+        for number, block in enumerate(blocks):
+            first, count = len(rows), len(block.tokens)
+            self._write_sequence(number, block, first, len(scored))
+            buffers["tokens"][first : first + count, 0] = block.tokens
+            for i, parent in enumerate(block.parents or range(-1, count - 1)):
+                position = block.start if parent < 0 else rows[first + parent][1] + 1
+                rows.append((number, position, block.start + i, -1 if parent < 0 else first + parent))
+            for i, allowed in block.masks.items():
+                bits = np.packbits(allowed, bitorder="little")
+                buffers["masks"][len(scored) + i].view(np.uint8)[: len(bits)] = bits
+            scored += [(len(rows) - block.scored + i, i in block.masks) for i in range(block.scored)]
+        buffers["rows"][: len(rows)] = rows
+        if scored:
+            buffers["scored"][: len(scored)] = scored
+        for extent, table in (("rows", rows), ("scored", scored), ("sequences", blocks)):
+            self.memory.counts[extent][0] = len(table)
+
+    def _write_sequence(self, number: int, block: Block, first_row: int, first_scored: int) -> None:
+        buffers, request = self.memory.buffers, block.request
+        sampling, prompt = request.sampling, request.prompt
+        values = vars(sampling) | {
+            "first_row": first_row,
+            "row_count": len(block.tokens),
+            "first_scored": first_scored,
+            "scored_count": block.scored,
+            "next_token": 0 if block.scored else prompt[block.start + len(block.tokens)],
+            "prompt_length": len(prompt),
+            "tokens_left": request.max_tokens - len(request.token_ids),
+            "min_length": len(prompt) + request.min_tokens,
+            "end_count": len(request.end_ids),
+            "bias_count": len(sampling.logit_bias),
+            "seed_low": _signed(sampling.seed),
+            "seed_high": _signed(sampling.seed >> 32),
+            "top_logprobs": -1 if request.top_logprobs is None else request.top_logprobs,
+            "draft_steps": block.draft_steps,
+            "absorbed": block.absorbed,
+            "min_survival": block.min_survival,
+        }
+        buffers["sequences"][number] = [values[name] for name in self._fields["sequence"]]
+        buffers["sampling"][number] = [values[name] for name in self._fields["sampling"]]
+        buffers["page_table"][number, : len(block.pages)] = block.pages
+        buffers["end_ids"][number, : len(request.end_ids)] = request.end_ids
+        if bias := sampling.logit_bias:
+            buffers["bias_ids"][number, : len(bias)] = list(bias)
+            buffers["bias_values"][number, : len(bias)] = list(bias.values())
+
+    def _read(self, number: int, block: Block) -> Outcome:
+        buffers = self.memory.buffers
+        outcome = dict(zip(self._fields["outcome"], buffers["outcome"][number].tolist(), strict=True))
+        committed = buffers["committed"][number, : outcome["count"]].tolist()
+        logprobs = []
+        if (top := block.request.top_logprobs) is not None:
+            for token, source in zip(committed, buffers["sources"][number].tolist(), strict=False):
+                own, *best = buffers["logprobs"][source, : 1 + top].tolist()
+                ids = buffers["top_ids"][source, :top].tolist()
+                logprobs.append(TokenLogprobs(token, own, list(zip(ids, best, strict=True))))
+        drafts, parents, confidences = (
+            buffers[name][number, : outcome["drafted"]].tolist()
+            for name in ("drafts", "draft_parents", "confidences")
+        )
+        return Outcome(committed, logprobs, outcome["absorbed"], drafts, parents, confidences)
+
+
+def _signed(value: int) -> int:
+    """The low 32 bits, as an int32."""
+    return (value + 2**31) % 2**32 - 2**31

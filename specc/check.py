@@ -1,0 +1,91 @@
+"""Compares compiled logits with the source model's, through prefill, decoding and verification."""
+
+import random
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specc.codegen.torch.executor import TorchExecutor
+from specc.codegen.torch.lower import lower
+from specc.ir.errors import CompileError
+from specc.ir.exported import Evaluator, Exported
+from specc.ir.program import Program
+from specc.ir.types import PAGE_SIZE
+from specc.ir.weights import Weight
+from specc.runtime.memory import Memory
+from specc.runtime.request import Request
+from specc.runtime.rounds import Block, Rounds
+
+_CHUNKS = (13, 1, 16, 1, 4)  # the last crosses into a second page
+# On a row's error as a share of its logits' spread. Rounding to 16 bits alone moves logits by a few percent.
+EXACT_TOLERANCE, ROUNDED_TOLERANCE = 2e-3, 0.3
+
+
+class Probe:
+    def __init__(self, exported: Exported, context: int, vocabulary: int) -> None:
+        self._name, chooser = exported.name, random.Random(0)
+        self.tokens = [chooser.randrange(vocabulary) for _ in range(min(sum(_CHUNKS), context))]
+        with torch.no_grad():
+            (logits,) = Evaluator(exported, len(self.tokens), torch.tensor(self.tokens)).results()
+        self._expected = logits.float().reshape(-1, vocabulary)
+        if self._expected.isnan().any():
+            raise CompileError(f"{self._name} itself gives logits that are not numbers; check its weights")
+
+    def check_rewrite(self, program: Program) -> float:
+        """Runs the ops' definitions on unrounded weights and caches. Returns the largest error in a logit."""
+        plan = _with_float32_state(lower(program).plan)
+        memory = Memory(plan, pages=-(-len(self.tokens) // PAGE_SIZE) + 1)
+        rounds = Rounds(plan, memory, TorchExecutor(plan, memory, _ExactWeights(program.weights())))
+        return self.check(
+            rounds, EXACT_TOLERANCE, "this is a fault in specc's passes, so please report the model"
+        )
+
+    def check(self, rounds: Rounds, tolerance: float, way_out: str) -> float:
+        found, expected = self._logits(rounds), self._expected
+        counted = expected > -1e30  # a model may rule tokens out
+        difference = torch.where(counted, found - expected, (found > -1e30).float())
+        share = _spread(difference, counted) / _spread(expected, counted).clamp(min=1e-3)
+        worst = difference.abs().max().item()
+        if not (share < tolerance).all():
+            position = int((share < tolerance).logical_not().nonzero()[0])
+            raise CompileError(
+                f"the compiled logits differ from those of {self._name}, from position {position} on "
+                f"and by up to {worst:.2g}; {way_out}"
+            )
+        return worst
+
+    def _logits(self, rounds: Rounds) -> Tensor:
+        request, pages = Request(self.tokens, max_tokens=1), range(rounds.memory.pages)[:2]
+        pages = pages[: rounds.memory.buffers["page_table"].shape[1]]
+        parts, start = [], 0
+        for size in _CHUNKS:
+            if tokens := self.tokens[start : start + size]:
+                rounds.run([Block(request, pages, start, tokens, scored=len(tokens))])
+                parts.append(torch.tensor(rounds.memory.live("logits")))
+            start += size
+        return torch.cat(parts)
+
+
+class _ExactWeights:
+    """Joins a merged matrix only while it is being read."""
+
+    def __init__(self, weights: dict[str, Weight]) -> None:
+        self._weights = weights
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._weights[name].exact()
+
+
+def _spread(values: Tensor, counted: Tensor) -> Tensor:
+    """Each row's standard deviation. A shift of a whole row changes no probability."""
+    centre = values.masked_fill(~counted, 0).sum(1, keepdim=True) / counted.sum(1, keepdim=True)
+    return (values - centre).masked_fill(~counted, 0).norm(dim=1) / counted.sum(1).sqrt()
+
+
+def _with_float32_state(plan: dict[str, Any]) -> dict[str, Any]:
+    state, size = {}, 0
+    for name, entry in plan["state"].items():
+        state[name] = entry | {"offset": size, "dtype": "int32" if entry["dtype"] == "int32" else "float32"}
+        size += 4 * entry["width"]
+    return plan | {"state": state, "page_bytes": size}
