@@ -177,16 +177,16 @@ class Function:
         self._scopes[-1].append(statement)
 
     def let(self, value: Expr) -> Expr:
-        name = tirx.Var("v", value.ty)
-        self.emit(tirx.Bind(name, value))
-        return name
+        """Evaluates now. In a cell, since TVM's analyser expands chains of bindings exponentially."""
+        return Cell(self, value).peek()
 
     def cell(self, initial: Expr) -> Cell:
         return Cell(self, initial)
 
     def pointer(self, aligned_address: Expr, dtype: str) -> Pointer:
         pointer_type = tvm.ir.PointerType(tvm.ir.PrimType(dtype), "global")
-        data = self.let(tirx.reinterpret(pointer_type, cast(aligned_address, "uint64")))
+        data = tirx.Var("data", pointer_type)
+        self.emit(tirx.Bind(data, tirx.reinterpret(pointer_type, cast(aligned_address, "uint64"))))
         buffer = tirx.decl_buffer([index(_UNBOUNDED)], dtype, "memory", data=data, layout=None)
         self.emit(tirx.DeclBuffer(buffer, data=data))
         return Pointer(self, buffer, dtype, index(0))

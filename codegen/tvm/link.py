@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import tvm
-from tvm import tirx
 
 from specc.codegen.tvm.kernel import Library
 from specc.ir.errors import CompileError
@@ -30,11 +29,10 @@ def c_compiler() -> list[str]:
 
 
 def build(library: Library) -> Any:
-    """The kernels are already scheduled, so only intrinsics are left to lower."""
+    """Straight to LLVM: the kernels are already scheduled, and TVM's simplifier inlines every binding."""
     target = tvm.target.Target(library.isa.target())
     functions = {name: each.finish().with_attr("target", target) for name, each in library.functions.items()}
-    module = tirx.transform.LowerIntrin()(tvm.IRModule(functions))
-    return tvm.get_global_func("target.build.llvm")(module, target)
+    return tvm.get_global_func("target.build.llvm")(tvm.IRModule(functions), target)
 
 
 def link(library: Library, output: Path) -> None:

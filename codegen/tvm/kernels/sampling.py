@@ -76,9 +76,8 @@ class _Scores:
         best, where = k.cell(splat(-math.inf)), k.cell(splat(0, "int32"))
 
         def consider(token: Expr, scores: Expr) -> None:
-            is_better = k.let(scores > best.peek())
-            best.set(select(is_better, scores, best.peek()))
-            where.set(select(is_better, lane_numbers(token), where.peek()))
+            where.set(select(scores > best.peek(), lane_numbers(token), where.peek()))
+            best.set(select(scores > best.peek(), scores, best.peek()))
 
         with self._vectors() as (token, scores):
             if noise is None:
