@@ -1,0 +1,211 @@
+"""Each kernel against its op's definition, at awkward sizes, on every instruction set that runs here."""
+
+import numpy as np
+import pytest
+import torch
+from graphs import Builder, Runner
+
+from specc.codegen.tvm.isa import ISAS
+from specc.codegen.tvm.kernel import EMITTERS, Library
+from specc.codegen.tvm.kernels.panels import Panels
+from specc.codegen.tvm.link import build
+from specc.ir import formulas, ops
+from specc.ir.fields import Sampling, Sequence
+from specc.ir.formulas import operand
+from specc.ir.graph import add_input
+from specc.ir.op import OPS
+from specc.ir.signature import Signature
+from specc.ir.types import paged
+from specc.runtime.machine import cpu_features, machine_name
+
+X, Y, Z = map(operand, range(3))
+
+
+@pytest.fixture(params=ISAS)
+def isa(request):
+    if not cpu_features().issuperset(ISAS[request.param].features):
+        pytest.skip(f"this CPU lacks {request.param}")
+    return request.param
+
+
+def assert_agree(graph, isa, batches, tolerance=2e-5):
+    kernels, definitions = Runner(graph, isa, threads=3), Runner(graph)
+    for inputs in batches:
+        found, expected = kernels(**inputs), definitions(**inputs)
+        assert expected
+        for name in expected:
+            np.testing.assert_allclose(found[name], expected[name], tolerance, tolerance, err_msg=name)
+
+
+def test_every_op_has_a_kernel():
+    assert set(EMITTERS) == set(OPS.values())
+
+
+def test_matmul_at_every_row_count(isa):
+    torch.manual_seed(0)
+    g, results = Builder(), {}
+    x, residual = g.input("x", 75), g.input("residual", 97)
+    for dtype in ("float32", "bfloat16", "float16"):
+        gate, up = (g.weight(torch.randn(97, 75) / 8, dtype) for _ in range(2))
+        gated = ("add", ("mul", ("sigmoid", X), Y), Z)
+        results[f"gated_{dtype}"] = g(ops.linear, x, [gate, up], gated, [residual])
+        results[f"one_{dtype}"] = g(ops.linear, x, [g.weight(torch.randn(1, 75), dtype)], X, [])
+        results[f"tied_{dtype}"] = g(ops.lookup, gate, g.input("ids", 1, "int32"), 0)
+    results["mixed"] = g(ops.linear, x, [gate, g.weight(torch.randn(97, 75), "bfloat16")], ("sub", X, Y), [])
+    # Inputs that bfloat16 holds exactly, since one instruction set rounds them to it.
+    batches = (
+        {
+            "x": torch.randn(rows, 75).bfloat16().float().numpy(),
+            "residual": torch.randn(rows, 97).numpy(),
+            "ids": torch.randint(-2, 100, (rows, 1)).numpy(),
+        }
+        for rows in [*range(1, 27), 40]
+    )
+    assert_agree(g.finish(**results), isa, batches)
+
+
+def test_elementwise_functions(isa):
+    g = Builder()
+    x, y = g.input("x", 67), g.input("y", 67)
+    results = {name: g(ops.pointwise, (name, X), [x]) for name in formulas.UNARY}
+    results |= {name: g(ops.pointwise, (name, X, Y), [x, y]) for name in formulas.BINARY}
+    results["where"] = g(ops.pointwise, ("where", ("gt", X, 0.0), Y, 2.0), [x, y])
+    generator = np.random.default_rng(0)
+    values = (generator.normal(size=(2, 40, 67)) * np.logspace(-4, 1.2, 40)[:, None]).astype(np.float32)
+    values[:, 0, :6] = 0, 1, -1, 200, -200, 1e30
+    assert_agree(g.finish(**results), isa, [{"x": values[0], "y": values[1]}], tolerance=2e-6)
+
+
+def test_norms_rope_reductions_and_column_moves(isa):
+    torch.manual_seed(0)
+    g = Builder()
+    x, angles, chosen = g.input("x", 120), g.input("angles", 40), g.input("chosen", 1, "int32", "chosen")
+    gain, view = g.weight(torch.randn(1, 120)), g(ops.slice_columns, x, 16, 40)
+    results = {
+        f"norm_{group}_{centred}": g(ops.norm, x, group, 1e-3, centred, ("mul", X, Y), [gain])
+        for group, centred in ((120, False), (120, True), (8, False), (24, True))
+    }
+    results |= {kind: g(ops.reduce, x, kind, 20) for kind in ("sum", "mean", "amax")}
+    results |= {
+        "rope": g(ops.rope, x, angles, view),
+        "joined": g(ops.concat, [g(ops.slice_columns, x, 3, 21), view, x]),
+        "gathered": g(ops.gather_columns, x, g.weight(torch.randint(120, (1, 33)).int(), "int32")),
+        "taken": g(ops.take_rows, view, chosen),
+        "looked_up": g(ops.lookup, g.weight(torch.randn(3, 19), "bfloat16"), chosen, 0),
+    }
+    batches = (
+        {
+            "x": torch.randn(rows, 120).numpy(),
+            "angles": torch.randn(rows, 40).numpy(),
+            "chosen": [[rows - 1], [0]],
+        }
+        for rows in (1, 2, 7)
+    )
+    assert_agree(g.finish(**results), isa, batches)
+
+
+@pytest.mark.parametrize(("heads", "group", "size", "dtype"), [(2, 3, 10, "float32"), (1, 9, 64, "bfloat16")])
+def test_attention_over_chains_trees_and_windows(isa, heads, group, size, dtype):
+    g, generator = Builder(), np.random.default_rng(0)
+    rows, pages = g.input("rows", 4, "int32"), g.input("page_table", 2, "int32", "sequences")
+    queries, keys, values = (
+        g.input(name, heads * size * n) for name, n in (("q", group), ("k", 1), ("v", 1))
+    )
+    cache = add_input(g.graph, "cache", paged(2 * heads * size, dtype))
+    cache = g(ops.write_cache, cache, keys, values, rows, pages, heads)
+    results = {
+        str(mask): g(ops.attention, queries, cache, rows, pages, heads, 0.3, *mask)
+        for mask in ((0, True, 0.0), (3, True, 2.0))
+    }
+    chains = g.input("chains", 4, "int32")
+    results["both_ways"] = g(ops.attention, queries, cache, chains, pages, heads, 0.3, 6, False, 0.0)
+
+    def batch(*blocks):
+        table, straight = [], []
+        for sequence, start, parents in blocks:
+            first = len(table)
+            for i, parent in enumerate(parents):
+                position = start if parent < 0 else table[first + parent][1] + 1
+                table.append([sequence, position, start + i, -1 if parent < 0 else first + parent])
+                straight.append([sequence, start + i, start + i, first + i - 1 if i else -1])
+        widths = {"q": heads * size * group, "k": heads * size, "v": heads * size}
+        vectors = {name: generator.normal(size=(len(table), width)) for name, width in widths.items()}
+        return {"rows": table, "chains": straight, "page_table": [[3, 0], [1, 2]], **vectors}
+
+    tree = [-1, 0, 0, 1, 2, 2, 5, 3, 6, 8]
+    batches = [batch((0, 0, range(-1, 28)), (1, 0, [-1])), batch((1, 1, range(-1, 2)), (0, 29, tree))]
+    assert_agree(g.finish(cache=cache, **results), isa, batches)
+
+
+def test_picks_with_random_options(isa):
+    vocabulary, generator = 77, np.random.default_rng(0)
+    g, signature = Builder(), Signature(24, vocabulary, 3)
+    rows, history, scored, masks, sequences = signature.inputs(
+        g.graph, "rows", "history", "scored", "masks", "sequences"
+    )
+    logits = add_input(g.graph, "logits", signature.types()["scored"].floats(vocabulary))
+    common = (logits, rows, history, *signature.pick_inputs(g.graph))
+    picks, _ = g(ops.pick, *common, scored, masks)
+    drafts, confidences = g(ops.pick, *common, None, None)
+    values, ids = g(ops.logprobs, logits, picks, scored, rows, sequences)
+
+    def batch():
+        fields, options = np.zeros((16, len(Sequence)), np.int32), np.zeros((16, len(Sampling)))
+        fields[:, Sequence.SEED_LOW : Sequence.CHOICE + 1] = generator.integers(-(2**31), 2**31, (16, 3))
+        for table, column, choices in (
+            (fields, Sequence.PROMPT_LENGTH, [1, 9]),
+            (fields, Sequence.MIN_LENGTH, [0, 30]),
+            (fields, Sequence.END_COUNT, [0, 20]),
+            (fields, Sequence.BIAS_COUNT, [0, 9]),
+            (fields, Sequence.TOP_K, [0, 0, 1, 5, 40]),
+            (fields, Sequence.TOP_LOGPROBS, [20]),
+            (options, Sampling.TEMPERATURE, [0, 0.1, 1, 3]),
+            (options, Sampling.TOP_P, [1, 1, 0.93, 0.37, 1e-9]),
+            (options, Sampling.MIN_P, [0, 0, 0.11, 1]),
+            (options, Sampling.REPETITION_PENALTY, [1, 2]),
+            (options, Sampling.FREQUENCY_PENALTY, [0, 0.5]),
+            (options, Sampling.PRESENCE_PENALTY, [0, -1]),
+        ):
+            table[:, column] = generator.choice(choices, 16)
+        return {
+            "logits": generator.integers(-12, 12, (16, vocabulary)) / 4,  # with many ties
+            "rows": [[i, i + 2, i + 2, -1] for i in range(16)],
+            "scored": [[i, i % 2] for i in range(16)],
+            "masks": generator.integers(-(2**31), 2**31, (16, 3)),
+            "history": generator.integers(vocabulary + 5, size=(4, 32), dtype=np.int32),
+            "page_table": generator.integers(4, size=(16, 1)),
+            "sequences": fields,
+            "sampling": options,
+            "bias_ids": generator.integers(vocabulary + 5, size=(16, 1024)),
+            "bias_values": generator.integers(-8, 8, (16, 1024)) / 2,
+            "end_ids": generator.integers(vocabulary + 5, size=(16, 32)),
+        }
+
+    graph = g.finish(picks=picks, drafts=drafts, confidences=confidences, values=values, ids=ids)
+    assert_agree(graph, isa, (batch() for _ in range(25)))
+
+
+def test_history_matches(isa):
+    g, generator = Builder(), np.random.default_rng(0)
+    inputs = Signature(60, 3, 1).inputs(g.graph, "history", "rows", "page_table")
+    tokens, confidences = g(ops.match_history, *inputs)
+    batches = (
+        {
+            "history": generator.integers(kinds, size=(4, 32), dtype=np.int32),
+            "rows": [[0, i, i, -1] for i in range(60)],
+            "page_table": [[2, 1]],
+        }
+        for kinds in (1, 2, 5, 50)
+    )
+    assert_agree(g.finish(tokens=tokens, confidences=confidences), isa, batches)
+
+
+@pytest.mark.skipif("x86_64" not in machine_name(), reason="reads x86 assembly")
+@pytest.mark.parametrize(("name", "instruction"), [("avx512_bf16", "vdpbf16ps"), ("avx512", "vfmadd")])
+def test_the_matmul_keeps_its_sums_in_registers(name, instruction):
+    library = Library(ISAS[name])
+    Panels(library, "bfloat16").multiplier()
+    assembly = build(library).inspect_source("s")
+    tile = assembly.split("\ntile_bfloat16_12_1:")[1].split(".Lfunc_end")[0]
+    assert tile.count(instruction) >= 12 * 2 * 16
+    assert not [line for line in tile.splitlines() if "zmm" in line and ("%rsp" in line or "%rbp" in line)]

@@ -1,0 +1,39 @@
+"""Models that the compiler has never heard of."""
+
+import decoders
+import pytest
+import torch
+from decoders import POSITIONS, Decoder, export
+from kit import greedy, tokens
+
+import specc
+
+
+@pytest.mark.parametrize("name", ["Decoder", "Sinusoidal", "Windowed", "ComplexRotary", "Stock"])
+def test_an_archive_generates_what_its_module_does(name, tmp_path):
+    module = getattr(decoders, name)()
+    with specc.compile(export(module, tmp_path / "model.pt")) as model:
+        assert model.artifact.manifest["target"]["layers"] == 2
+        for prompt in (tokens(1), tokens(40)):
+            assert model.generate(prompt, max_tokens=25).token_ids == greedy(module, prompt, 25)
+
+
+def test_the_context_of_a_module_is_the_size_of_its_tables():
+    module = Decoder(layers=1).train()
+    with specc.compile(module, backend="torch") as model:
+        assert module.training
+        assert model.artifact.manifest["options"]["context"] == POSITIONS
+        result = model.generate(tokens(POSITIONS - 5), max_tokens=50, draft_tokens=7)
+        assert result.token_ids == greedy(module.eval(), tokens(POSITIONS - 5), 5)
+    with pytest.raises(specc.SpeccError, match=f"only {POSITIONS} positions; give a smaller --context"):
+        specc.compile(module, context=POSITIONS + 1)
+
+
+def test_an_archive_takes_its_context_from_its_range_and_end_ids_from_options(tmp_path):
+    module = decoders.Sinusoidal(layers=1)
+    archive = export(module, tmp_path / "model.pt", torch.export.Dim("length", min=2, max=50))
+    expected = greedy(module, [3, 4], 1)
+    with specc.compile(archive, end_ids=expected, backend="torch") as model:
+        assert model.artifact.manifest["options"]["context"] == 50
+        result = model.generate([3, 4])
+        assert (result.token_ids, result.finish_reason) == (expected, "stop")

@@ -1,0 +1,38 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def target():
+    from kit import tiny
+
+    return tiny()
+
+
+@pytest.fixture(scope="session")
+def self_drafting(target):
+    """Every draft is accepted."""
+    import specc
+
+    with specc.compile(target, draft=target, max_draft_tokens=5) as model:
+        yield model
+
+
+@pytest.fixture(scope="session")
+def near_miss():
+    """A drafter that is right about half of the time."""
+    import torch
+    from kit import tiny
+
+    drafter = tiny()
+    with torch.no_grad():
+        for parameter in drafter.parameters():
+            parameter += 0.015 * torch.randn_like(parameter)
+    return drafter
+
+
+@pytest.fixture(scope="session")
+def half_right(target, near_miss):
+    import specc
+
+    with specc.compile(target, draft=near_miss, max_draft_tokens=5) as model:
+        yield model
