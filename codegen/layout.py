@@ -33,9 +33,10 @@ def first_version(node: Node) -> Node:
     """The value that this one has superseded, through any number of updates in place."""
     while node.op == "call_function":
         call, result = (node, 0) if isinstance(node.target, Op) else arguments(node)
+        assert isinstance(call.target, Op)
         if result not in call.target.updates:
             break
-        node = call.args[call.target.updates[result]]
+        node = arguments(call)[call.target.updates[result]]
     return node
 
 

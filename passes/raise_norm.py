@@ -33,7 +33,7 @@ def raise_norm(out: Node) -> Replacement | None:
         epsilon = float(f"{variances[0]:.5g}")
         if _is_spread(spread, group) and torch.allclose(variances, _MEAN_SQUARES.double() + epsilon, 2e-5, 0):
             source = _uncentred(x, group)
-            args = (source or x, group, epsilon, source is not None, operand(0), [])
+            args: tuple[object, ...] = (source or x, group, epsilon, source is not None, operand(0), [])
             return lambda graph, args=args: call(graph, ops.norm, *args)  # type: ignore[misc]
     return None
 

@@ -41,7 +41,7 @@ class Memory:
             flat = self.arena[entry["offset"] :][: entry["capacity"] * entry["pitch"] * 4]
             self.buffers[name] = flat.view(entry["dtype"]).reshape(-1, entry["pitch"])[:, : entry["width"]]
         starts = [entry["offset"] * self.pages for entry in plan["state"].values()]
-        arrays = np.split(self.pool[:-_OVERREAD], starts[1:])
+        arrays = np.split(self.pool[:-_OVERREAD], starts)[1:]
         self.state = {
             name: each.reshape(self.pages, -1) for name, each in zip(plan["state"], arrays, strict=True)
         }

@@ -60,7 +60,7 @@ class NativeExecutor:
         words, first = np.array(pairs, np.int64), 0
         table = np.empty((len(launches), 4), np.int64)
         for i, launch in enumerate(launches):
-            kernel = ctypes.cast(getattr(self._library, launch["kernel"]), _ADDRESS).value
+            kernel = ctypes.cast(getattr(self._library, launch["kernel"]), _ADDRESS).value or 0
             table[i] = (
                 kernel,
                 words.ctypes.data + first * words.strides[0],

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 _MEMORY = 0.98  # of a measurement's weight is left a round later
-_LEARNING_RATE = 0.05
-_PATIENCE = 1.5  # plain rounds' worth of loss before a pause
+_PATIENCE = 2.0  # plain rounds' worth of loss before a pause
 _FIRST_PAUSE, _LONGEST_PAUSE = 16, 256
 
 
@@ -54,6 +53,7 @@ class Pacer:
         self._verifying, self._drafting = _Line(prior_share=0.1), _Line(prior_share=1.0)
         self._tokens = self._seconds = 0.0
         self._sharpness = 1.0  # a draft is accepted with probability confidence ** sharpness
+        self._evidence = 2.0
         self._first_chance = 0.5  # of a draft whose confidence is not known yet
 
     @property
@@ -86,8 +86,12 @@ class Pacer:
         """Drafts after the first rejection were never judged."""
         for place, confidence in enumerate(confidences[: accepted + 1]):
             is_accepted = place < accepted
-            step = _LEARNING_RATE * (confidence**self._sharpness - is_accepted)
-            self._sharpness = min(max(self._sharpness * math.exp(step), 0.1), 20.0)
+            # One Newton step on the likelihood, in the logarithm of the sharpness.
+            surprise = -self._sharpness * math.log(min(max(confidence, 1e-3), 0.999))
+            chance = math.exp(-surprise)
+            self._evidence = max(self._evidence * _MEMORY + surprise**2 * chance / (1 - chance), 2.0)
+            step = surprise * (chance - is_accepted) / (1 - chance) / self._evidence
+            self._sharpness = min(max(self._sharpness * math.exp(max(step, -0.5)), 0.1), 50.0)
             self._first_chance = max(self._first_chance * _MEMORY + is_accepted * (1 - _MEMORY), 0.05)
 
     def settle(self, account: Account, verified: int, accepted: int, drafting: float) -> None:
@@ -100,5 +104,5 @@ class Pacer:
         if account.balance > _PATIENCE:
             account.next_pause = _FIRST_PAUSE
         elif account.balance < -_PATIENCE:
-            account.paused_for, account.balance = account.next_pause, -_PATIENCE / 2
+            account.paused_for, account.balance = account.next_pause, 0.0
             account.next_pause = min(2 * account.next_pause, _LONGEST_PAUSE)

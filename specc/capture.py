@@ -79,7 +79,7 @@ def _refuse_recurrent_layers(model: nn.Module, name: str) -> None:
 
 
 def _export(module: nn.Module, examples: tuple[Tensor, ...], name: str) -> ExportedProgram:
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for example in examples:
         shapes[example] = {1: Dim.DYNAMIC}
     modes = {layer: layer.training for layer in module.modules()}

@@ -215,7 +215,7 @@ class Function:
         self.emit(tirx.For(counter, index(0), trips, tirx.ForKind.SERIAL, _sequence(body)))
 
     def spans(self, width: int) -> Iterator[tuple[Expr, int]]:
-        """Yields a column and how many lanes count: once inside a loop of whole vectors, then for the rest."""
+        """Yields a column and how many lanes count: once in a loop of whole vectors, then for the rest."""
         whole = width - width % LANES
         if whole:
             with self.loop(0, whole, LANES) as column:

@@ -83,7 +83,8 @@ def multiply(queries: Tensor, keys: Tensor) -> Scores:
     cells = cells_at(
         common_row(queries)[..., None], heads[..., None] * PROBE_LENGTH + torch.arange(PROBE_LENGTH)
     )
-    return Scores(cells, *pairs.flatten(0, -2)[firsts].chunk(2, 1))
+    query_columns, key_columns = pairs.flatten(0, -2)[firsts].chunk(2, 1)
+    return Scores(cells, query_columns, key_columns)
 
 
 def attend(

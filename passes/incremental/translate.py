@@ -82,7 +82,7 @@ class _Translator:
                 f"{self._exported.name} cannot be served: {_described(node)} {cause}; "
                 "specc takes causal models in which only softmax attention joins positions"
             ) from None
-        self._graph.output(results | self._caches)
+        self._graph.output({**results, **self._caches})
         remove_dead_nodes(self._graph)
         return self._graph
 
@@ -133,7 +133,9 @@ class _Translator:
         short = self._short(value)
         if isinstance(short, Tensor) and self._exported.length_axes(value):
             raise MixesPositions
-        full = self._full(value) if self._varies(value) else short
+        if not self._varies(value):
+            return short
+        full = self._full(value)
         if not (torch.equal(short, full) if isinstance(short, Tensor) else short == full):
             raise Unsupported("reads a value that changes with the length of the sequence")
         return short

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from specc.drafters.layers import Layer, Linear, Norm, Sizes
+from specc.drafters.layers import Attention, Layer, Linear, Norm, Sizes
 from specc.drafters.protocol import Drafter
 from specc.drafters.stage import Stage
 
@@ -42,7 +42,7 @@ class DFlash(Drafter):
         rows, taps = stage.accepted(width=self.sizes.hidden)
         entries = stage.run(self._context, rows, *taps)
         for layer in range(len(self.layers)):
-            stage.remember(layer, rows, *entries[2 * layer : 2 * layer + 2], heads=self.sizes.kv_heads)
+            stage.remember(layer, rows, entries[2 * layer], entries[2 * layer + 1], self.sizes.kv_heads)
 
     def propose(self, stage: Stage, drafts: int) -> None:
         block, tokens = stage.block(drafts + 1, self.block.mask_token)
@@ -55,10 +55,8 @@ class DFlash(Drafter):
 
     def _context(self, positions: Tensor, *taps: Tensor) -> list[Tensor]:
         features = self.hidden_norm(self.fc(torch.cat(taps, -1)))
-        attentions = (layer.get_submodule("self_attn") for layer in self.layers)
-        return [
-            each.flatten(2) for attention in attentions for each in attention.entries(positions, features)
-        ]  # type: ignore[operator]
+        attentions = (each for each in self.modules() if isinstance(each, Attention))
+        return [entry.flatten(2) for each in attentions for entry in each.entries(positions, features)]
 
     def _denoise(self, positions: Tensor, embeddings: Tensor) -> Tensor:
         states = embeddings * self.block.embedding_scale

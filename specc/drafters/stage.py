@@ -54,7 +54,7 @@ class Stage:
     # Rows
 
     def accepted(self, width: int) -> tuple[Node, list[Node]]:
-        """The rows that the target has just read and kept, and its tapped states for them, each `width` wide."""
+        """The rows that the target has just read and kept, and their tapped states, each `width` wide."""
         if others := [tap.width for tap in self._target.taps if tap.width != width]:
             raise CompileError(
                 f"the drafter reads states {width} wide, but the target's are {others[0]}; use its own target"
@@ -72,7 +72,7 @@ class Stage:
         """`size` rows from the anchor on, and their tokens: the anchor, then `filler`."""
         if not 0 <= filler < (vocabulary := self._site.signature.vocabulary):
             raise CompileError(
-                f"the drafter's mask token {filler} is not among the target's {vocabulary}; use its own target"
+                f"the drafter's mask token {filler} is beyond the target's {vocabulary}; use its own target"
             )
         return self._call(ops.block_rows, "outcome", "history", "page_table", size, filler)
 

@@ -15,9 +15,13 @@ _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 # Ops that only rearrange or repeat elements.
 LAYOUT_OPS = frozenset(
-    "_unsafe_view alias cat chunk clone contiguous detach expand flatten flip getitem index index_select "
-    "lift_fresh_copy narrow permute repeat repeat_interleave reshape roll select slice split split_with_sizes "
-    "squeeze stack t transpose unbind unflatten unsqueeze view copy slice_scatter select_scatter".split()
+    {
+        *("_unsafe_view", "alias", "cat", "chunk", "clone", "contiguous", "copy", "detach", "expand"),
+        *("flatten", "flip", "getitem", "index", "index_select", "lift_fresh_copy", "narrow", "permute"),
+        *("repeat", "repeat_interleave", "reshape", "roll", "select", "select_scatter", "slice"),
+        *("slice_scatter", "split", "split_with_sizes", "squeeze", "stack", "t", "transpose", "unbind"),
+        *("unflatten", "unsqueeze", "view"),
+    }
 )
 _JOINING_OPS = frozenset({"cat", "stack", "slice_scatter", "select_scatter"})
 # Ops that read only the shape and type of their first argument.

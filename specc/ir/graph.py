@@ -70,10 +70,14 @@ def add_weight(graph: Graph, weight: Weight) -> Node:
     return node
 
 
+def _types_of(args: Any) -> Any:
+    return map_arg(args, lambda node: node.meta["type"])
+
+
 def call(graph: Graph, op: Op, *args: Any) -> Any:
     """Adds a call; returns its node, or a tuple of nodes if the op has several results."""
     node = graph.create_node("call_function", op, args, name=op.__name__)
-    node.meta["type"] = result = op.result_type(*map_arg(args, type_of))
+    node.meta["type"] = result = op.result_type(*_types_of(args))
     if isinstance(result, Type):
         return node
     parts = tuple(graph.call_function(operator.getitem, (node, i)) for i in range(len(result)))
@@ -121,7 +125,7 @@ def verify(graph: Graph) -> None:
             raise ValueError(f"{node} reads a value that is made after it")
         if not isinstance(node.target, Op):
             continue
-        if node.target.result_type(*map_arg(node.args, type_of)) != node.meta["type"]:
+        if node.target.result_type(*_types_of(node.args)) != node.meta["type"]:
             raise ValueError(f"the type of {node} does not follow from its arguments")
         extents = {type_of(source).extent for source in node.all_input_nodes} - {None}
         if node.target.row_wise and len(extents) != 1:

@@ -42,7 +42,7 @@ class Heads:
 
 @contextmanager
 def _own_heads(k: Kernel, heads: int) -> Iterator[Expr]:
-    """In turn, as attention shares them out, so that a new entry is in the cache of the core that reads it."""
+    """In turn, as attention shares them out, so that the core that reads a new entry wrote it."""
     with k.loop(0, div(heads + k.threads - 1 - k.thread, k.threads)) as turn:
         yield k.let(turn * k.threads + k.thread)
 

@@ -54,7 +54,7 @@ define linkonce_odr <16 x i32> @specc_narrow(<16 x float> %low, <16 x float> %hi
 
 @dataclass(frozen=True)
 class Panels:
-    """Packed activations are `[tile][block][row of the tile][16 words]`; a word is a float or two bfloat16."""
+    """Packed activations are `[tile][block][row][16 words]`; a word is a float or two bfloat16."""
 
     library: Library
     dtype: str

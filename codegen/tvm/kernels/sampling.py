@@ -112,7 +112,7 @@ class _Scores:
         self.update(penalised)
 
     def keep_likeliest(self, weight: Callable[[Expr], Expr], budget: Callable[[Expr], Expr]) -> None:
-        """Keeps each token whose betters weigh less than the budget, a function of the total. The peak must be 0."""
+        """Keeps each token whose betters weigh less than `budget(total weight)`. The peak must be 0."""
         k, weights, total = self._k, self._first, self._k.cell(splat(0.0))
         with self._vectors() as (token, scores):
             weights.set_vector(token, weight(scores))

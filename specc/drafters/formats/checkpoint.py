@@ -88,7 +88,7 @@ class Config:
         from transformers import LlamaConfig
         from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-        rope = {"rope_theta": self.get("rope_theta", float, 10000.0)}
+        rope: dict[str, Any] = {"rope_theta": self.get("rope_theta", float, 10000.0)}
         rope |= self.get("rope_scaling", dict, {}) | self.get("rope_parameters", dict, {})
         kind = rope.setdefault("rope_type", rope.get("type", "default"))
         if rope.get("partial_rotary_factor", self.get("partial_rotary_factor", float, 1.0)) != 1:
