@@ -31,7 +31,7 @@ from specc.codegen.tvm.maths import floats, multiply_add
 from specc.ir.types import ITEM_BYTES
 
 LINE = 64
-PREFETCH_DISTANCE = 4096
+PREFETCH_DISTANCE = 8192
 
 # TVM cannot spell bfloat vectors, so these take and give words.
 _BF16_SHIMS = """
