@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/specc bench $(ARTIFACT) --prompts examples/prompts.jsonl --max-tokens 64
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
@@ -24,7 +24,8 @@ lint: install
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml constraints.txt tests/upstream.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[all]"
+	$(BIN)/python -m pip install --no-deps --requirement tests/upstream.txt
 	touch $@

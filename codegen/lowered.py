@@ -1,5 +1,6 @@
 """What every back end returns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,9 @@ from torch.fx import Graph
 from specc.codegen.layout import bytes_of
 from specc.codegen.weight_file import WeightFile
 from specc.ir import ops
-from specc.ir.graph import arguments, calls, type_of
+from specc.ir.graph import arguments, calls, type_of, weight_of
+from specc.ir.ops.routing import expert_rows
+from specc.ir.weights import Weight
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,15 @@ class Lowered:
         return len(self.plan["entries"][entry])
 
 
+def multiplied(graph: Graph) -> Iterator[tuple[Weight, float]]:
+    """The matrix of each matmul, and the share of it that one row reads."""
+    for node in calls(graph, ops.linear):
+        yield from ((weight_of(each), 1.0) for each in arguments(node)[1])
+    for node in calls(graph, ops.routed_linear):
+        _, experts, ids, outputs = arguments(node)
+        yield weight_of(experts), type_of(ids).width * expert_rows(outputs) / type_of(experts).capacity
+
+
 def streamed_bytes(graph: Graph) -> int:
-    """The matrices that one call reads when it takes every step: its floor in memory traffic."""
-    return sum(bytes_of(type_of(each)) for node in calls(graph, ops.linear) for each in arguments(node)[1])
+    """What one call reads of its matrices when it takes every step: its floor in memory traffic."""
+    return round(sum(bytes_of(weight.type) * share for weight, share in multiplied(graph)))

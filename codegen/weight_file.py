@@ -57,8 +57,9 @@ def _chunks(weight: Weight) -> Iterator[Tensor]:
     for start in range(0, type_.capacity, step):
         pieces, first = [], 0
         for part in weight.parts:
-            pieces.append(part[max(start - first, 0) : max(start + step - first, 0)])
-            first += len(part)
+            if start - part.shape[0] < first < start + step:
+                pieces.append(part[max(start - first, 0) : start + step - first])
+            first += part.shape[0]
         exact = torch.cat(pieces)
         rows = exact.to(getattr(torch, type_.dtype))
         if type_.dtype == "float16" and (rows.isinf() & exact.isfinite()).any():

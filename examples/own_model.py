@@ -28,7 +28,9 @@ class Decoder(nn.Module):
 
 with tempfile.TemporaryDirectory() as folder:
     example, archive = torch.zeros(1, 8, dtype=torch.long), Path(folder) / "model.pt"
-    exported = torch.export.export(Decoder().eval(), (example,), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},))
+    exported = torch.export.export(
+        Decoder().eval(), (example,), dynamic_shapes=({1: torch.export.Dim.DYNAMIC},)
+    )
     torch.export.save(exported, archive)
 
     with specc.compile(archive) as model:

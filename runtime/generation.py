@@ -4,6 +4,7 @@ import time
 from collections import deque
 
 from specc.runtime.detokenizer import Detokenizer
+from specc.runtime.options import Options
 from specc.runtime.request import FinishReason, Request
 from specc.runtime.result import Result, Round, Stats
 from specc.runtime.stop_strings import StopStrings
@@ -13,13 +14,13 @@ from specc.runtime.tokenizer import Tokenizer
 class Generation:
     """Reads new ids one at a time, so that where a round happened to end changes nothing."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None, stop: tuple[str, ...]) -> None:
-        self.request = request
+    def __init__(self, request: Request, tokenizer: Tokenizer | None, options: Options) -> None:
+        self.request, self._options = request, options
         self.unread: deque[str] = deque()  # pieces that no stream has taken yet
         self.result: Result | None = None
         self.abandoned = False
         self._detokenizer = Detokenizer(tokenizer) if tokenizer else None
-        self._stops = StopStrings(stop)
+        self._stops = StopStrings(options.stop)
         self._pieces: list[str] = []
         self._count = 0
         self._started = self._first_token_at = 0.0
@@ -72,6 +73,7 @@ class Generation:
             ),
             logprobs=None if request.top_logprobs is None else request.logprobs[: self._count],
             seed=request.sampling.seed if request.sampling.temperature else None,
+            chat_template_kwargs=dict(self._options.chat_template_kwargs),
         )
 
     def _rounds(self) -> list[Round]:

@@ -98,7 +98,7 @@ class Model:
     def _prepare(self, prompt: Any, options: Options) -> Generation:
         self._require_open()
         request = options.request(self._encoder.encode(prompt, options), self._encoder.limits.context)
-        return Generation(request, self._encoder.tokenizer, options.stop)
+        return Generation(request, self._encoder.tokenizer, options)
 
     def _run(self, generations: list[Generation]) -> list[Result]:
         try:

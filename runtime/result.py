@@ -43,6 +43,7 @@ class Result:
     stats: Stats
     logprobs: list[TokenLogprobs] | None  # None unless asked for
     seed: int | None  # None for greedy decoding, which uses none
+    chat_template_kwargs: dict[str, Any]  # recorded, since a switch such as thinking changes acceptance
 
     def to_json(self) -> dict[str, Any]:
         """The object that `specc run --json` prints."""

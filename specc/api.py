@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -34,6 +35,9 @@ def compile(
     tokenizer: Any = None,
     end_ids: Sequence[int] | None = None,
     isa: str | None = None,
+    taps: Sequence[int] | None = None,
+    slot_layout: str | None = None,
+    draft_window: int | None = None,
     trust_code: bool = False,
     threads: int | None = None,
     progress: Callable[[str, float], None] | None = None,
@@ -41,7 +45,8 @@ def compile(
     """Compile a target and its drafter into an artifact, and load it.
 
     `model` and `draft` are each a Hub id, a folder, a file or an `nn.Module`; with no `draft`, the drafter
-    is n-gram lookup. With no `output`, the artifact is temporary and lasts as long as the returned Model.
+    is n-gram lookup, unless `model` is a drafter that names its target.
+    With no `output`, the artifact is temporary and lasts as long as the returned Model.
     `progress` receives the name of a stage and the fraction done. The rest are as in `specc compile`.
     """
     threads = _checked_threads(threads)
@@ -52,7 +57,7 @@ def compile(
             output = Path(temporary.enter_context(tempfile.TemporaryDirectory(prefix="specc-"))) / "artifact"
         compile_artifact(
             model,
-            draft="ngram" if draft is None else draft,
+            draft=draft,
             output=Path(output),
             device=device,
             backend=backend,
@@ -64,10 +69,16 @@ def compile(
             tokenizer=tokenizer,
             end_ids=end_ids,
             isa=isa,
+            taps=taps,
+            slot_layout=slot_layout,
+            draft_window=draft_window,
             trust_code=trust_code,
             progress=progress,
         )
-        return _load(output, threads, temporary)
+        compiled = _load(output, threads, temporary)
+    if warning := (compiled.artifact.manifest["probe"] or {}).get("warning"):
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    return compiled
 
 
 def _load(path: str | os.PathLike[str], threads: int | None, temporary: ExitStack | None = None) -> Model:

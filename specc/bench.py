@@ -14,6 +14,7 @@ from specc.runtime.version import __version__
 FORMAT_VERSION = 1
 DEFAULT_MAX_TOKENS = 128
 _WARM_UP_TOKENS = 16
+_SHORTEST_GROUP = 512
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def bench(
         "options": options,
         **_summary(pairs),
         "categories": {name: _summary([p for p in pairs if p.category == name]) for name in categories},
+        "lengths": {name: _summary(group) for name, group in _by_length(pairs).items()},
         "runs": [_run_record(pair) for pair in pairs],
     }
 
@@ -73,6 +75,15 @@ def _encode(model: Model, entry: PromptEntry, options: dict[str, Any]) -> list[i
         return model.encode(entry.prompt, **options)
     except SpeccError as error:
         raise SpeccError(f"{entry.origin}: {error}") from error
+
+
+def _by_length(pairs: Sequence[_Pair]) -> dict[str, list[_Pair]]:
+    """Acceptance can fall on prompts longer than the drafter was trained on."""
+    groups: dict[str, list[_Pair]] = {}
+    for pair in sorted(pairs, key=lambda each: each.plain.stats.prompt_tokens):
+        limit = max(_SHORTEST_GROUP, 1 << (pair.plain.stats.prompt_tokens - 1).bit_length())
+        groups.setdefault(f"up to {limit} tokens", []).append(pair)
+    return groups
 
 
 def _summary(pairs: Sequence[_Pair]) -> dict[str, Any]:

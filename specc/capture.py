@@ -53,12 +53,15 @@ def capture_model(model: nn.Module | ExportedProgram, name: str) -> Exported:
 
 def capture_function(
     owner: nn.Module, function: Callable[..., Any], examples: Mapping[str, Tensor]
-) -> Exported:
-    """A drafter's method. Each example is `[1, T, ...]`, and is passed in order."""
+) -> tuple[Exported, bool]:
+    """A drafter's method, and whether it returns a list. It is called on the examples, each `[1, T, ...]`."""
     name = f"{type(owner).__name__}.{getattr(function, '__name__', 'forward')}"
     program = _functional(_export(_Method(owner, function), tuple(examples.values()), name), name)
     roles = dict(zip(_tensor_inputs(program), examples, strict=True))
-    return _assemble(program, name, roles, _results(program, name), next(iter(roles)).meta["val"].shape[1])
+    length = next(iter(roles)).meta["val"].shape[1]
+    return _assemble(
+        program, name, roles, _results(program, name), length
+    ), not program.call_spec.out_spec.is_leaf()
 
 
 class _Method(nn.Module):

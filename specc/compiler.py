@@ -1,5 +1,6 @@
 """The whole of `compile`: read, capture, rewrite, fuse, lower, check and seal."""
 
+import copy
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,28 +10,30 @@ from typing import Any
 from torch import Tensor
 
 from specc.capture import capture_model
-from specc.check import EXACT_TOLERANCE, ROUNDED_TOLERANCE, Probe
+from specc.check import EXACT_TOLERANCE, ROUNDED_TOLERANCE, Check
 from specc.codegen.lowered import Lowered, streamed_bytes
 from specc.codegen.torch.lower import lower as lower_for_torch
 from specc.codegen.tvm.isa import ISAS
 from specc.drafters.protocol import Drafter
-from specc.drafters.reading import read_drafter
+from specc.drafters.reading import read_pair
 from specc.ir.errors import CompileError
 from specc.ir.exported import Exported
 from specc.ir.fields import MAX_END_IDS
 from specc.ir.program import Program
 from specc.ir.signature import MAX_DRAFTS
 from specc.ir.weights import dtype_name
-from specc.loading import open_rounds
+from specc.loading import open_engine, open_rounds
 from specc.passes.incremental import longest_length
+from specc.probe import probe
 from specc.program import build_program, rewrite_target
-from specc.runtime.artifact import seal, staged
+from specc.runtime.artifact import Artifact, seal, staged
 from specc.runtime.errors import SpeccError
 from specc.runtime.machine import cpu_features, machine_name
 from specc.runtime.memory import PLAN_FILE
+from specc.runtime.model import Model
 from specc.runtime.options import whole_number
 from specc.settings import PRECISIONS, Settings
-from specc.sources import Source, load_source
+from specc.sources import Source
 
 Progress = Callable[[str, float], None]
 _LONGEST_DEFAULT_CONTEXT, _UNDECLARED_CONTEXT = 32768, 4096
@@ -39,7 +42,7 @@ _LONGEST_DEFAULT_CONTEXT, _UNDECLARED_CONTEXT = 32768, 4096
 def compile_artifact(
     model: Any,
     *,
-    draft: Any = "ngram",
+    draft: Any = None,
     output: Path,
     tokenizer: Any = None,
     trust_code: bool = False,
@@ -56,11 +59,14 @@ def compile_artifact(
             c_compiler()
         with staged(output) as folder:
             report("Reading the models", 0.02)
-            source = load_source(model, tokenizer=tokenizer, trust_code=trust_code)
-            drafter = read_drafter(draft, source, trust_code)
+            source, drafter = read_pair(model, draft, tokenizer, trust_code)
+            drafter = _overridden(drafter, settings)
             manifest = _compile(source, drafter, settings, folder, report, observed)
-            report("Sealing the artifact", 0.95)
             _write_text_assets(source, folder)
+            if drafter.is_learned and _runs_here(settings):
+                report("Probing the drafter", 0.93)
+                manifest["probe"] = _probe(folder, manifest, drafter)
+            report("Sealing the artifact", 0.97)
             seal(folder, manifest)
     except CompileError as error:
         raise SpeccError(str(error)) from error
@@ -80,21 +86,31 @@ def _compile(
     target = rewrite_target(exported, context, PRECISIONS[weights])
     vocabulary = target.site.signature.vocabulary
     end_ids = _end_ids(source, settings, vocabulary)
+    if settings.taps is not None:
+        if len(settings.taps) != (count := len(drafter.choose_taps(target.layers))):
+            raise CompileError(f"the drafter reads {count} states, not {len(settings.taps)}; correct --taps")
+        drafter.taps = tuple(map(int, settings.taps))
     report("Capturing the drafter", 0.35)
     program = build_program(
-        target, drafter, drafts, PRECISIONS[draft_weights], settings.fusion, observed=observed
+        target,
+        drafter,
+        drafts,
+        PRECISIONS[draft_weights],
+        settings.fusion,
+        window=settings.draft_window or 0,
+        observed=observed,
     )
 
     report("Checking the rewrite", 0.55)
-    probe = Probe(exported, context, vocabulary)
-    error = probe.check_rewrite(program)
+    check = Check(exported, context, vocabulary)
+    error = check.rewrite(program)
     report("Generating kernels", 0.7)
     lowered = _lower(program, settings, folder)
     (folder / PLAN_FILE).write_text(json.dumps(lowered.plan, separators=(",", ":")))
     lowered.weights.write(folder, lambda done: report("Packing the weights", 0.75 + 0.15 * done))
-    if cpu_features().issuperset(lowered.plan.get("cpu_features", ())):
+    if _runs_here(settings):
         report("Checking the kernels", 0.9)
-        _check_artifact(probe, folder, lowered, settings, weights)
+        _check_artifact(check, folder, lowered, settings, weights)
 
     plan = lowered.plan
     return {
@@ -108,8 +124,9 @@ def _compile(
             "name": drafter.name or drafter.kind,
             "kind": drafter.kind,
             "parameters": _parameters(drafter.tensors()),
-            "max_drafts": drafter.max_drafts,
-            "taps": list(drafter.taps),
+            "max_drafts": drafter.draft_counts()[1],
+            "taps": list(drafter.choose_taps(target.layers)),
+            "slot_layout": drafter.slot_layout,
         },
         "options": {
             "device": settings.device,
@@ -120,6 +137,7 @@ def _compile(
             "context": context,
             "max_draft_tokens": drafts,
             "isa": settings.chosen_isa,
+            "draft_window": settings.draft_window,
         },
         "end_ids": end_ids,
         "special_tokens": source.text.special_tokens if source.text else {},
@@ -133,7 +151,8 @@ def _compile(
             name: {"launches": lowered.launches(name), "weight_bytes": streamed_bytes(graph)}
             for name, graph in program.entries.items()
         },
-        "check": {"max_logit_error": error, "tokens": len(probe.tokens)},
+        "check": {"max_logit_error": error, "tokens": len(check.tokens)},
+        "probe": None,
     }
 
 
@@ -147,27 +166,45 @@ def _lower(program: Program, settings: Settings, folder: Path) -> Lowered:
     return lowered
 
 
-def _check_artifact(probe: Probe, folder: Path, lowered: Lowered, settings: Settings, weights: str) -> None:
+def _check_artifact(check: Check, folder: Path, lowered: Lowered, settings: Settings, weights: str) -> None:
     rounds = open_rounds(folder, lowered.plan, settings.chosen_backend)
     try:
         if weights == "f32":
-            probe.check(
+            check.run(
                 rounds, EXACT_TOLERANCE, "this is a fault in specc's kernels, so please report the model"
             )
         else:
-            probe.check(
+            check.run(
                 rounds, ROUNDED_TOLERANCE, f"{weights} is too coarse for it, so compile with --weights f32"
             )
     finally:
         rounds.close()
 
 
+def _runs_here(settings: Settings) -> bool:
+    return settings.chosen_isa is None or cpu_features().issuperset(ISAS[settings.chosen_isa].features)
+
+
+def _probe(folder: Path, manifest: dict[str, Any], drafter: Drafter) -> dict[str, Any] | None:
+    unsealed = Artifact(folder, manifest | {"files": [path.name for path in folder.iterdir()]})
+    with Model(unsealed, open_engine(unsealed)) as model:
+        return probe(model, drafter.target_name)
+
+
+def _overridden(drafter: Drafter, settings: Settings) -> Drafter:
+    drafter = copy.copy(drafter)  # a caller's own stays as it is
+    if settings.slot_layout:
+        if drafter.slot_layout is None:
+            raise CompileError(f"the drafter ({drafter.kind}) has no block of slots; leave --slot-layout out")
+        drafter.slot_layout = settings.slot_layout
+    return drafter
+
+
 def _draft_count(drafter: Drafter, settings: Settings) -> int:
-    drafts = settings.max_draft_tokens or min(drafter.default_drafts, MAX_DRAFTS)
-    if drafter.max_drafts is not None and drafts > drafter.max_drafts:
-        raise CompileError(
-            f"the drafter proposes at most {drafter.max_drafts} tokens; lower --max-draft-tokens"
-        )
+    default, most = drafter.draft_counts()
+    drafts = settings.max_draft_tokens or min(default, MAX_DRAFTS)
+    if most is not None and not 1 <= drafts <= most:
+        raise CompileError(f"the drafter proposes at most {most} tokens; lower --max-draft-tokens")
     return drafts
 
 

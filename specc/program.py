@@ -10,7 +10,7 @@ from specc.drafters.stage import Stage, TargetView
 from specc.ir import ops
 from specc.ir.errors import CompileError
 from specc.ir.exported import Exported
-from specc.ir.graph import arguments, calls, inputs, outputs, type_of, weight_of
+from specc.ir.graph import arguments, calls, outputs, type_of, weight_of
 from specc.ir.program import Program
 from specc.ir.signature import Signature
 from specc.passes.driver import Driver
@@ -49,21 +49,29 @@ def build_program(
     draft_dtype: str,
     fusion: str,
     *,
+    window: int = 0,
     observed: bool = False,
 ) -> Program:
-    """With `observed`, the drafter's logits and the taps are kept for the host to read."""
+    """With `observed`, the drafter's logits are kept for the host to read."""
     driver, signature = target.driver, replace(target.site.signature, max_drafts=drafts)
     if drafter.target_layers not in (None, target.layers):
         raise CompileError(
             f"the drafter was trained for a target of {drafter.target_layers} layers, not {target.layers}; "
             "use that target"
         )
-    graph = _tapped(target.graph, drafter.taps)
+    if drafter.target_vocabulary not in (None, signature.vocabulary):
+        raise CompileError(
+            f"the drafter was trained for a vocabulary of {drafter.target_vocabulary}, "
+            f"not {signature.vocabulary}; use its own target"
+        )
+    graph = _tapped(target.graph, drafter.choose_taps(target.layers))
     view = _view(graph, signature)
     verify = driver.run(STAGE_PASSES, verify_stage(driver.run(MODEL_PASSES, graph), signature))
     accept = accept_stage(verify, signature)
 
-    site = Site("drafter", signature, signature.context + signature.slack, driver.weights, draft_dtype, True)
+    site = Site(
+        "drafter", signature, signature.context + signature.slack, driver.weights, draft_dtype, True, window
+    )
     stage = Stage(drafter, view, type_of(outputs(accept)["outcome"]), site, driver)
     with torch.no_grad():
         drafter.absorb(stage)
@@ -87,7 +95,7 @@ def _tapped(graph: Graph, taps: tuple[int, ...]) -> Graph:
     if beyond := [tap for tap in taps if not 0 <= tap < len(stream)]:
         raise CompileError(
             f"the drafter reads the state after {beyond[0]} layers, but the target has {len(stream) - 1}; "
-            "use the target that it was trained for"
+            "use the target that it was trained for, or give --taps"
         )
     copy, copies = Graph(), {}  # type: ignore[var-annotated]
     copy.graph_copy(graph, copies)
@@ -97,11 +105,13 @@ def _tapped(graph: Graph, taps: tuple[int, ...]) -> Graph:
 
 
 def _view(graph: Graph, signature: Signature) -> TargetView:
-    tables = [arguments(node)[0] for node in inputs(graph)["tokens"].users]
+    tables = [
+        arguments(node)[0] for node in calls(graph, ops.lookup) if arguments(node)[1].target == "tokens"
+    ]
     heads = [arguments(node)[1][0] for node in calls(graph, ops.linear)[-1:]]
     return TargetView(
         taps=[type_of(node) for name, node in outputs(graph).items() if name.startswith("tap")],
-        embedding=weight_of(tables[0]) if len(tables) == 1 else None,
+        embedding=weight_of(tables[0]) if tables else None,
         head=next(
             (weight_of(head) for head in heads if type_of(head).capacity >= signature.vocabulary), None
         ),

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specc.codegen.tvm.isa import ISAS, best_isa
+from specc.drafters.protocol import SLOT_LAYOUTS
 from specc.ir.fields import MAX_END_IDS
 from specc.ir.signature import MAX_DRAFTS
 from specc.passes.fuse_round import STRATEGIES
@@ -29,6 +30,9 @@ class Settings:
     context: int | None = None
     end_ids: Sequence[int] | None = None
     isa: str | None = None
+    taps: Sequence[int] | None = None
+    slot_layout: str | None = None
+    draft_window: int | None = None
 
     def __post_init__(self) -> None:
         _choose("device", self.device, ["cpu"])
@@ -37,6 +41,13 @@ class Settings:
         _choose("weights", self.weights, [*PRECISIONS, None])
         _choose("draft_weights", self.draft_weights, [*PRECISIONS, None])
         _choose("isa", self.isa, [*ISAS, None])
+        _choose("slot_layout", self.slot_layout, [*SLOT_LAYOUTS, None])
+        if self.draft_window is not None:
+            whole_number("draft_window", self.draft_window, 1, MAX_CONTEXT)
+        if not isinstance(self.taps, list | tuple | None):
+            raise SpeccError("taps must be a list of whole numbers")
+        for tap in self.taps or ():
+            whole_number("a tap", tap, 0)
         if self.max_draft_tokens is not None:
             whole_number("max_draft_tokens", self.max_draft_tokens, 1, MAX_DRAFTS)
         if self.context is not None:

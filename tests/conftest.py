@@ -36,3 +36,23 @@ def half_right(target, near_miss):
 
     with specc.compile(target, draft=near_miss, max_draft_tokens=5) as model:
         yield model
+
+
+@pytest.fixture(scope="session")
+def captured_targets():
+    return {}
+
+
+@pytest.fixture
+def capture_once(captured_targets, monkeypatch):
+    """Export takes most of a compile, and many drafters share a target."""
+    from specc import compiler
+
+    capture = compiler.capture_model
+
+    def cached(model, name):
+        if name not in captured_targets:
+            captured_targets[name] = capture(model, name)
+        return captured_targets[name]
+
+    monkeypatch.setattr(compiler, "capture_model", cached)

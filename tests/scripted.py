@@ -46,14 +46,23 @@ def write_artifact(output, *, tokenizer=True, template=TEMPLATE, context=128, na
         options = {"device": "cpu", "backend": "tvm", "fusion": "fused", "isa": "avx2", "weights": "bf16"}
         manifest = {
             "target": {"name": name, "parameters": 1_700_000, "vocabulary": VOCABULARY, "layers": 2},
-            "drafter": {"name": "ngram", "kind": "ngram", "parameters": 0, "max_drafts": 7, "taps": []},
-            "options": options | {"draft_weights": None, "context": context, "max_draft_tokens": 7},
+            "drafter": {
+                "name": "ngram",
+                "kind": "ngram",
+                "parameters": 0,
+                "max_drafts": 7,
+                "taps": [],
+                "slot_layout": None,
+            },
+            "options": options
+            | {"draft_weights": None, "draft_window": None, "context": context, "max_draft_tokens": 7},
             "end_ids": [EOS],
             "special_tokens": {"bos_token": "<s>"},
             "memory": {"weights": 3 << 20, "workspace": 1 << 20, "cache_per_token": 8192},
             "passes": [{"name": "raise_linear", "matches": 15, "preserves_bits": True}],
             "entries": {"round": {"launches": 31, "weight_bytes": 3 << 20}},
             "check": {"max_logit_error": 2e-6, "tokens": 24},
+            "probe": None,
         }
         seal(folder, manifest)
     return output

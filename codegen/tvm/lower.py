@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 
 import specc.codegen.tvm.kernels  # noqa: F401  (fills EMITTERS)
 from specc.codegen.layout import ALIGNMENT, lay_out, pitch_of
-from specc.codegen.lowered import Lowered
+from specc.codegen.lowered import Lowered, multiplied
 from specc.codegen.memory import Place, plan_memory
 from specc.codegen.tvm.builder import equal
 from specc.codegen.tvm.isa import Isa
@@ -17,13 +17,17 @@ from specc.codegen.tvm.kernel import EMITTERS, Kernel, Library, Shape
 from specc.codegen.tvm.link import LIBRARY_FILE, link
 from specc.codegen.weight_file import WeightFile
 from specc.ir import ops
-from specc.ir.graph import arguments, calls, is_weight, results_of, type_of, weight_of
+from specc.ir.graph import is_weight, results_of, type_of, weight_of
 from specc.ir.op import Op
 from specc.ir.program import Program
 
+# The argument of each op that may be stored in panels.
+_MATRICES = {ops.linear: 1, ops.routed_linear: 1, ops.lookup: 0}
 
-def lower(program: Program, isa: Isa, folder: Path) -> Lowered:
-    lowering = _Lowering(program, isa)
+
+def lower(program: Program, isa: Isa, folder: Path, weights: WeightFile | None = None) -> Lowered:
+    """Programs that are given the same `weights` share one file."""
+    lowering = _Lowering(program, isa, weights or WeightFile())
     entries = {name: lowering.launches(graph) for name, graph in program.entries.items()}
     library = lowering.library
     link(library, folder / LIBRARY_FILE)
@@ -38,12 +42,11 @@ def lower(program: Program, isa: Isa, folder: Path) -> Lowered:
 
 
 class _Lowering:
-    def __init__(self, program: Program, isa: Isa) -> None:
-        self.layout, self.library, self.weights = lay_out(program), Library(isa), WeightFile()
+    def __init__(self, program: Program, isa: Isa, weights: WeightFile) -> None:
+        self.layout, self.library, self.weights = lay_out(program), Library(isa), weights
         self.arena_bytes = self.layout.end
         self._kernels: dict[Hashable, str] = {}
-        products = (node for graph in program.entries.values() for node in calls(graph, ops.linear))
-        self._multiplied = {weight_of(each) for node in products for each in arguments(node)[1]}
+        self._multiplied = {weight for graph in program.entries.values() for weight, _ in multiplied(graph)}
 
     def launches(self, graph: Graph) -> list[dict[str, Any]]:
         memory = plan_memory(graph, self.layout)
@@ -70,7 +73,7 @@ class _Lowering:
             operands.append([place.space, place.offset, self.layout.counts.get(type_.extent or "", 0)])
             return Shape(type_.capacity, type_.width, place.pitch, type_.dtype, not type_.extent, in_panels)
 
-        matrices = {ops.linear: 1, ops.lookup: 0}.get(op)
+        matrices = _MATRICES.get(op)
         shapes = (*map(described, results), *(described(x, i == matrices) for i, x in enumerate(node.args)))
         return {
             "kernel": self._kernel(op, shapes),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from specc.ir.formulas import Formula, operand
 from specc.ir.graph import add_weight, call, type_of
 from specc.passes.incremental.cells import Columns, Unsupported, cells_at, columns_of, common_row, distinct
 from specc.passes.incremental.site import Site
+
+_FEW_TERMS = 16
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ Operand = Tensor | Constant
 class Arithmetic:
     def __init__(self, columns: Columns, site: Site) -> None:
         self._columns, self._graph, self._site = columns, columns.graph, site
+        self._earlier: dict[int, Node] = {}
 
     def pointwise(self, formula: Formula, *operands: Operand) -> Tensor:
         numbered = [
@@ -59,13 +63,40 @@ class Arithmetic:
         ]
         return cells_at(rows, torch.stack([self._columns.register(each) for each in products])[which])
 
-    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
-        rows, vectors, which = _vectors(tokens[..., None])
-        ids = self._columns.value(vectors)
-        if type_of(ids).dtype != "int32" or table.ndim != 2:
-            raise Unsupported("is indexed by something other than the token ids, which has no lowering")
-        looked_up = call(self._graph, ops.lookup, self._matrix(table), ids, 0)
-        return cells_at(rows, self._columns.register(looked_up)[None][which])
+    def embed(self, table: Tensor, ids: Tensor) -> Tensor:
+        """`table[ids]`."""
+        rows, vectors, which = _vectors(ids[..., None])
+        sources = [self._columns.source(int(each)) for each in vectors]
+        if (
+            any(type_of(node).dtype != "int32" for node, _ in sources)
+            or table.ndim > 2
+            or not table.is_floating_point()
+        ):
+            raise Unsupported("has no lowering unless it takes rows of floats, by token ids or by topk")
+        if table.ndim == 2:
+            matrix = self._matrix(table)
+        else:
+            matrix = add_weight(self._graph, self._site.weights.add(table[:, None]))
+        found = [self._columns.register(call(self._graph, ops.lookup, matrix, *each)) for each in sources]
+        return cells_at(rows, torch.stack(found)[which]).view(*ids.shape, *table.shape[1:])
+
+    def top_k(self, x: Tensor, count: int) -> list[Tensor]:
+        """Over the last axis: the values, and their places."""
+        rows, vectors, which = _vectors(x)
+        if len(vectors) > 1:
+            raise Unsupported("has no lowering over several groups of one position")
+        results = call(self._graph, ops.top_k, self._columns.value(vectors), count)
+        return [cells_at(rows, self._columns.register(each)[None][which]) for each in results]
+
+    def earlier(self, x: Tensor, back: int) -> Tensor:
+        """The last axis of the row `back` positions before, among the rows of this call; else zeros."""
+        rows, vectors, which = _vectors(x)
+        if back not in self._earlier:
+            table = self._site.signature.input(self._graph, "rows")
+            self._earlier[back] = call(self._graph, ops.find_rows, table, table, -back)
+        zeros = self._columns.constant(torch.zeros(vectors.numel()))
+        taken = call(self._graph, ops.take_rows_or, self._columns.value(vectors), self._earlier[back], zeros)
+        return cells_at(rows, self._columns.register(taken).view_as(vectors)[which])
 
     def norm(self, x: Tensor, epsilon: float, centred: bool) -> Tensor:
         """Over the last axis."""
@@ -77,6 +108,9 @@ class Arithmetic:
     def reduce(self, x: Tensor, kind: str, axes: Sequence[int]) -> Tensor:
         """The reduced axes stay, with size 1."""
         axes = sorted(axis % x.ndim for axis in axes)
+        if kind == "sum" and len(axes) == 1 and axes[0] < x.ndim - 1 and 1 < x.shape[axes[0]] <= _FEW_TERMS:
+            terms = x.split(1, axes[0])  # adding whole vectors needs no transposition
+            return self.pointwise(reduce(lambda a, b: ("add", a, b), map(operand, range(len(terms)))), *terms)
         rows, vectors, which = _vectors(x.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)))
         reduced = call(self._graph, ops.reduce, self._columns.value(vectors), kind, vectors.shape[1])
         cells = cells_at(rows[..., 0], self._columns.register(reduced)[which])

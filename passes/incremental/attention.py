@@ -87,10 +87,44 @@ def multiply(queries: Tensor, keys: Tensor) -> Scores:
     return Scores(cells, query_columns, key_columns)
 
 
+class Caches:
+    """The caches of one graph, by name. A model's layers that read the same keys and values share one."""
+
+    def __init__(self, columns: Columns, site: Site) -> None:
+        self._columns, self._site = columns, site
+        self.newest: dict[str, Node] = {}
+        self._written: dict[tuple[Node, ...], Node] = {}
+
+    def holding(self, entries: Tensor, layer: int | None) -> Node:
+        """`entries` has the columns of a key, then of a value, for each head."""
+        graph, site = self._columns.graph, self._site
+        parts = tuple(map(self._columns.value, entries.chunk(2, 1)))
+        if layer is not None or parts not in self._written:
+            name = f"{site.owner}.cache{len(self.newest) if layer is None else layer}"
+            if name in self.newest:
+                raise Unsupported("uses one layer's cache twice")
+            cache = add_input(graph, name, paged(entries.numel(), site.dtype))
+            where = site.signature.inputs(graph, "rows", "page_table")
+            self._written[parts] = self.newest[name] = call(
+                graph, ops.write_cache, cache, *parts, *where, len(entries)
+            )
+        return self._written[parts]
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The last arguments of `ops.attention`, and the cache's number where a drafter names one."""
+
+    window: int
+    causal: bool = True
+    anchored: bool = False
+    layer: int | None = None
+
+
 def attend(
-    scores: Scores, values: Tensor, columns: Columns, site: Site, layer: int, window: int, causal: bool
-) -> tuple[Tensor, str, Node]:
-    """`scores @ values`. Returns its cells, and the name and new value of the layer's cache."""
+    scores: Scores, values: Tensor, columns: Columns, site: Site, caches: Caches, reach: Reach
+) -> Tensor:
+    """`scores @ values`."""
     size = scores.keys.shape[1]
     if not scores.is_normalised:
         raise Unsupported("is attention without a softmax, which has no lowering")
@@ -109,15 +143,9 @@ def attend(
     if groups.bincount().unique().numel() > 1:
         shared = groups = torch.arange(len(entries))
     order = groups.argsort(stable=True)
-    graph, name = columns.graph, f"{site.owner}.cache{layer}"
-    where = site.signature.inputs(graph, "rows", "page_table")
-    cache = add_input(graph, name, paged(2 * size * len(shared), site.dtype))
-    query = columns.value(queries[order])
-    cache = call(
-        graph, ops.write_cache, cache, *map(columns.value, entries[shared].chunk(2, 1)), *where, len(shared)
-    )
-    mixed = call(
-        graph, ops.attention, query, cache, *where, len(shared), scores.scale, window, causal, scores.softcap
-    )
+    query, cache = columns.value(queries[order]), caches.holding(entries[shared], reach.layer)
+    where = site.signature.inputs(columns.graph, "rows", "page_table")
+    options = (scores.scale, site.window or reach.window, reach.causal, scores.softcap, reach.anchored)
+    mixed = call(columns.graph, ops.attention, query, cache, *where, len(shared), *options)
     mixed_columns = columns.register(mixed).view(-1, size)[order.argsort()[heads]]
-    return cells_at(common_row(scores.cells)[..., None], mixed_columns), name, cache
+    return cells_at(common_row(scores.cells)[..., None], mixed_columns)

@@ -80,6 +80,11 @@ class Columns:
         matrix = row.reshape(1, -1).to(getattr(torch, dtype))
         return add_weight(self.graph, self._weights.add(matrix, dtype=dtype))
 
+    def source(self, column: int) -> tuple[Node, int]:
+        """The IR value that has this column, and its place there."""
+        owner = bisect.bisect_right(self._starts, column) - 1
+        return self._nodes[owner], column - self._starts[owner]
+
     def value(self, columns: Tensor) -> Node:
         """An IR value that has just these columns."""
         key = columns.numpy().tobytes()
@@ -90,11 +95,15 @@ class Columns:
     def _gather(self, columns: Tensor) -> Node:
         local, parts, width = torch.full_like(columns, -1), [], 0
         while (missing := columns[local < 0]).numel():
-            owner = bisect.bisect_right(self._starts, int(missing[0])) - 1
-            start, stop = self._starts[owner : owner + 2]
+            owner, place = self.source(int(missing[0]))
+            start = int(missing[0]) - place
+            stop = start + type_of(owner).width
             local = torch.where((columns >= start) & (columns < stop), columns - start + width, local)
-            parts.append(self._nodes[owner])
+            parts.append(owner)
             width += stop - start
+        is_whole = len(parts) == 1 and torch.equal(local, torch.arange(width))
+        if not is_whole and any(type_of(part).dtype == "int32" for part in parts):
+            raise Unsupported("rearranges ids, which has no lowering")
         source = parts[0] if len(parts) == 1 else call(self.graph, ops.concat, parts)
         if (local.diff() != 1).any():
             return call(self.graph, ops.gather_columns, source, self.constant(local, "int32"))

@@ -14,3 +14,4 @@ class Site:
     weights: WeightTable
     dtype: str  # of its matrices and caches
     borrows: bool = False  # whether a matrix already in the table is shared, whatever its precision
+    window: int = 0  # if not 0, the window of every layer

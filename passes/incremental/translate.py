@@ -11,14 +11,23 @@ from torch.fx import Graph, Node
 
 from specc.ir import ops
 from specc.ir.errors import CompileError
-from specc.ir.exported import LAYOUT_OPS, Evaluator, Exported, apply, named_arguments, op_name, sources
+from specc.ir.exported import (
+    LAYOUT_OPS,
+    Evaluator,
+    Exported,
+    apply,
+    chooses_matrices,
+    named_arguments,
+    op_name,
+    sources,
+)
 from specc.ir.fields import Row
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input, add_weight, call, remove_dead_nodes
 from specc.ir.types import Type
-from specc.passes.incremental import attention, elementwise
+from specc.passes.incremental import attention, elementwise, experts
 from specc.passes.incremental.arithmetic import Arithmetic, Constant, Operand
-from specc.passes.incremental.attention import Scores
+from specc.passes.incremental.attention import Reach, Scores
 from specc.passes.incremental.cells import (
     PROBE_LENGTH,
     Columns,
@@ -66,7 +75,7 @@ class _Translator:
         self._masks = MaskReader(exported, self._full)
         self._data = data_nodes(exported)
         self._values: dict[Node, Any] = {}
-        self._caches: dict[str, Node] = {}
+        self._caches = attention.Caches(self._columns, site)
         self._tables: dict[str, Tensor] = {}
 
     def run(self) -> Graph:
@@ -82,7 +91,7 @@ class _Translator:
                 f"{self._exported.name} cannot be served: {_described(node)} {cause}; "
                 "specc takes causal models in which only softmax attention joins positions"
             ) from None
-        self._graph.output({**results, **self._caches})
+        self._graph.output({**results, **self._caches.newest})
         remove_dead_nodes(self._graph)
         return self._graph
 
@@ -221,14 +230,15 @@ class _Translator:
                 raise Unsupported("takes only some positions, so there are not logits for each token")
         return apply(node, value_of)
 
-    def _indexed_table(self, node: Node) -> Tensor:
+    def _indexed_table(self, node: Node) -> Any:
         table: Any = node.args[0]
         ids: Any = node.args[-1]
         if isinstance(ids, list):
             ids = ids[0] if len(ids) == 1 else None
         if ids is None or (op_name(node) == "index_select" and node.args[1] != 0):
             raise Unsupported("has no lowering")
-        return self._emit.embed(self._constant(table), self._cells(ids))
+        rule = experts.Chosen if chooses_matrices(node) else self._emit.embed
+        return rule(self._constant(table), self._cells(ids))
 
     def _on_scores(self, node: Node, name: str) -> Scores:
         args: Any = node.args
@@ -287,18 +297,9 @@ class _Translator:
             self._emit.pointwise(("add", first, second), x.real, y.imaginary, x.imaginary, y.real),
         )
 
-    def _attend(self, scores: Scores, values: Tensor, layer: int, window: int, causal: bool) -> Tensor:
-        cells, name, cache = attention.attend(
-            scores, values, self._columns, self._site, layer, window, causal
-        )
-        if name in self._caches:
-            raise Unsupported("uses one layer's cache twice")
-        self._caches[name] = cache
-        return cells
-
-    def _attend_causally(self, scores: Scores, values: Tensor) -> Tensor:
-        window = self._masks.window(scores.masks, scores.is_causal)
-        return self._attend(scores, values, len(self._caches), window, True)
+    def _attend(self, scores: Scores, values: Tensor, reach: Reach | None = None) -> Tensor:
+        reach = reach or Reach(self._masks.window(scores.masks, scores.is_causal))
+        return attention.attend(scores, values, self._columns, self._site, self._caches, reach)
 
     def _grouped(self, query: Node, key: Node, value: Node, scale: Any) -> tuple[Scores, Tensor]:
         queries, keys, values = map(self._cells, (query, key, value))
@@ -325,20 +326,29 @@ class _Translator:
             scores = scores.masked(
                 Mask(attn_mask, "shows" if attn_mask.meta["val"].dtype == torch.bool else "adds")
             )
-        return self._attend_causally(replace(scores, is_causal=options["is_causal"]).normalised(-1), values)
+        return self._attend(replace(scores, is_causal=options["is_causal"]).normalised(-1), values)
 
-    def _aten_cached_attention(
-        self, node: Node, query: Node, key: Node, value: Node, **options: Any
-    ) -> Tensor:
+    def _aten_cached_attention(self, node: Node, query: Node, key: Node, value: Node, **reach: Any) -> Tensor:
         scores, values = self._grouped(query, key, value, None)
-        return self._attend(
-            scores.normalised(-1), values, options["layer"], options["window"], options["causal"]
-        )
+        return self._attend(scores.normalised(-1), values, Reach(**reach))
+
+    def _aten_earlier_rows(self, node: Node, x: Node, back: int) -> Tensor:
+        return self._emit.earlier(self._cells(x), back)
+
+    def _aten_topk(self, node: Node, input: Node, k: int, dim: int, largest: bool, **_: Any) -> list[Tensor]:
+        if not largest:
+            raise Unsupported("has no lowering for the smallest values")
+        return [each.movedim(-1, dim) for each in self._emit.top_k(self._cells(input).movedim(dim, -1), k)]
 
     def _aten_matmul(self, node: Node, **operands: Node) -> Any:
         left, right = operands.values()
+        for matrices, vectors in ((left, right), (right, left)):
+            if isinstance(chosen := self._values.get(matrices), experts.Chosen):
+                return experts.multiply(
+                    chosen, self._cells(vectors), matrices is left, self._columns, self._site
+                )
         if isinstance(self._values.get(left), Scores):
-            return self._attend_causally(self._values[left], self._cells(right))
+            return self._attend(self._values[left], self._cells(right))
         if left in self._data and right in self._data:
             return attention.multiply(self._cells(left), self._cells(right).mT)
         is_left = left in self._data

@@ -54,10 +54,12 @@ def bench(
 
 
 def _write_report(report: dict[str, Any]) -> None:
-    categories = report["categories"] if len(report["categories"]) > 1 else {}
+    groups = [
+        each for key in ("categories", "lengths") if len(report[key]) > 1 for each in report[key].items()
+    ]
     write_table(
         ("Category", "Prompts", "Plain\ntok/s", "Speculative\ntok/s", "Speedup", "Range", "Tokens\na round"),
-        [_row(name, summary) for name, summary in [*categories.items(), ("all", report)]],
+        [_row(name, summary) for name, summary in [*groups, ("all", report)]],
     )
     differing = [str(number) for number, run in enumerate(report["runs"], 1) if not run["identical"]]
     if differing:

@@ -84,8 +84,7 @@ class Chat:
     def _generate(self, prompt: str | list[int]) -> Result:
         if self._as_json:
             result = self._model.generate(prompt, **self._options)
-            variables = self._options["chat_template_kwargs"]
-            write_json(result.to_json() | ({"chat_template_kwargs": variables} if variables else {}))
+            write_json(result.to_json())
             return result
         with self._model.stream(prompt, **self._options) as stream:
             try:

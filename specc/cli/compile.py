@@ -18,9 +18,11 @@ _MODEL_FILE_SUFFIXES = {".pt", ".pt2", ".pth", ".bin", ".safetensors"}
 def compile_(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a file.")],
     draft: Annotated[
-        str,
-        typer.Option(metavar="DRAFTER", help="A small LM or a DFlash drafter, given as MODEL is; or ngram."),
-    ] = "ngram",
+        str | None,
+        typer.Option(
+            metavar="DRAFTER", help="A released drafter or a small LM, given as MODEL is. By default, ngram."
+        ),
+    ] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="OUT", help="The folder to write. By default, NAME.specc."),
@@ -58,6 +60,23 @@ def compile_(
             metavar="NAME", help="avx512_bf16, avx512, avx2 or portable. By default, this CPU's best."
         ),
     ] = None,
+    taps: Annotated[
+        str | None,
+        typer.Option(
+            metavar="2,10,18", help="The target's states that the drafter reads: each after that many layers."
+        ),
+    ] = None,
+    slot_layout: Annotated[
+        str | None,
+        typer.Option(
+            metavar="fill-in|next-token",
+            help="Which token a block's slot predicts. By default, as its format says.",
+        ),
+    ] = None,
+    draft_window: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="How far back the drafter attends, in place of its own windows."),
+    ] = None,
     trust_code: Annotated[
         bool,
         typer.Option(
@@ -86,11 +105,16 @@ def compile_(
             tokenizer=tokenizer,
             end_ids=ids,
             isa=isa,
+            taps=None if taps is None else parse_ids(taps, "--taps"),
+            slot_layout=slot_layout,
+            draft_window=draft_window,
             trust_code=trust_code,
             progress=progress,
         )
     artifact = open_artifact(output)
     write_fields(summary_fields(artifact))
+    if warning := (artifact.manifest["probe"] or {}).get("warning"):
+        note(f"specc: warning: {warning}")
     example = '"Why is the sky blue?"' if "tokenizer.json" in artifact.manifest["files"] else "--ids 1,2,3"
     note(
         f"Compiled in {time.monotonic() - started:.0f} s. Try: specc run {shlex.quote(str(output))} {example}"

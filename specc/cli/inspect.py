@@ -1,5 +1,7 @@
 """`specc inspect`."""
 
+from typing import Any
+
 from specc.cli.arguments import ArtifactPath, AsJson
 from specc.cli.terminal import write, write_fields, write_json, write_table
 from specc.runtime.artifact import Artifact, open_artifact
@@ -56,6 +58,8 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
                 _parameters(drafter["parameters"], options["draft_weights"]),
                 f"up to {options['max_draft_tokens']} drafts a round",
                 f"taps {drafter['taps']}" if drafter["taps"] else None,
+                f"{drafter['slot_layout']} slots" if drafter["slot_layout"] else None,
+                f"window of {options['draft_window']}" if options["draft_window"] else None,
             ),
         ),
         ("Code", _listed(options["device"], options["backend"], options["isa"], options["fusion"])),
@@ -69,11 +73,17 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
             ),
         ),
         ("Check", f"logits within {check['max_logit_error']:.1e} of the source on {check['tokens']} tokens"),
+        *([("Acceptance", _acceptance(manifest["probe"]))] if manifest["probe"] else []),
         ("Memory", f"{_size(memory['weights'] + memory['workspace'] + cache)} with one full context"),
         ("  weights", _size(memory["weights"])),
         ("  workspace", _size(memory["workspace"])),
         ("  cache", f"{_size(cache)}, at {_size(memory['cache_per_token'])} a token"),
     ]
+
+
+def _acceptance(probe: dict[str, Any]) -> str:
+    shares = " ".join(f"{share:.0%}" for share in probe["acceptance"])
+    return f"{shares} by position, in {probe['rounds']} greedy rounds on {probe['prompts']}"
 
 
 def _listed(*parts: str | None) -> str:

@@ -8,58 +8,73 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Node
 
-from specc.drafters.layers import Attention, Layer, Linear, Norm, Sizes
-from specc.drafters.protocol import Drafter
+from specc.drafters.layers import Attention, Layer, Linear, Norm, Sight, Sizes
+from specc.drafters.protocol import FILL_IN
 from specc.drafters.stage import Stage
+from specc.drafters.tables import ReleasedDrafter, Tables
 
 
 @dataclass(frozen=True)
-class BlockOptions:
+class Block:
     size: int
+    layout: str
     mask_token: int
-    masks: Sequence[tuple[int, bool]]  # each layer's window, and whether it is causal within the block
+    taps: Sequence[int]
+    sights: Sequence[Sight]  # one for each layer
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     softcap: float = 0.0
 
 
-class DFlash(Drafter):
-    """Slot `k` of the block predicts the token at its own position, so the anchor's slot predicts nothing."""
+class DFlash(ReleasedDrafter):
+    """A round that asks for fewer drafts runs a shorter block."""
 
-    def __init__(self, sizes: Sizes, taps: Sequence[int], block: BlockOptions) -> None:
-        super().__init__()
-        self.taps, self.sizes, self.block = tuple(taps), sizes, block
-        self.default_drafts = self.max_drafts = block.size - 1
-        self.fc = Linear(len(taps) * sizes.hidden, sizes.hidden, bias=False)
+    def __init__(self, sizes: Sizes, tables: Tables, block: Block) -> None:
+        super().__init__(sizes, tables)
+        self.block, self.taps, self.slot_layout = block, tuple(block.taps), block.layout
+        self.fc = Linear(len(block.taps) * sizes.hidden, sizes.hidden, bias=False)
         self.hidden_norm, self.norm = Norm(sizes.hidden, sizes.epsilon), Norm(sizes.hidden, sizes.epsilon)
-        self.layers = nn.ModuleList(
-            Layer(sizes, head_norms=True, layer=i, window=window, causal=causal)
-            for i, (window, causal) in enumerate(block.masks)
-        )
+        self.layers = nn.ModuleList(Layer(sizes, i, sight) for i, sight in enumerate(block.sights))
+
+    @property
+    def idle_slots(self) -> int:
+        """Filling in, the anchor's slot predicts nothing."""
+        return int(self.slot_layout == FILL_IN)
+
+    def draft_counts(self) -> tuple[int, int]:
+        return self.block.size - self.idle_slots, self.block.size - self.idle_slots
 
     def absorb(self, stage: Stage) -> None:
-        rows, taps = stage.accepted(width=self.sizes.hidden)
+        rows, taps = stage.accepted(self.sizes.hidden)
         entries = stage.run(self._context, rows, *taps)
         for layer in range(len(self.layers)):
             stage.remember(layer, rows, entries[2 * layer], entries[2 * layer + 1], self.sizes.kv_heads)
 
     def propose(self, stage: Stage, drafts: int) -> None:
-        block, tokens = stage.block(drafts + 1, self.block.mask_token)
-        logits = stage.head(stage.run(self._denoise, block, stage.embed(tokens)))
+        block, tokens = stage.block(self.idle_slots, self.block.mask_token)
+        block_states = stage.run(self._denoise, block, self.embed(stage, block, tokens))
+        slots, _ = stage.block()
+        states = stage.at(block_states, block, slots, self.idle_slots)
+        logits = self.logits(stage, slots, states)
         if self.block.logit_scale != 1 or self.block.softcap:
-            logits = stage.run(self._rescale, block, logits)
+            logits = stage.run(self._rescale, slots, logits)
+        self.choose(stage, drafts, Slots(slots, states, logits, block, block_states))
+
+    def choose(self, stage: Stage, drafts: int, slots: "Slots") -> None:
         for _ in range(drafts):
             rows = stage.step()
-            stage.draft(rows, stage.at(logits, block, rows, offset=1))
+            stage.draft(rows, stage.at(slots.logits, slots.rows, rows), ids=self.token_ids())
 
     def _context(self, positions: Tensor, *taps: Tensor) -> list[Tensor]:
         features = self.hidden_norm(self.fc(torch.cat(taps, -1)))
         attentions = (each for each in self.modules() if isinstance(each, Attention))
         return [entry.flatten(2) for each in attentions for entry in each.entries(positions, features)]
 
-    def _denoise(self, positions: Tensor, embeddings: Tensor) -> Tensor:
-        states = embeddings * self.block.embedding_scale
+    def _denoise(self, positions: Tensor, states: Tensor) -> Tensor:
+        if self.block.embedding_scale != 1:
+            states = states * self.block.embedding_scale
         for layer in self.layers:
             states = layer(positions, states)
         return self.norm(states)
@@ -67,3 +82,14 @@ class DFlash(Drafter):
     def _rescale(self, positions: Tensor, logits: Tensor) -> Tensor:
         logits, cap = logits * self.block.logit_scale, self.block.softcap
         return cap * torch.tanh(logits / cap) if cap else logits
+
+
+@dataclass(frozen=True)
+class Slots:
+    """Each row's state and logits are for the token after it. The block's are as the layers left them."""
+
+    rows: Node
+    states: Node
+    logits: Node
+    block: Node
+    block_states: Node

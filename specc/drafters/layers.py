@@ -1,35 +1,57 @@
 """The transformer parts that released drafters share. Tensors are `[1, T, ...]` and float32."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-
-@torch.library.custom_op("specc::cached_attention", mutates_args=())
-def _cached_attention(
-    query: Tensor, key: Tensor, value: Tensor, layer: int, window: int, causal: bool
-) -> Tensor:
-    raise RuntimeError("attend() reads a cache, so it runs only in a compiled drafter")
-
-
-@_cached_attention.register_fake
-def _(query: Tensor, key: Tensor, value: Tensor, layer: int, window: int, causal: bool) -> Tensor:
-    return query.new_empty(query.shape)
+# These read other rows, so only the compiler can run them.
+_LIBRARY = torch.library.Library("specc", "DEF")
+_LIBRARY.define(
+    "cached_attention(Tensor query, Tensor key, Tensor value, "
+    "int layer, int window, bool causal, bool anchored) -> Tensor"
+)
+_LIBRARY.define("earlier_rows(Tensor x, int back) -> Tensor")
+for _name in ("cached_attention", "earlier_rows"):
+    torch.library.register_fake(
+        f"specc::{_name}", lambda first, *_: first.new_empty(first.shape), lib=_LIBRARY
+    )
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, layer: int, window: int = 0, causal: bool = True
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layer: int,
+    window: int = 0,
+    causal: bool = True,
+    anchored: bool = False,
 ) -> Tensor:
     """Adds `key` and `value` to the layer's cache, then attends over it. All are `[1, T, heads, size]`.
 
     If not `causal`, a row also sees the later rows of the same call. With a `window`, it sees only keys
-    fewer than that many positions away. Returns `[1, T, heads * size]`.
+    fewer than that many positions away; if `anchored`, the call's rows and that many positions before
+    them. Returns `[1, T, heads * size]`.
     """
     by_head = (each.transpose(1, 2) for each in (query, key, value))
-    return _cached_attention(*by_head, layer, window, causal).transpose(1, 2).flatten(2)
+    return (
+        torch.ops.specc.cached_attention(*by_head, layer, window, causal, anchored).transpose(1, 2).flatten(2)
+    )
+
+
+def earlier(x: Tensor, back: int) -> Tensor:
+    """`x` as it is `back` positions before each row, or zeros where this call has no such row."""
+    return torch.ops.specc.earlier_rows(x, back)
+
+
+class Sight(NamedTuple):
+    """The last arguments of `attend`."""
+
+    window: int = 0
+    causal: bool = True
+    anchored: bool = False
 
 
 @dataclass(frozen=True)
@@ -41,6 +63,7 @@ class Sizes:
     head_size: int
     epsilon: float
     attention_bias: bool
+    head_norms: bool
     frequencies: Tensor  # of RoPE, after any scaling
     rope_gain: float
 
@@ -73,16 +96,16 @@ class Mlp(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, sizes: Sizes, inputs: int, head_norms: bool, **mask: Any) -> None:
+    def __init__(self, sizes: Sizes, inputs: int, number: int, sight: Sight) -> None:
         super().__init__()
-        self.sizes, self.mask = sizes, mask
+        self.sizes, self.number, self.sight = sizes, number, sight
         size, bias = sizes.head_size, sizes.attention_bias
         self.q_proj = Linear(inputs, sizes.heads * size, bias)
         self.k_proj = Linear(inputs, sizes.kv_heads * size, bias)
         self.v_proj = Linear(inputs, sizes.kv_heads * size, bias)
         self.o_proj = Linear(sizes.heads * size, sizes.hidden, bias)
-        self.q_norm = Norm(size, sizes.epsilon) if head_norms else nn.Identity()
-        self.k_norm = Norm(size, sizes.epsilon) if head_norms else nn.Identity()
+        self.q_norm = Norm(size, sizes.epsilon) if sizes.head_norms else nn.Identity()
+        self.k_norm = Norm(size, sizes.epsilon) if sizes.head_norms else nn.Identity()
 
     def entries(self, positions: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         keys = self._rotated(positions, self.k_norm(self._by_head(self.k_proj(x))))
@@ -90,7 +113,8 @@ class Attention(nn.Module):
 
     def forward(self, positions: Tensor, x: Tensor) -> Tensor:
         queries = self._rotated(positions, self.q_norm(self._by_head(self.q_proj(x))))
-        return self.o_proj(attend(queries, *self.entries(positions, x), **self.mask))
+        keys, values = self.entries(positions, x)
+        return self.o_proj(attend(queries, keys, values, self.number, *self.sight))
 
     def _by_head(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.sizes.head_size))
@@ -103,12 +127,12 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    """A pre-norm decoder layer. `mask` holds the last arguments of `attend`."""
+    """A pre-norm decoder layer."""
 
-    def __init__(self, sizes: Sizes, head_norms: bool, **mask: Any) -> None:
+    def __init__(self, sizes: Sizes, number: int, sight: Sight) -> None:
         super().__init__()
         self.input_layernorm = Norm(sizes.hidden, sizes.epsilon)
-        self.self_attn = Attention(sizes, sizes.hidden, head_norms, **mask)
+        self.self_attn = Attention(sizes, sizes.hidden, number, sight)
         self.post_attention_layernorm = Norm(sizes.hidden, sizes.epsilon)
         self.mlp = Mlp(sizes)
 

@@ -5,6 +5,8 @@ from specc.drafters.stage import Stage
 
 
 class Ngram(Drafter):
+    is_learned = False
+
     def propose(self, stage: Stage, drafts: int) -> None:
         for _ in range(drafts):
             rows = stage.step()

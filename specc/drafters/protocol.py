@@ -9,19 +9,31 @@ from torch import Tensor, nn
 if TYPE_CHECKING:
     from specc.drafters.stage import Stage
 
+FILL_IN, NEXT_TOKEN = SLOT_LAYOUTS = ("fill-in", "next-token")
+
 
 class Drafter(nn.Module):
     """`absorb` and `propose` run once, at compile time, and describe every round."""
 
     taps: tuple[int, ...] = ()  # target states to read: 0 is the embedding, and i the output of layer i - 1
-    default_drafts = 7
-    max_drafts: int | None = None  # the most it can propose, if it has a limit
-    target_layers: int | None = None  # of the target that it was trained for, if it knows
+    slot_layout: str | None = None  # of a block: whether a slot predicts its own position or the next
+    is_learned = True  # so poor acceptance is a fault, and worth a probe
     name = ""
+    # Of the target that it was trained for, where it knows them.
+    target_name: str | None = None
+    target_layers: int | None = None
+    target_vocabulary: int | None = None
 
     @property
     def kind(self) -> str:
         return type(self).__name__.lower()
+
+    def draft_counts(self) -> tuple[int, int | None]:
+        """How many tokens it proposes by default, and at most."""
+        return 7, None
+
+    def choose_taps(self, target_layers: int) -> tuple[int, ...]:
+        return tuple(self.taps)
 
     def tensors(self) -> list[Tensor]:
         return list(self.parameters())

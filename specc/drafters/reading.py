@@ -1,47 +1,82 @@
-"""Turns what the user names as a drafter into a `Drafter`."""
+"""Turns what the user names into a target and its `Drafter`."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from specc.drafters.formats import zlab
-from specc.drafters.formats.checkpoint import Config
+from specc.drafters.formats import checkpoint
+from specc.drafters.formats.config import Config
+from specc.drafters.formats.recognise import named_target, reader_for
 from specc.drafters.ngram import Ngram
 from specc.drafters.protocol import Drafter
 from specc.drafters.small_model import SmallModel
+from specc.runtime.errors import SpeccError
 from specc.sources import Source, check_same_tokenizer, load_source, locate
 from specc.sources.files import read_optional_json
 from specc.sources.location import public_name
+from specc.sources.messages import one_line, refusal
 
-# Keys that mark a drafter which reads hidden states. Loading one as a language model would only confuse.
-_OTHER_FORMATS = {
-    "speculators_model_type": "the speculators format",
-    "target_layer_ids": "DeepSpec's format",
-    "ptd_token_id": "P-EAGLE",
-    "draft_vocab_size": "EAGLE-3",
-}
+_NAME_BOTH = "name both: specc compile TARGET --draft DRAFTER"
 
 
-def read_drafter(draft: Any, target: Source, trust_code: bool) -> Drafter:
+def read_pair(model: Any, draft: Any, tokenizer: Any, trust_code: bool) -> tuple[Source, Drafter]:
+    """With no `draft`, `model` may be a drafter whose config names its target."""
+    config = _config(model)
+    if config is None or reader_for(config) is None:
+        released = _released(draft)  # first, since it is the smaller download and the likelier refusal
+        target = load_source(model, tokenizer=tokenizer, trust_code=trust_code)
+        return target, released or _other_drafter(draft, target, trust_code)
+    if draft is not None:
+        raise refusal(config.name, "is a drafter, not a target", _NAME_BOTH)
+    if (name := named_target(config)) is None:
+        raise refusal(config.name, "is a drafter whose config does not name its target", _NAME_BOTH)
+    drafter, beside = _released(model), _folder(locate(model, weights=False)).resolve().parent / name
+    assert drafter is not None
+    try:
+        return load_source(
+            beside if _is_folder(beside) else name, tokenizer=tokenizer, trust_code=trust_code
+        ), drafter
+    except SpeccError as error:
+        raise SpeccError(
+            f"{config.name} names the target {one_line(name)}, but {error}, or {_NAME_BOTH}"
+        ) from error
+
+
+def _config(name: Any) -> Config | None:
+    if not isinstance(name, str | os.PathLike):
+        return None
+    return Config(public_name(name), read_optional_json(_folder(locate(name, weights=False)) / "config.json"))
+
+
+def _released(draft: Any) -> Drafter | None:
+    if _is_ngram(draft) or (config := _config(draft)) is None:
+        return None
+    if any(key.startswith("dspark_") for key in config.values):
+        raise config.unsupported("a DSpark that is built into its target")
+    reader = reader_for(config)
+    return checkpoint.load(reader, config, locate(draft)) if reader else None
+
+
+def _other_drafter(draft: Any, target: Source, trust_code: bool) -> Drafter:
     if isinstance(draft, Drafter):
         return draft
-    if isinstance(draft, str) and draft == "ngram":
+    if _is_ngram(draft):
         return Ngram()
-    if isinstance(draft, str | os.PathLike):
-        config = Config(
-            public_name(draft), read_optional_json(_folder(locate(draft, weights=False)) / "config.json")
-        )
-        if "dflash_config" in config.values and "speculators_model_type" not in config.values:
-            drafter = zlab.read(config, _folder(locate(draft)))
-            drafter.name = config.name
-            return drafter
-        for key, name in _OTHER_FORMATS.items():
-            if key in config.values:
-                raise config.unsupported(name)
     source = load_source(draft, trust_code=trust_code)
     check_same_tokenizer(target, source)
     return SmallModel(source)
 
 
+def _is_ngram(draft: Any) -> bool:
+    return draft is None or (isinstance(draft, str) and draft == "ngram")
+
+
 def _folder(path: Path) -> Path:
     return path if path.is_dir() else path.parent
+
+
+def _is_folder(path: Path) -> bool:
+    with suppress(OSError):  # a config may hold any text
+        return path.is_dir()
+    return False

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
@@ -21,7 +21,7 @@ from specc.ir.formulas import operand
 from specc.ir.graph import add_input, add_weight, call, inline, remove_dead_nodes, type_of
 from specc.ir.signature import MAX_ROWS, MAX_SEQUENCES
 from specc.ir.types import Type, paged
-from specc.ir.weights import Weight
+from specc.ir.weights import Weight, dtype_name
 from specc.passes.driver import Driver
 from specc.passes.incremental import Site, longest_length, make_incremental
 from specc.passes.pipelines import MODEL_PASSES
@@ -43,6 +43,7 @@ class Stage:
         self._drafter, self._target, self._site, self._driver = drafter, target, site, driver
         self._graph = Graph()
         self._captured: dict[object, Graph] = {}
+        self._returns_list: set[object] = set()
         self._state = {
             "outcome": add_input(self._graph, "outcome", outcome),
             "history": self._input("history"),
@@ -68,13 +69,22 @@ class Stage:
         self._state["outcome"], rows = self._call(ops.unread_rows, "outcome", MAX_ROWS + MAX_SEQUENCES)
         return rows
 
-    def block(self, size: int, filler: int) -> tuple[Node, Node]:
-        """`size` rows from the anchor on, and their tokens: the anchor, then `filler`."""
-        if not 0 <= filler < (vocabulary := self._site.signature.vocabulary):
-            raise CompileError(
-                f"the drafter's mask token {filler} is beyond the target's {vocabulary}; use its own target"
-            )
-        return self._call(ops.block_rows, "outcome", "history", "page_table", size, filler)
+    def block(self, spare: int = 0, filler: int = 0) -> tuple[Node, Node]:
+        """From the anchor on, a row for each draft that the round wants, and `spare` (0 or 1) more.
+
+        Also their tokens: the anchor, then `filler`.
+        """
+        if spare not in (0, 1):
+            raise CompileError(f"the drafter asks for {spare} spare rows in its block; it may have 0 or 1")
+        most = self._site.signature.max_drafts
+        return self._call(ops.block_rows, "outcome", "history", "page_table", most, spare, filler)
+
+    def extended(self, accepted: Node) -> Node:
+        """The accepted rows, and then a row for each draft after the first."""
+        return self._call(ops.extended_rows, accepted, "outcome", self._site.signature.max_drafts)
+
+    def shifted(self, rows: Node, offset: int) -> Node:
+        return self._call(ops.shifted_rows, rows, offset)
 
     def step(self) -> Node:
         """A row at the newest token, anchor or draft, of each sequence that wants another draft."""
@@ -86,9 +96,14 @@ class Stage:
         """The token `offset` positions after each row."""
         return self._call(ops.read_history, "history", rows, "page_table", offset)
 
-    def at(self, value: Node, its_rows: Node, rows: Node, offset: int = 0) -> Node:
-        """The part of `value` that lies `offset` positions after each of `rows`."""
-        return self._call(ops.take_rows, value, self._call(ops.find_rows, rows, its_rows, offset))
+    def at(
+        self, value: Node, its_rows: Node, rows: Node, offset: int = 0, missing: Tensor | None = None
+    ) -> Node:
+        """The part of `value` that lies `offset` positions after each of `rows`, or else `missing`."""
+        found = self._call(ops.find_rows, rows, its_rows, offset)
+        if missing is None:
+            return self._call(ops.take_rows, value, found)
+        return self._call(ops.take_rows_or, value, found, self._constant(missing.float()))
 
     def embed(self, tokens: Node) -> Node:
         """Rows of the target's embedding table."""
@@ -106,16 +121,18 @@ class Stage:
     def run(self, function: Callable[..., Any], rows: Node, *values: Node) -> Any:
         """Captures `function(positions, *values)`, whose tensors are all `[1, T, ...]`, and calls it on rows.
 
-        Returns a value, or a list of them if the function returns several.
+        Returns a value, or a list of them if the function returns a list or tuple.
         """
         types = {f"value{i}": type_of(value) for i, value in enumerate(values)}
         key = (function, *((type_.dtype, type_.width) for type_ in types.values()))
         if key not in self._captured:
             examples = {"positions": torch.arange(EXAMPLE_LENGTH)[None]}
             examples |= {name: _example(type_) for name, type_ in types.items()}
-            self._captured[key] = self._translate(capture_function(self._drafter, function, examples), types)
+            exported, returns_list = capture_function(self._drafter, function, examples)
+            self._captured[key] = self._translate(exported, types)
+            self._returns_list |= {key} if returns_list else set()
         results = self._inline(self._captured[key], rows, dict(zip(types, values, strict=True)))
-        return results[0] if len(results) == 1 else results
+        return results if key in self._returns_list else results[0]
 
     def run_model(self, model: nn.Module | ExportedProgram, name: str, rows: Node) -> Node:
         """The logits of a whole causal language model, which gets a cache of its own."""
@@ -134,6 +151,7 @@ class Stage:
 
     def remember(self, layer: int, rows: Node, keys: Node, values: Node, heads: int) -> None:
         """Puts entries in the cache that `attend(..., layer=layer)` reads."""
+        _require_rows(rows, keys, values)
         name = f"{self._site.owner}.cache{layer}"
         cache = self._state.get(name) or add_input(
             self._graph, name, paged(2 * type_of(keys).width, self._site.dtype)
@@ -141,24 +159,44 @@ class Stage:
         self._state[name] = self._call(ops.write_cache, cache, keys, values, rows, "page_table", heads)
 
     def draft(
-        self, rows: Node, logits: Node, confidence: Node | None = None, *, absorbed: bool = False
+        self,
+        rows: Node,
+        logits: Node,
+        confidence: Node | None = None,
+        *,
+        ids: Node | Tensor | None = None,
+        absorbed: bool = False,
     ) -> Node:
         """Picks the token after each of a step's rows, by the target's rule and with its noise.
 
-        The confidence is that token's probability unless one is given. `absorbed` says that the rows'
-        cache entries depend on the ids alone, so `unread` need not bring them again.
+        `ids` gives the target's token for each column, if they differ. The confidence is the pick's
+        probability unless one is given. `absorbed` says that the rows' cache entries depend on the ids
+        alone, so `unread` need not bring them again.
         """
-        vocabulary = self._site.signature.vocabulary
-        if type_of(logits).width > vocabulary:
-            logits = self._call(ops.slice_columns, logits, 0, vocabulary)
+        vocabulary, scores = self._site.signature.vocabulary, logits
+        if ids is not None:
+            columns = self._constant(ids.int()) if isinstance(ids, Tensor) else ids
+            if type_of(columns).width != type_of(logits).width or type_of(columns).dtype != "int32":
+                raise CompileError(
+                    "the drafter's ids do not fit its logits; give one token id for each column"
+                )
+            scores = self._call(ops.spread, logits, columns, vocabulary)
+        elif type_of(logits).width > vocabulary:
+            scores = self._call(ops.slice_columns, logits, 0, vocabulary)
+        _require_rows(rows, scores, confidence or scores)
         options = self._site.signature.pick_inputs(self._graph)
-        tokens, probability = self._call(ops.pick, logits, rows, "history", *options, None, None)
+        tokens, probability = self._call(ops.pick, scores, rows, "history", *options, None, None)
         self.draft_tokens(rows, tokens, confidence or probability, absorbed=absorbed)
         self.logits[-1] = logits
         return tokens
 
     def draft_tokens(self, rows: Node, tokens: Node, confidence: Node, *, absorbed: bool = False) -> None:
         """As `draft`, for a drafter that has no logits."""
+        if type_of(rows).extent != f"step{len(self.logits)}":
+            raise CompileError(
+                "the drafter drafts on other rows than this step's; call step() before each draft"
+            )
+        _require_rows(rows, tokens, confidence)
         names = ("outcome", "drafts", "draft_parents", "confidences")
         self._state |= zip(
             names, self._call(ops.append_draft, *names, rows, tokens, confidence, absorbed), strict=True
@@ -184,6 +222,9 @@ class Stage:
         )
         return call(self._graph, op, *named)
 
+    def _constant(self, row: Tensor) -> Node:
+        return add_weight(self._graph, self._site.weights.add(row.reshape(1, -1), dtype=dtype_name(row)))
+
     def _borrowed(self, weight: Weight | None, what: str) -> Node:
         if weight is None:
             raise CompileError(
@@ -199,14 +240,18 @@ class Stage:
         return self._driver.run(MODEL_PASSES, make_incremental(exported, site, per_row))
 
     def _inline(self, graph: Graph, rows: Node, values: dict[str, Node]) -> list[Node]:
-        if any(type_of(value).extent != type_of(rows).extent for value in values.values()):
-            raise CompileError("the drafter passes a value of other rows to run(); select its rows with at()")
+        _require_rows(rows, *values.values())
         returned = inline(self._graph, graph, self._state | values | {"rows": rows})
         self._state |= {name: node for name, node in returned.items() if not name.startswith("result")}
         return [node for name, node in returned.items() if name.startswith("result")]
 
 
-def _example(type_: Type) -> torch.Tensor:
+def _require_rows(rows: Node, *values: Node) -> None:
+    if any(type_of(value).extent != type_of(rows).extent for value in values):
+        raise CompileError("the drafter passes a value that belongs to other rows; select its rows with at()")
+
+
+def _example(type_: Type) -> Tensor:
     if type_.dtype == "int32":
         return torch.zeros(1, EXAMPLE_LENGTH, dtype=torch.long)
     return torch.zeros(1, EXAMPLE_LENGTH, type_.width)

@@ -36,6 +36,14 @@ def is_symbolic(node: Node) -> bool:
     return isinstance(node.meta.get("val"), _SYMBOLIC) or op_name(node) == "sym_size"
 
 
+def chooses_matrices(node: Node) -> bool:
+    """Whether it is `table[ids]`, for `bmm` alone to read."""
+    args: Any = node.args
+    readers = {op_name(user) for user in node.users} - {"sym_size", "_assert_tensor_metadata"}
+    is_index = op_name(node) == "index" and len(args[1]) == 1 and args[1][0].meta["val"].ndim == 1
+    return is_index and args[0].meta["val"].ndim == 3 and readers == {"bmm"}
+
+
 def sources(node: Node) -> list[Node]:
     """The nodes whose values, rather than shapes, this one reads."""
     if op_name(node) == "sym_size" or op_name(node) in _SHAPE_READERS:
@@ -155,6 +163,10 @@ def apply(node: Node, value_of: Callable[[Node], Any]) -> Any:
         and _widened(node.meta["val"].dtype) == torch.float32
     ):
         return args[0]
+    if chooses_matrices(node):
+        return [args[0][i] for i in args[1][0].tolist()]  # views: copies could take far more than the model
+    if name == "bmm" and any(isinstance(each, list) for each in args):
+        return torch.stack([_widened(left) @ _widened(right) for left, right in zip(*args, strict=True)])
     if name == "copy":
         return args[1].expand_as(args[0])
     if name in ("view", "_unsafe_view"):

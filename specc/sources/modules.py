@@ -1,7 +1,8 @@
 """Gives a module the `input_ids -> logits` call, without changing it."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -22,10 +23,46 @@ class Logits(nn.Module):
         self.training = model.training
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        output = self.model(input_ids=input_ids, **self.options)
+        with _exportable_experts(self.model):
+            output = self.model(input_ids=input_ids, **self.options)
         if isinstance(output, Mapping):
             return output["logits"]
         return output if isinstance(output, Tensor) else output[0]
+
+
+@contextmanager
+def _exportable_experts(model: nn.Module) -> Iterator[None]:
+    """Of the ways to run a mixture of experts, only this one exports to plain ATen."""
+    configs = (getattr(each, "config", None) for each in model.modules())
+    before = {
+        id(each): (each, each._experts_implementation)
+        for each in configs
+        if each is not None and hasattr(each, "_experts_implementation")
+    }
+    try:
+        for config, _ in before.values():
+            config._experts_implementation = "batched_mm"
+        yield
+    finally:
+        for config, implementation in before.values():
+            config._experts_implementation = implementation
+
+
+def _text_model(pretrained: Any) -> nn.Module:
+    """The language model inside one that also takes images or sound, sharing its weights."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+    config = pretrained.config.get_text_config()
+    if config is pretrained.config or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return pretrained
+    with torch.device("meta"):
+        text: Any = AutoModelForCausalLM.from_config(config, attn_implementation=config._attn_implementation)
+    if type(text.base_model) is not type(pretrained.get_decoder()):
+        return pretrained
+    text.training = pretrained.training
+    setattr(text, text.base_model_prefix, pretrained.get_decoder())
+    text.set_output_embeddings(pretrained.get_output_embeddings())
+    return text
 
 
 def unwrap(module: nn.Module) -> nn.Module:
@@ -51,7 +88,9 @@ def as_logits_module(module: nn.Module) -> nn.Module:
     if pretrained is None:
         return module
     if _is_builtin(pretrained):
-        return Logits(module, use_cache=False, return_dict=True)
+        return Logits(
+            _text_model(module) if module is pretrained else module, use_cache=False, return_dict=True
+        )
     has_cache = "use_cache" in inspect.signature(pretrained.forward).parameters
     return Logits(module, use_cache=False) if has_cache else module
 

@@ -34,7 +34,6 @@ def build_pretrained(config: dict[str, Any], tensors: dict[str, Tensor], name: s
             # A mismatch then comes back in the report, with its name.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            **_expert_options(parsed),
         )
     check_tensors_fit(
         name,
@@ -67,8 +66,3 @@ def _main_dtype(tensors: dict[str, Tensor]) -> torch.dtype:
         if tensor.is_floating_point() and not _DERIVED.search(key):
             elements[tensor.dtype] += tensor.numel()
     return max(elements, key=elements.__getitem__, default=torch.float32)
-
-
-def _expert_options(config: Any) -> dict[str, str]:
-    """Of the ways to run a mixture of experts, only this one exports to plain ATen."""
-    return {"experts_implementation": "batched_mm"} if getattr(config, "num_experts_per_tok", None) else {}

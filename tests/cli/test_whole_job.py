@@ -62,7 +62,11 @@ def test_a_stop_string_inside_a_block_cuts_as_plain_decoding_does(artifact):
         for place in (1, 4, 8):
             stop = f" {words[place]} {words[place + 1]}"
             plain, fast = (model.generate("w5", stop=stop, draft_tokens=n, **options) for n in (0, 7))
-            assert (fast.text, fast.token_ids, fast.logprobs) == (" ".join(words[:place]), plain.token_ids, plain.logprobs)
+            assert (fast.text, fast.token_ids, fast.logprobs) == (
+                " ".join(words[:place]),
+                plain.token_ids,
+                plain.logprobs,
+            )
 
 
 def test_bench_finds_the_outputs_identical(artifact):
@@ -92,7 +96,10 @@ def test_a_killed_compile_leaves_the_last_artifact_whole(artifact, tmp_path):
         time.sleep(0.01)
     process.kill()
     assert process.wait() < 0
-    assert specc.load(output).generate("w5", max_tokens=9).text == specc.load(artifact).generate("w5", max_tokens=9).text
+    assert (
+        specc.load(output).generate("w5", max_tokens=9).text
+        == specc.load(artifact).generate("w5", max_tokens=9).text
+    )
 
 
 def test_an_artifact_that_is_replaced_while_loaded_gives_two_models(artifact, target, tmp_path):

@@ -115,10 +115,11 @@ def test_attention_over_chains_trees_and_windows(isa, heads, group, size, dtype)
     cache = g(ops.write_cache, cache, keys, values, rows, pages, heads)
     results = {
         str(mask): g(ops.attention, queries, cache, rows, pages, heads, 0.3, *mask)
-        for mask in ((0, True, 0.0), (3, True, 2.0))
+        for mask in ((0, True, 0.0, False), (3, True, 2.0, False))
     }
     chains = g.input("chains", 4, "int32")
-    results["both_ways"] = g(ops.attention, queries, cache, chains, pages, heads, 0.3, 6, False, 0.0)
+    results["both_ways"] = g(ops.attention, queries, cache, chains, pages, heads, 0.3, 6, False, 0.0, False)
+    results["anchored"] = g(ops.attention, queries, cache, chains, pages, heads, 0.3, 6, True, 0.0, True)
 
     def batch(*blocks):
         table, straight = [], []

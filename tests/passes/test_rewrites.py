@@ -51,7 +51,7 @@ def rewritten(function, *passes):
     examples = {"positions": torch.arange(5)[None], "x": torch.zeros(1, 5, 8)}
     driver, signature = Driver(), Signature(16, 8, 1)
     site = Site("target", signature, 16, driver.weights, "float32")
-    exported = capture_function(nn.Module(), function, examples)
+    exported, _ = capture_function(nn.Module(), function, examples)
     graph = make_incremental(exported, site, {"x": signature.types()["rows"].floats(8)})
     return apply((share_duplicates, *passes), graph, driver)
 

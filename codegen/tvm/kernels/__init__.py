@@ -1,5 +1,14 @@
 """CPU kernels. Each reduces in a fixed order, so a row's bits never depend on its neighbours."""
 
-from specc.codegen.tvm.kernels import acceptance, attention, cache, drafting, matmul, rowwise, sampling
+from specc.codegen.tvm.kernels import (
+    acceptance,
+    attention,
+    cache,
+    drafting,
+    matmul,
+    routing,
+    rowwise,
+    sampling,
+)
 
-__all__ = ["acceptance", "attention", "cache", "drafting", "matmul", "rowwise", "sampling"]
+__all__ = ["acceptance", "attention", "cache", "drafting", "matmul", "routing", "rowwise", "sampling"]

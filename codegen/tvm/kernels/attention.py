@@ -56,15 +56,16 @@ def attention(
     window: int,
     causal: bool,
     softcap: float,
+    anchored: bool,
 ) -> None:
     count, first, turn = rows.count, k.cell(0), k.cell(0)
-    softmax = _Softmax(k, rows, scale, window, causal, softcap)
     with k.loop(0, count) as row:
         sequence = rows[row][Row.SEQUENCE]
         following = rows[smaller(row + 1, count - 1)][Row.SEQUENCE]
         with k.when(either(equal(row + 1, count), differs(following, sequence))):
             view = Heads(cache, page_table[sequence], heads)
-            tile = _Tile(k, out, queries, view, softmax, page_table.width * PAGE_SIZE, first.get(), row)
+            softmax = _Softmax(k, rows, first.get(), row, scale, window, causal, softcap, anchored)
+            tile = _Tile(k, out, queries, view, softmax, page_table.width * PAGE_SIZE)
             total = k.let((row + 1 - first.get()) * tile.group)
             tiles = k.let(ceil_div(total, tile.height))
             with k.loop(0, heads) as head, k.loop(0, tiles) as number:
@@ -76,29 +77,33 @@ def attention(
 
 @dataclass(frozen=True)
 class _Softmax:
+    """For the rows of one sequence."""
+
     k: Kernel
     rows: Matrix
+    first_row: Expr
+    last_row: Expr
     scale: float
     window: int
     causal: bool
     softcap: float
+    anchored: bool
 
-    def visible(self, row: Expr, last_row: Expr) -> tuple[Expr, Expr]:
+    def visible(self, row: Expr) -> tuple[Expr, Expr]:
         """The slots that hold all that a row sees."""
-        position, end = (
-            self.rows[row][Row.POSITION],
-            self.rows[row if self.causal else last_row][Row.SLOT] + 1,
-        )
+        end = self.rows[row if self.causal else self.last_row][Row.SLOT] + 1
         if not self.window:
             return index(0), end
-        return larger(position - self.window + 1, 0), end if self.causal else smaller(
-            end, position + self.window
-        )
+        if self.anchored:
+            return larger(self.rows[self.first_row][Row.POSITION] - self.window, 0), end
+        position = self.rows[row][Row.POSITION]
+        start = larger(position - self.window + 1, 0)
+        return start, end if self.causal else smaller(end, position + self.window)
 
-    def weigh(self, scores: Pointer, row: Expr, last_row: Expr, start: Expr, stop: Expr) -> Expr:
+    def weigh(self, scores: Pointer, row: Expr, start: Expr, stop: Expr) -> Expr:
         """Turns the products in `start:stop` into weights, and returns their total."""
         k, rows = self.k, self.rows
-        low, high = map(k.let, self.visible(row, last_row))
+        low, high = map(k.let, self.visible(row))
         with k.loop(start, stop, LANES) as slot:
             score, slots = scores.vector(slot) * splat(self.scale), lane_numbers(slot)
             if self.softcap:
@@ -133,11 +138,8 @@ class _Tile:
         view: Heads,
         softmax: _Softmax,
         slots: int,
-        first_row: Expr,
-        last_row: Expr,
     ) -> None:
         self._k, self._out, self._queries, self._view, self._softmax = k, out, queries, view, softmax
-        self._first_row, self._last_row = first_row, last_row
         self.group = queries.width // (view.count * view.size)
         self.height = min(_MAX_TILE, k.isa.accumulators // 2)
         self._pitch, self._score_pitch = round_up(view.size, 4 * LANES), slots + LANES
@@ -148,14 +150,14 @@ class _Tile:
         k, size, count = self._k, self._view.size, self._k.let(end - first)
 
         def locate(i: Expr) -> tuple[Expr, Expr]:
-            row = k.let(self._first_row + div(first + i, self.group))
+            row = k.let(self._softmax.first_row + div(first + i, self.group))
             return row, (head * self.group + mod(first + i, self.group)) * size
 
         low, high = k.cell(1 << 40), k.cell(0)
         with k.loop(0, count) as i:
             row, column = locate(i)
             copy(k, self._vectors + i * self._pitch, self._queries[row] + column, size)
-            start, stop = self._softmax.visible(row, self._last_row)
+            start, stop = self._softmax.visible(row)
             low.set(smaller(low.peek(), start))
             high.set(larger(high.peek(), stop))
         start, stop = low.get(), high.get()
@@ -165,7 +167,7 @@ class _Tile:
                 self._score(height, head, *pages)
         with k.loop(0, count) as i:
             scores, span = self._scores + i * self._score_pitch, (page * PAGE_SIZE for page in pages)
-            self._totals[i] = self._softmax.weigh(scores, locate(i)[0], self._last_row, *span)
+            self._totals[i] = self._softmax.weigh(scores, locate(i)[0], *span)
         for height in range(1, self.height + 1):
             with k.when(equal(count, height)):
                 self._mix(height, head, start, stop, *pages)

@@ -1,6 +1,18 @@
 """Laying out a drafter's rows and collecting its drafts. References: ops.drafting."""
 
-from specc.codegen.tvm.builder import Cell, Expr, both, cast, equal, index, like, select, smaller
+from specc.codegen.tvm.builder import (
+    Cell,
+    Expr,
+    Pointer,
+    both,
+    cast,
+    equal,
+    index,
+    larger,
+    like,
+    select,
+    smaller,
+)
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.acceptance import lineage
 from specc.codegen.tvm.kernels.cache import branch_tokens, token_at
@@ -49,6 +61,10 @@ def unread_rows(k: Kernel, rows: Matrix, outcome: Matrix, capacity: int) -> None
     rows.set_count(count.get())
 
 
+def _drafts_wanted(k: Kernel, fields: Pointer) -> Expr:
+    return k.let(select(fields[Outcome.COUNT] > 0, larger(fields[Outcome.DRAFT_STEPS], 0), 0))
+
+
 @kernel(ops.block_rows, serial=True)
 def block_rows(
     k: Kernel,
@@ -57,19 +73,36 @@ def block_rows(
     outcome: Matrix,
     history: Matrix,
     pages: Matrix,
-    size: int,
+    most: int,
+    spare: int,
     filler: int,
 ) -> None:
     count = k.cell(0)
     with k.loop(0, outcome.count) as sequence:
-        fields = outcome[sequence]
-        with k.when(both(fields[Outcome.COUNT] > 0, fields[Outcome.DRAFT_STEPS] > 0)):
-            anchor = fields[Outcome.ANCHOR]
+        wanted, anchor = _drafts_wanted(k, outcome[sequence]), outcome[sequence][Outcome.ANCHOR]
+        with k.when(wanted > 0):
             tokens[count.get()][0] = token_at(history, pages[sequence], anchor)[0]
-            with k.loop(1, size) as i:
+            with k.loop(1, wanted + spare) as i:
                 tokens[count.get() + i][0] = filler
-            _add_chain(k, rows, count, sequence, anchor, index(size))
+            _add_chain(k, rows, count, sequence, anchor, wanted + spare)
     rows.set_count(count.get())
+
+
+@kernel(ops.extended_rows, serial=True)
+def extended_rows(k: Kernel, rows: Matrix, accepted: Matrix, outcome: Matrix, most: int) -> None:
+    count = k.cell(0)
+    with k.loop(0, accepted.count) as row, k.when(accepted[row][Row.PARENT] < 0):
+        sequence, first = accepted[row][Row.SEQUENCE], accepted[row][Row.POSITION]
+        end = outcome[sequence][Outcome.ANCHOR] + larger(_drafts_wanted(k, outcome[sequence]) - 1, 0)
+        _add_chain(k, rows, count, sequence, first, end - first)
+    rows.set_count(count.get())
+
+
+@kernel(ops.shifted_rows, serial=True)
+def shifted_rows(k: Kernel, shifted: Matrix, rows: Matrix, offset: int) -> None:
+    with k.loop(0, rows.count) as row:
+        for field in Row:
+            shifted[row][field] = rows[row][field] + offset * (field in (Row.POSITION, Row.SLOT))
 
 
 @kernel(ops.step_rows, serial=True)
@@ -93,7 +126,7 @@ def step_rows(
 def find_rows(k: Kernel, found: Matrix, wanted: Matrix, among: Matrix, offset: int) -> None:
     with k.loop(0, wanted.count) as i:
         sequence, position = wanted[i][Row.SEQUENCE], wanted[i][Row.POSITION] + offset
-        found[i][0] = 0
+        found[i][0] = -1
         with k.loop(0, among.count) as j:
             is_it = both(equal(among[j][Row.SEQUENCE], sequence), equal(among[j][Row.POSITION], position))
             with k.when(is_it):

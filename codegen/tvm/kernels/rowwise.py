@@ -133,4 +133,14 @@ def concat(k: Kernel, out: Matrix, parts: Sequence[Matrix]) -> None:
 @kernel(ops.take_rows)
 def take_rows(k: Kernel, out: Matrix, x: Matrix, indices: Matrix) -> None:
     with k.split(out.count) as row:
-        copy(k, out[row], x[indices[row][0]], out.width)
+        copy(k, out[row], x[larger(indices[row][0], 0)], out.width)
+
+
+@kernel(ops.take_rows_or)
+def take_rows_or(k: Kernel, out: Matrix, x: Matrix, indices: Matrix, default: Matrix) -> None:
+    with k.split(out.count) as row:
+        source = indices[row][0]
+        with k.when(source >= 0):
+            copy(k, out[row], x[source], out.width)
+        with k.when(source < 0):
+            copy(k, out[row], default[0], out.width)

@@ -1,127 +1,57 @@
-"""What the formats share: typed settings, layer sizes, and tensors that must fit exactly."""
+"""Fills a drafter with a checkpoint's tensors, which must fit exactly."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import re
 from pathlib import Path
-from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
-from specc.drafters.layers import Sizes
+from specc.drafters.formats.config import Config
+from specc.drafters.formats.recognise import Reader, skeleton
 from specc.drafters.protocol import Drafter
-from specc.sources import read_tensors
-from specc.sources.messages import quiet_libraries, refusal, refusing
+from specc.sources.messages import refusal
 from specc.sources.pretrained import check_tensors_fit
-from specc.sources.quantized import refuse_quantized_config, refuse_quantized_tensors
+from specc.sources.quantized import refuse_quantized_tensors
+from specc.sources.tensors import read_tensor_file, read_tensors
 
-T = TypeVar("T")
-_REQUIRED: Any = object()
-MAX_LAYERS = 256
-
-
-@dataclass(frozen=True)
-class Config:
-    name: str
-    values: Mapping[str, Any]
-
-    def get(self, key: str, kind: type[T], default: T = _REQUIRED) -> T:
-        """Null counts as absent."""
-        value = self.values.get(key)
-        if value is None and default is not _REQUIRED:
-            return default
-        if kind is float and type(value) is int:
-            value = float(value)
-        if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
-            raise self.refusal(
-                f"has no {key}" if value is None else f"has a {key} that is not of type {kind.__name__}"
-            )
-        return value
-
-    def count(self, key: str, default: int = _REQUIRED, least: int = 1, most: int = 2**31 - 1) -> int:
-        if not least <= (value := self.get(key, int, default)) <= most:
-            raise self.refusal(f"has a {key} of {value}, outside {least} to {most}")
-        return value
-
-    def numbers(self, key: str, default: list[int] = _REQUIRED) -> list[int]:
-        values = self.get(key, list, default)
-        if not values or any(type(each) is not int for each in values):
-            raise self.refusal(f"has a {key} that is not a list of whole numbers")
-        return values
-
-    def refusal(self, cause: str) -> Exception:
-        return refusal(f"the config of the drafter {self.name}", cause, "restore its published config.json")
-
-    def unsupported(self, what: str) -> Exception:
-        return refusal(
-            f"the drafter {self.name}", f"uses {what}, which is not supported", "choose another drafter"
-        )
-
-    def sizes(self) -> Sizes:
-        """These are the drafter's own, and often differ from the target's."""
-        refuse_quantized_config(dict(self.values), self.name)
-        hidden, heads = self.count("hidden_size"), self.count("num_attention_heads")
-        head_size, kv_heads = (
-            self.count("head_dim", hidden // heads),
-            self.count("num_key_value_heads", heads),
-        )
-        if heads % kv_heads or head_size % 2:
-            raise self.refusal("has numbers of heads, or a head_dim, that do not fit together")
-        if (activation := self.get("hidden_act", str, "silu")) != "silu":
-            raise self.unsupported(f"the activation {activation}")
-        if self.count("target_hidden_size", hidden) != hidden:
-            raise self.unsupported("a target_hidden_size other than its own")
-        frequencies, gain = self._rope(head_size)
-        epsilon, bias = self.get("rms_norm_eps", float, 1e-6), self.get("attention_bias", bool, False)
-        return Sizes(
-            hidden,
-            self.count("intermediate_size"),
-            heads,
-            kv_heads,
-            head_size,
-            epsilon,
-            bias,
-            frequencies,
-            gain,
-        )
-
-    def _rope(self, head_size: int) -> tuple[torch.Tensor, float]:
-        from transformers import LlamaConfig
-        from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
-
-        rope: dict[str, Any] = {"rope_theta": self.get("rope_theta", float, 10000.0)}
-        rope |= self.get("rope_scaling", dict, {}) | self.get("rope_parameters", dict, {})
-        kind = rope.setdefault("rope_type", rope.get("type", "default"))
-        if rope.get("partial_rotary_factor", self.get("partial_rotary_factor", float, 1.0)) != 1:
-            raise self.unsupported("partial_rotary_factor")
-        if kind not in ("default", "linear", "llama3", "yarn"):
-            raise self.unsupported(f"{kind} RoPE")
-        with (
-            refusing(f"the drafter {self.name}", "has bad RoPE settings", "restore its config"),
-            quiet_libraries(),
-        ):
-            settings: dict[str, Any] = {"head_dim": head_size, "rope_parameters": rope}
-            positions = self.count("max_position_embeddings", 2048)
-            rotary: Any = LlamaRotaryEmbedding(LlamaConfig(max_position_embeddings=positions, **settings))
-        return rotary.inv_freq, float(rotary.attention_scaling)
+_RESPELLINGS = ((r"^midlayer\.", "layers.0."), (r"_codebook\.weight$", "_codebook"))
+_WAY_OUT = "it may be a variant that is not supported, or its config may be another model's"
 
 
-def filled(build: Callable[[], Drafter], folder: Path, name: str) -> Drafter:
-    """The drafter that `build` makes, holding the checkpoint's tensors and no others."""
-    with torch.device("meta"):
-        drafter = build()
-    tensors, wanted = read_tensors(folder), drafter.state_dict()
-    refuse_quantized_tensors(tensors, name)
-    shared = [key for key in wanted if key in tensors]
+def load(reader: Reader, config: Config, path: Path) -> Drafter:
+    """`path` is its folder, or its file of weights."""
+    if ((path if path.is_dir() else path.parent) / "mask_embedding.pt").exists():
+        raise config.unsupported("mask_embedding.pt")
+    is_folder = path.is_dir() or path.suffix == ".json"
+    tensors = _respelled(
+        read_tensors(path if path.is_dir() else path.parent) if is_folder else read_tensor_file(path)
+    )
+    tensors.pop("t2d", None)  # it says which tokens `d2t` reaches, and nothing more
+    subject = f"the drafter {config.name}"
+    refuse_quantized_tensors({key: value for key, value in tensors.items() if key != "d2t"}, config.name)
+    drafter = skeleton(reader, config, tensors)
+    wanted = drafter.state_dict()
+    shapes = ((key, tensors[key].shape, wanted[key].shape) for key in wanted if key in tensors)
     check_tensors_fit(
-        f"the drafter {name}",
+        subject,
         missing=wanted.keys() - tensors.keys(),
         unused=tensors.keys() - wanted.keys(),
-        misshapen=[
-            (key, tensors[key].shape, wanted[key].shape)
-            for key in shared
-            if tensors[key].shape != wanted[key].shape
-        ],
-        way_out="it may be a variant that is not supported, or its config may be another model's",
+        misshapen=[each for each in shapes if each[1] != each[2]],
+        way_out=_WAY_OUT,
     )
+    if odd := [key for key in wanted if tensors[key].is_floating_point() != wanted[key].is_floating_point()]:
+        raise refusal(subject, f"stores {odd[0]} as {tensors[odd[0]].dtype}", _WAY_OUT)
+    if "d2t" in tensors:
+        ids = torch.arange(len(tensors["d2t"])) + tensors["d2t"]
+        if ids.min() < 0 or ids.max() >= (drafter.target_vocabulary or 0) or len(ids.unique()) < len(ids):
+            raise refusal(subject, "has a d2t whose offsets do not lead to distinct tokens", _WAY_OUT)
     drafter.load_state_dict(tensors, assign=True)
-    return drafter.eval()
+    return drafter
+
+
+def _respelled(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A tensor that is there under both spellings keeps both, and is then refused as unused."""
+    for pattern, replacement in _RESPELLINGS:
+        names = {key: re.sub(pattern, replacement, key) for key in tensors}
+        tensors = {key if names[key] in tensors else names[key]: value for key, value in tensors.items()}
+    return tensors

@@ -7,11 +7,14 @@ from specc.ir.ops.drafting import (
     append_draft,
     block_rows,
     empty_drafts,
+    extended_rows,
     find_rows,
     match_history,
+    shifted_rows,
     step_rows,
     unread_rows,
 )
+from specc.ir.ops.routing import routed_linear, spread, top_k
 from specc.ir.ops.rowwise import (
     concat,
     gather_columns,
@@ -23,6 +26,7 @@ from specc.ir.ops.rowwise import (
     rope,
     slice_columns,
     take_rows,
+    take_rows_or,
 )
 from specc.ir.ops.sampling import logprobs, pick
 
@@ -34,6 +38,7 @@ __all__ = [
     "block_rows",
     "concat",
     "empty_drafts",
+    "extended_rows",
     "find_rows",
     "gather_columns",
     "linear",
@@ -49,9 +54,14 @@ __all__ = [
     "record",
     "reduce",
     "rope",
+    "routed_linear",
+    "shifted_rows",
     "slice_columns",
+    "spread",
     "step_rows",
     "take_rows",
+    "take_rows_or",
+    "top_k",
     "unread_rows",
     "write_cache",
 ]

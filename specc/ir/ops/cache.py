@@ -53,18 +53,22 @@ def attention(
     window: int,
     causal: bool,
     softcap: float,
+    anchored: bool,
 ) -> Tensor:
     """Grouped-query attention over a cache of `heads` heads that already holds these rows.
 
     A row sees its ancestors and itself; if not `causal`, its sequence's later rows too, which
-    must be a chain. With a `window`, only keys fewer than that many positions away count.
+    must be a chain. With a `window`, only keys fewer than that many positions away count; if
+    it is `anchored`, those of the rows and of that many positions before the sequence's first row.
     """
     entries = _by_slot(cache).unflatten(1, (2, heads, -1))
     result = torch.empty(queries.shape)
     for row, (sequence, position, _, _) in enumerate(rows.tolist()):
-        last = row if causal else int((rows[:, Row.SEQUENCE] == sequence).nonzero()[-1])
-        slots = ancestor_slots(rows, last)
-        if window:
+        first, last = (rows[:, Row.SEQUENCE] == sequence).nonzero()[[0, -1], 0].tolist()
+        slots = ancestor_slots(rows, row if causal else last)
+        if window and anchored:
+            slots = slots[max(int(rows[first, Row.POSITION]) - window, 0) :]
+        elif window:
             slots = slots[max(position - window + 1, 0) : position + window]
         keys, values = entries[places(page_table, sequence, slots)].float().unbind(1)
         scores = torch.einsum("hgd,thd->hgt", queries[row].view(heads, -1, keys.shape[-1]), keys) * scale

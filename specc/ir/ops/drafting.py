@@ -71,25 +71,49 @@ def unread_rows(outcome: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
     return outcome, _chains(spans)
 
 
-def _block_type(outcome: Type, history: Type, pages: Type, size: int, filler: int) -> tuple[Type, ...]:
-    rows = _rows_type(f"block{size}", outcome.capacity * size)
+def _block_type(
+    outcome: Type, history: Type, pages: Type, most: int, spare: int, filler: int
+) -> tuple[Type, ...]:
+    rows = _rows_type(f"block{spare}", outcome.capacity * (most + spare))
     return rows, rows.integers(1)
+
+
+def _drafts_wanted(fields: list[int]) -> int:
+    return max(fields[Outcome.DRAFT_STEPS], 0) if fields[Outcome.COUNT] else 0
 
 
 @op(_block_type)
 def block_rows(
-    outcome: Tensor, history: Tensor, page_table: Tensor, size: int, filler: int
+    outcome: Tensor, history: Tensor, page_table: Tensor, most: int, spare: int, filler: int
 ) -> tuple[Tensor, Tensor]:
-    """`size` rows from the anchor on, and their tokens: the anchor, then `filler`."""
+    """A row for each draft wanted and `spare` more, and their tokens: the anchor, then `filler`."""
     rows = _chains(
-        (sequence, fields[Outcome.ANCHOR], size)
+        (sequence, fields[Outcome.ANCHOR], _drafts_wanted(fields) + spare)
         for sequence, fields in enumerate(outcome.tolist())
-        if fields[Outcome.COUNT] and fields[Outcome.DRAFT_STEPS] > 0
+        if _drafts_wanted(fields)
     )
-    tokens = [filler] * len(rows)
-    for row in range(0, len(rows), size):
-        tokens[row] = int(branch_tokens(history, rows, page_table, row)[-1])
+    tokens = [
+        filler if parent >= 0 else int(branch_tokens(history, rows, page_table, row)[-1])
+        for row, parent in enumerate(rows[:, Row.PARENT].tolist())
+    ]
     return rows, _column(tokens)
+
+
+@op(lambda accepted, outcome, most: _rows_type("extended", accepted.capacity + outcome.capacity * (most - 1)))
+def extended_rows(accepted: Tensor, outcome: Tensor, most: int) -> Tensor:
+    """Each chain of accepted rows, and then a row for each draft wanted after the first."""
+    spans = []
+    for sequence, first, _, _ in accepted[accepted[:, Row.PARENT] < 0].tolist():
+        fields = outcome[sequence].tolist()
+        spans.append((sequence, first, fields[Outcome.ANCHOR] - first + max(_drafts_wanted(fields) - 1, 0)))
+    return _chains(spans)
+
+
+@op(lambda rows, offset: rows)
+def shifted_rows(rows: Tensor, offset: int) -> Tensor:
+    shifted = rows.clone()
+    shifted[:, [Row.POSITION, Row.SLOT]] += offset
+    return shifted
 
 
 @op(lambda outcome, confidences, sampling, step: _rows_type(f"step{step}", outcome.capacity))
@@ -106,10 +130,10 @@ def step_rows(outcome: Tensor, confidences: Tensor, sampling: Tensor, step: int)
 
 @op(lambda wanted, *_: wanted.integers(1))
 def find_rows(wanted: Tensor, among: Tensor, offset: int) -> Tensor:
-    """For each wanted row, the row of `among` that is `offset` positions later in its sequence, or 0."""
+    """For each wanted row, the row of `among` that is `offset` positions later in its sequence, or -1."""
     numbers = {(sequence, position): i for i, (sequence, position, _, _) in enumerate(among.tolist())}
     return _column(
-        [numbers.get((row[Row.SEQUENCE], row[Row.POSITION] + offset), 0) for row in wanted.tolist()]
+        [numbers.get((row[Row.SEQUENCE], row[Row.POSITION] + offset), -1) for row in wanted.tolist()]
     )
 
 

@@ -78,5 +78,11 @@ def concat(parts: Sequence[Tensor]) -> Tensor:
 
 @op(lambda x, indices: Type(indices.extent, indices.capacity, x.width, x.dtype))
 def take_rows(x: Tensor, indices: Tensor) -> Tensor:
-    """The rows of `x` that the first column of `indices` names."""
-    return x[indices[:, 0].long()]
+    """The rows of `x` that the first column of `indices` names, with row 0 for -1."""
+    return x[indices[:, 0].long().clamp(min=0)]
+
+
+@op(lambda x, indices, default: indices.floats(x.width))
+def take_rows_or(x: Tensor, indices: Tensor, default: Tensor) -> Tensor:
+    """As `take_rows`, with the one row of `default` for an index of -1."""
+    return torch.cat([x, default])[indices[:, 0].long()]

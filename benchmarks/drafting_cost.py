@@ -1,0 +1,147 @@
+"""What drafting costs at Qwen3-4B's sizes, by block length. The weights are random, so this is cost alone."""
+
+import argparse
+import json
+import os
+import statistics
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from report import print_table, ratios, spread
+from roofline import CACHED, PATTERNS, bandwidth_meter
+
+from specc.capture import capture_model
+from specc.codegen.lowered import streamed_bytes
+from specc.codegen.tvm.isa import best_isa
+from specc.codegen.tvm.lower import lower
+from specc.codegen.weight_file import WEIGHTS_FILE, WeightFile
+from specc.drafters.formats.config import Config
+from specc.drafters.formats.recognise import reader_for, skeleton
+from specc.loading import open_rounds
+from specc.program import build_program, rewrite_target
+from specc.runtime.machine import cpu_features, machine_name, usable_cores
+from specc.runtime.request import Request
+from specc.runtime.rounds import Block
+from specc.sources import load_source, read_config
+from specc.sources.stand_ins import stand_in_model, with_stand_ins
+
+LENGTHS = (2, 4, 6, 8, 12, 16)
+BACKBONE = "DSpark without its serial head"
+
+
+def drafter_configs(folder: Path) -> dict[str, dict[str, Any]]:
+    dflash, dspark, eagle3 = (
+        read_config(folder / f"{name}_qwen3_4b") for name in ("dflash", "dspark", "eagle3")
+    )
+    dspark |= {"block_size": max(LENGTHS)}
+    return {
+        "DFlash": dflash | {"block_size": max(LENGTHS) + 1},
+        "DSpark": dspark,
+        BACKBONE: dspark | {"markov_rank": 0, "enable_confidence_head": False},
+        # No config of a released P-EAGLE is at hand: this is EAGLE-3's, four layers deep.
+        "P-EAGLE": eagle3 | {"architectures": None, "ptd_token_id": 151669, "num_hidden_layers": 4},
+        "EAGLE-3": eagle3,
+    }
+
+
+def build(configs: Path, folder: Path) -> None:
+    """One file of weights serves all the programs, so that they can be in memory together and take turns."""
+    source = load_source(stand_in_model(configs / "qwen3_4b"))
+    target = rewrite_target(capture_model(source.model, source.name), 1024, "bfloat16")
+    weights, plans = WeightFile(), {}
+    for name, values in drafter_configs(configs).items():
+        config = Config(name, values)
+        drafter = with_stand_ins(skeleton(reader_for(config), config, stored=()))
+        program = build_program(target, drafter, max(LENGTHS), "bfloat16", "fused")
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        plan = lower(program, best_isa(cpu_features()), folder / name, weights).plan
+        plans[name] = plan | {
+            "machine": machine_name(),
+            "weight_bytes": streamed_bytes(program.entries["round"]),
+        }
+    weights.write(folder, lambda done: None)
+    for name in plans:
+        (folder / name / WEIGHTS_FILE).unlink(missing_ok=True)
+        os.link(folder / WEIGHTS_FILE, folder / name / WEIGHTS_FILE)
+    os.sync()
+    (folder / "plans.json").write_text(json.dumps(plans))
+
+
+def plot(seconds: dict[tuple[str, int], list[float]], names: list[str], path: Path) -> None:
+    import matplotlib
+
+    matplotlib.use("agg")
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(7, 4), layout="constrained")
+    for name in names:
+        low, middle, high = zip(
+            *(statistics.quantiles([1e3 * x for x in seconds[name, n]]) for n in LENGTHS), strict=True
+        )
+        (line,) = axes.plot(LENGTHS, middle, "--" if name == BACKBONE else "-", marker="o", label=name)
+        axes.fill_between(LENGTHS, low, high, color=line.get_color(), alpha=0.15, linewidth=0)
+    title = "Drafting at Qwen3-4B's sizes (random weights: cost only)"
+    axes.set(
+        title=title,
+        xlabel="Tokens drafted",
+        ylabel="Milliseconds: median and quartiles",
+        ylim=0,
+        xticks=LENGTHS,
+    )
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("configs", type=Path, help="holds qwen3_4b and {dflash,dspark,eagle3}_qwen3_4b")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, help="for 11 GB of programs, and the plot"
+    )
+    parser.add_argument("--repeats", type=int, default=11)
+    arguments = parser.parse_args()
+    folder = arguments.output
+    if not (folder / "plans.json").exists():
+        build(arguments.configs, folder)
+    plans = json.loads((folder / "plans.json").read_text())
+    engines = {name: open_rounds(folder / name, plan, "tvm") for name, plan in plans.items()}
+    prompt, pages = list(range(CACHED)), range(10)
+    request = Request(prompt, max_tokens=100)
+    for rounds in engines.values():
+        rounds.run([Block(request, pages, 0, prompt, scored=1, draft_steps=max(LENGTHS))])
+
+    seconds: dict[tuple[str, int], list[float]] = defaultdict(list)
+    for _ in range(arguments.repeats):
+        for name, rounds in engines.items():
+            for length in LENGTHS:
+                rounds.run([Block(request, pages, CACHED, [1], scored=1, draft_steps=length)])
+                seconds[name, length].append(rounds.drafting_seconds)
+    rows = [
+        [
+            name,
+            *(f"{1e3 * statistics.median(seconds[name, n]):.0f}" for n in LENGTHS),
+            spread(ratios(seconds[name, 8], seconds[name, 2])),
+        ]
+        for name in engines
+    ]
+    print_table(["Milliseconds to draft", *map(str, LENGTHS), "8 over 2"], rows)
+    plot(seconds, list(engines), folder / "drafting_cost.png")
+
+    meter, whole, floors = bandwidth_meter(folder / WEIGHTS_FILE, usable_cores()), [], defaultdict(list)
+    meter(*PATTERNS[0])
+    for _ in range(arguments.repeats):
+        engines["DFlash"].run([Block(request, pages, CACHED, prompt[:8], scored=8, draft_steps=7)])
+        whole.append(engines["DFlash"].seconds)
+        for pattern in PATTERNS:
+            floors[pattern].append(plans["DFlash"]["weight_bytes"] / meter(*pattern))
+    floor = min(floors.values(), key=statistics.median)
+    times = [spread([1e3 * each for each in series], 0) for series in (whole, floor)]
+    print_table(
+        ["A DFlash round of 8 rows, ms", "Reading its weights, ms", "Ratio"],
+        [[*times, spread(ratios(whole, floor))]],
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Top-k, and matmuls by the experts that rows choose. References: ops.routing.
+
+Split   choices are sorted by expert, and threads share out the panels of the experts in use
+Why     an expert is read once however many rows chose it, and not at all if none did
+"""
+
+import math
+
+from specc.codegen.layout import PANEL
+from specc.codegen.tvm.builder import both, div, equal, larger, mod, smaller, splat
+from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
+from specc.codegen.tvm.kernels.panels import LINE, Panels
+from specc.codegen.tvm.kernels.rowwise import copy
+from specc.codegen.tvm.kernels.scores import Scores
+from specc.ir import ops
+from specc.ir.ops.routing import expert_rows
+
+
+@kernel(ops.top_k)
+def top_k(k: Kernel, values: Matrix, columns: Matrix, x: Matrix, count: int) -> None:
+    with k.split(x.count) as row, Scores(k, x[row], x.width).ranking(count) as (rank, column):
+        values[row][rank] = x[row][column]
+        columns[row][rank] = column
+
+
+@kernel(ops.spread)
+def spread(k: Kernel, out: Matrix, values: Matrix, columns: Matrix, width: int) -> None:
+    with k.split(out.count) as row:
+        for at, lanes in k.spans(width):
+            out[row].set_vector(at, splat(-math.inf), lanes)
+        with k.loop(0, values.width) as i:
+            column = columns[row][i]
+            with k.when(both(column >= 0, column < width)):
+                out[row][column] = values[row][i]
+
+
+@kernel(ops.routed_linear)
+def routed_linear(k: Kernel, out: Matrix, x: Matrix, experts: Matrix, ids: Matrix, outputs: int) -> None:
+    routines, shape = Panels(k.library, experts.shape.dtype), experts.shape
+    count, panels = shape.capacity // expert_rows(outputs), expert_rows(outputs) // PANEL
+    blocks, most = shape.pitch // routines.block_columns, ids.shape.capacity * ids.width
+    choices = k.let(ids.count * ids.width)
+
+    # A counting sort, which every thread repeats for itself.
+    sizes, starts, used = (k.private(count, "int32") for _ in range(3))
+    owners, ranks, order = (k.private(most, "int32") for _ in range(3))
+    with k.loop(0, count) as expert:
+        sizes[expert] = 0
+    with k.loop(0, choices) as choice:
+        owners[choice] = expert = k.let(smaller(larger(ids.data[choice], 0), count - 1))
+        ranks[choice] = rank = sizes[expert]
+        sizes[expert] = rank + 1
+    total, in_use = k.cell(0), k.cell(0)
+    with k.loop(0, count) as expert, k.when(sizes[expert] > 0):
+        starts[expert], used[in_use.get()] = total.get(), expert
+        total.add(sizes[expert])
+        in_use.add(1)
+    with k.loop(0, choices) as choice:
+        order[starts[owners[choice]] + ranks[choice]] = choice
+
+    packed = k.shared(most * blocks * LINE)
+    with k.split(choices) as choice:
+        expert, rank = owners[choice], ranks[choice]
+        source = x[div(choice, ids.width)] + mod(choice, x.width // shape.width) * shape.width
+        tiles = packed + starts[expert] * blocks * LINE
+        k.call(
+            routines.packer(), source.address(), 0, shape.width, sizes[expert], tiles, rank, rank + 1, blocks
+        )
+    k.barrier()
+
+    sums = k.private(most * PANEL)
+    with k.split(in_use.get() * panels) as item:
+        expert, panel = used[div(item, panels)], k.let(mod(item, panels))
+        first, size = starts[expert], sizes[expert]
+        weights = experts.data + (expert * panels + panel) * PANEL * shape.pitch
+        k.call(
+            routines.multiplier(),
+            packed + first * blocks * LINE,
+            size,
+            blocks,
+            weights.address(),
+            sums.address(),
+        )
+        with k.loop(0, size) as i:
+            choice = order[first + i]
+            result = out[div(choice, ids.width)] + mod(choice, ids.width) * outputs + panel * PANEL
+            with k.when(panel < outputs // PANEL):
+                copy(k, result, sums + i * PANEL, PANEL)
+            with k.when(equal(panel, outputs // PANEL)):
+                copy(k, result, sums + i * PANEL, outputs % PANEL)

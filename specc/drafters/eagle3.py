@@ -1,0 +1,91 @@
+"""EAGLE-3 (arXiv 2503.01840): a causal model over pairs of a target state and the token after it.
+
+It drafts serially, taking its own output for the target's state. Those rows are dropped even if accepted.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from specc.drafters.layers import Attention, Layer, Linear, Norm, Sight, Sizes
+from specc.drafters.stage import Stage
+from specc.drafters.tables import ReleasedDrafter, Tables
+
+
+@dataclass(frozen=True)
+class Eagle:
+    taps: Sequence[int] | None  # None: an early, a middle and a late layer
+    sights: Sequence[Sight]
+    drafts: int
+    norm_before_fc: bool = False
+    fc_norm: bool = False
+    norm_before_residual: bool = False
+    feeds_back_normed: bool = False
+    norm_before_head: bool = True
+
+
+class PairLayer(Layer):
+    def __init__(self, sizes: Sizes, sight: Sight, norm_before_residual: bool) -> None:
+        super().__init__(sizes, 0, sight)
+        self.self_attn = Attention(sizes, 2 * sizes.hidden, 0, sight)
+        self.hidden_norm, self.norm_before_residual = Norm(sizes.hidden, sizes.epsilon), norm_before_residual
+
+    def join(self, positions: Tensor, embeddings: Tensor, states: Tensor) -> Tensor:
+        normed = self.hidden_norm(states)
+        attended = self.self_attn(positions, torch.cat([self.input_layernorm(embeddings), normed], -1))
+        states = (normed if self.norm_before_residual else states) + attended
+        return states + self.mlp(self.post_attention_layernorm(states))
+
+
+class Eagle3(ReleasedDrafter):
+    def __init__(self, sizes: Sizes, tables: Tables, options: Eagle) -> None:
+        super().__init__(sizes, tables)
+        self.options, self.taps = options, tuple(options.taps or ())
+        count, hidden, epsilon = len(self.taps) or 3, sizes.hidden, sizes.epsilon
+        self.input_norm = Norm(count * hidden, epsilon) if options.norm_before_fc else nn.Identity()
+        self.fc_norm = nn.ModuleList(
+            Norm(hidden, epsilon) if options.fc_norm else nn.Identity() for _ in range(count)
+        )
+        self.fc, self.norm = Linear(count * hidden, hidden, bias=False), Norm(hidden, epsilon)
+        first = PairLayer(sizes, options.sights[0], options.norm_before_residual)
+        self.layers = nn.ModuleList(
+            [first, *(Layer(sizes, i, each) for i, each in enumerate(options.sights) if i)]
+        )
+
+    def draft_counts(self) -> tuple[int, None]:
+        return self.options.drafts, None
+
+    def choose_taps(self, target_layers: int) -> tuple[int, ...]:
+        return self.taps or (2, target_layers // 2, target_layers - 3)
+
+    def propose(self, stage: Stage, drafts: int) -> None:
+        """Absorbing and the first draft are one pass."""
+        pairs, taps = stage.accepted(self.sizes.hidden)
+        states, tokens = stage.run(self._features, pairs, *taps), stage.tokens(pairs, 1)
+        rows = stage.step()
+        for step in range(drafts):
+            outputs = stage.run(self._layers, pairs, self.embed(stage, pairs, tokens), states)
+            output = stage.at(outputs, pairs, rows, -1)
+            normed = stage.run(self._normed, rows, output) if self.options.norm_before_head else output
+            stage.draft(rows, self.logits(stage, rows, normed), ids=self.token_ids())
+            if step + 1 < drafts:
+                last, rows = rows, stage.step()
+                pairs, tokens = stage.shifted(rows, -1), stage.tokens(rows)
+                states = stage.at(normed if self.options.feeds_back_normed else output, last, pairs)
+
+    def _features(self, positions: Tensor | None, *taps: Tensor) -> Tensor:
+        parts = self.input_norm(torch.cat(taps, -1)).chunk(len(taps), -1)
+        return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1))
+
+    def _layers(self, positions: Tensor, embeddings: Tensor, states: Tensor) -> Tensor:
+        for layer in self.layers:
+            if isinstance(layer, PairLayer):
+                states = layer.join(positions, embeddings, states)
+            else:
+                states = layer(positions, states)
+        return states
+
+    def _normed(self, positions: Tensor, states: Tensor) -> Tensor:
+        return self.norm(states)

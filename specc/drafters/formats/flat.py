@@ -1,0 +1,26 @@
+"""A plain Llama config: the original EAGLE-3, SpecForge's, and Amazon's P-EAGLE."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from specc.drafters.eagle3 import Eagle3
+from specc.drafters.formats import common
+from specc.drafters.formats.config import Config
+from specc.drafters.peagle import PEagle
+from specc.drafters.protocol import Drafter
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+def read(config: Config, stored: Container[str]) -> Drafter:
+    # SpecForge's nested ids name a layer's output, and the top-level ones its input.
+    taps = config.numbers(_TAPS) or common.outputs_of(config.part("eagle_config").numbers(_TAPS) or [])
+    options = common.eagle(config, taps or None)
+    parts = config.sizes(head_norms=config.values.get("model_type") == "qwen3"), common.tables(config, stored)
+    if "ptd_token_id" in config.values:
+        return PEagle(*parts, options, common.mask_token(config, "ptd_token_id"))
+    if config.architecture == "LlamaForCausalLMEagle3":  # SpecForge gives `norm_output` a meaning of its own
+        options = replace(
+            options, feeds_back_normed=False, norm_before_head=config.get("norm_output", bool, True)
+        )
+    return Eagle3(*parts, options)

@@ -1,0 +1,37 @@
+"""P-EAGLE: EAGLE-3's layers, drafting a whole block in the pass that absorbs the accepted rows.
+
+The rows after them hold a mask token and a learned stand-in for the target's states.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from specc.drafters.eagle3 import Eagle, Eagle3
+from specc.drafters.layers import Sizes
+from specc.drafters.stage import Stage
+from specc.drafters.tables import Tables
+
+
+class PEagle(Eagle3):
+    def __init__(self, sizes: Sizes, tables: Tables, options: Eagle, mask_token: int) -> None:
+        # It trains the mask's embedding, so the target's table is no substitute.
+        super().__init__(sizes, replace(tables, has_embedding=True), options)
+        self.mask_token, self.mask_hidden = mask_token, nn.Parameter(torch.zeros(1, 1, self.fc.in_features))
+
+    def propose(self, stage: Stage, drafts: int) -> None:
+        assert self.embed_tokens is not None
+        real, taps = stage.accepted(self.sizes.hidden)
+        pairs = stage.extended(real)
+        mask_state = self._features(None, *self.mask_hidden.float().chunk(len(taps), -1))
+        states = stage.at(stage.run(self._features, real, *taps), real, pairs, missing=mask_state)
+        embedded = self.embed(stage, real, stage.tokens(real, 1))
+        embeddings = stage.at(embedded, real, pairs, missing=self.embed_tokens.weight[self.mask_token])
+        outputs, (slots, _) = stage.run(self._layers, pairs, embeddings, states), stage.block()
+        logits = self.logits(
+            stage, slots, stage.run(self._normed, slots, stage.at(outputs, pairs, slots, -1))
+        )
+        for _ in range(drafts):
+            rows = stage.step()
+            stage.draft(rows, stage.at(logits, slots, rows), ids=self.token_ids())

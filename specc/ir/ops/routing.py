@@ -1,0 +1,39 @@
+"""Ops that choose columns or matrices by a row's own values."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from specc.ir.op import op
+
+EXPERT_ALIGNMENT = 32  # each expert's rows are padded to a multiple of this
+
+
+def expert_rows(outputs: int) -> int:
+    return -(-outputs // EXPERT_ALIGNMENT) * EXPERT_ALIGNMENT
+
+
+@op(lambda x, count: (x.floats(count), x.integers(count)))
+def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Each row's largest values, best first, and their columns. Ties go to the lower column."""
+    values, columns = x.sort(descending=True, stable=True)
+    return values[:, :count], columns[:, :count].int()
+
+
+@op(lambda x, experts, ids, outputs: x.floats(ids.width * outputs), row_wise=True)
+def routed_linear(x: Tensor, experts: Tensor, ids: Tensor, outputs: int) -> Tensor:
+    """A product for each of a row's ids, side by side. `x` holds one input for them all, or one for each."""
+    matrices = experts.unflatten(0, (-1, expert_rows(outputs)))[:, :outputs]
+    inputs = x.unflatten(1, (-1, experts.shape[1])).expand(*ids.shape, -1)
+    products, ids = torch.empty(*ids.shape, outputs), ids.clamp(0, len(matrices) - 1)
+    for expert in ids.unique().tolist():
+        products[ids == expert] = inputs[ids == expert] @ matrices[expert].float().T
+    return products.flatten(1)
+
+
+@op(lambda values, columns, width: values.floats(width), row_wise=True)
+def spread(values: Tensor, columns: Tensor, width: int) -> Tensor:
+    """Logits with each value in its own column, and -inf in the rest. Columns out of range are dropped."""
+    places = columns.long().where((columns >= 0) & (columns < width), width).expand(values.shape)
+    return torch.full((len(values), width + 1), -math.inf).scatter(1, places, values)[:, :width]

@@ -1,0 +1,128 @@
+"""Targets that the released drafters are made for, against Hugging Face on tiny instances."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from graphs import Builder, Runner
+from kit import generated, logits_through, tiny, tokens
+
+import specc
+from specc.capture import capture_model
+from specc.ir import ops
+from specc.program import _tapped, rewrite_target
+from specc.sources import load_source
+
+WINDOWS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
+GEMMA4 = WINDOWS | {"global_head_dim": 32, "vocab_size_per_layer_input": 101, "tie_word_embeddings": False}
+FAMILIES = {
+    "Gemma2": (
+        "Gemma2",
+        WINDOWS | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9, "tie_word_embeddings": False},
+    ),
+    "Gemma3": ("Gemma3Text", WINDOWS | {"query_pre_attn_scalar": 9, "tie_word_embeddings": False}),
+    "Gemma4 with shared caches": (
+        "Gemma4Text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 8, "final_logit_softcapping": 3.0},
+    ),
+    "Gemma4 with experts": (
+        "Gemma4Text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 16},
+    ),
+    "Qwen3Moe": (
+        "Qwen3Moe",
+        {"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 20, "norm_topk_prob": True},
+    ),
+    "Mixtral": ("Mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}),
+}
+
+
+def build(name):
+    family, options = FAMILIES[name]
+    model = tiny(family, **options)
+    for layer in model.model.layers:
+        if hasattr(layer, "layer_scalar"):
+            layer.layer_scalar.fill_(0.8)
+    return model
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_ids_and_logits_match(name, tmp_path):
+    source, text = build(name), tokens(70)
+    source.save_pretrained(tmp_path)
+    with specc.compile(tmp_path) as model:
+        expected = source(torch.tensor([text])).logits[0].detach()
+        np.testing.assert_allclose(logits_through(model, text, [33, 1, 36]), expected, atol=5e-4)
+        assert model.generate(text[:9], max_tokens=30).token_ids == generated(source, text[:9], 30)
+        assert len([key for key in model._engine.rounds.memory.state if key.startswith("target")]) == 2
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_taps_are_the_inputs_of_its_layers(name):
+    source, text, seen = build(name), tokens(6), []
+    readers = [*source.model.layers, source.model.norm]
+    target = rewrite_target(capture_model(load_source(source).model, name), 30, "float32")
+    assert target.layers == len(source.model.layers)
+    for reader in readers:
+        reader.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0][0].detach().clone()))
+    source(torch.tensor([text]))
+    run = Runner(_tapped(target.graph, tuple(range(len(readers)))))
+    found = run(tokens=np.c_[text], rows=[[0, i, i, i - 1] for i in range(6)], page_table=[[0]])
+    for i, state in enumerate(seen):
+        np.testing.assert_allclose(found[f"tap{i}"], state, atol=2e-4)
+
+
+@pytest.mark.parametrize("family", ["Gemma3", "Gemma4"])
+def test_the_text_model_is_taken_from_a_multimodal_checkpoint(family, tmp_path):
+    text = build("Gemma3" if family == "Gemma3" else "Gemma4 with experts").config
+    text.pad_token_id = 0
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= (
+        {"image_size": 28, "patch_size": 14}
+        if family == "Gemma3"
+        else {"num_key_value_heads": 2, "head_dim": 8}
+    )
+    config = getattr(transformers, f"{family}Config")(
+        text_config=text, vision_config=vision, tie_word_embeddings=False
+    )
+    source = transformers.AutoModelForCausalLM.from_config(config).eval()
+    source.save_pretrained(tmp_path)
+    with specc.compile(tmp_path, backend="torch") as model:
+        expected = source(torch.tensor([tokens(20)])).logits[0].detach()
+        np.testing.assert_allclose(logits_through(model, tokens(20), [20]), expected, atol=5e-4)
+
+
+def test_experts_keep_their_bits_in_any_batch():
+    source, text = build("Qwen3Moe").bfloat16(), tokens(100)
+    implementation = source.config._experts_implementation
+    with specc.compile(source) as model:
+        assert source.config._experts_implementation == implementation
+        one_by_one = logits_through(model, text, [1] * 100)
+        for threads, chunks in ((1, [100]), (3, [7, 2, 60, 31])):
+            with specc.load(model.artifact.path, threads=threads) as other:
+                assert np.array_equal(logits_through(other, text, chunks), one_by_one)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_kernel_uses_only_the_experts_that_are_chosen(dtype):
+    g, generator = Builder(), np.random.default_rng(0)
+    experts = torch.randn(7, 64, 21, generator=torch.Generator().manual_seed(0))
+    experts[5:] = torch.nan
+    values, ids = g(ops.top_k, g.input("scores", 5), 3)
+    table = g.weight(experts.flatten(0, 1), dtype)
+    results = {
+        name: g(ops.routed_linear, g.input(name[0], width), table, ids, 45)
+        for name, width in (("one", 21), ("each", 63))
+    }
+    graph = g.finish(values=values, ids=ids, spread=g(ops.spread, values, ids, 4), **results)
+    kernels, definitions = Runner(graph, "portable", threads=3), Runner(graph)
+    for rows in (1, 2, 40):
+        inputs = {"scores": generator.integers(3, size=(rows, 5)), "o": generator.normal(size=(rows, 21))}
+        inputs["e"] = generator.normal(size=(rows, 63))
+        found, expected = kernels(**inputs), definitions(**inputs)
+        for name, value in expected.items():
+            np.testing.assert_allclose(found[name], value, atol=1e-5, equal_nan=False)
