@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import random
 import statistics
 from collections import defaultdict
 from pathlib import Path
@@ -97,9 +98,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("configs", type=Path, help="holds qwen3_4b and {dflash,dspark,eagle3}_qwen3_4b")
     parser.add_argument(
-        "-o", "--output", type=Path, required=True, help="for 11 GB of programs, and the plot"
+        "-o", "--output", type=Path, required=True, help="for 10 GB of programs, and the plot"
     )
-    parser.add_argument("--repeats", type=int, default=11)
+    parser.add_argument("--repeats", type=int, default=15)
     arguments = parser.parse_args()
     folder = arguments.output
     if not (folder / "plans.json").exists():
@@ -114,7 +115,7 @@ def main() -> None:
     seconds: dict[tuple[str, int], list[float]] = defaultdict(list)
     for _ in range(arguments.repeats):
         for name, rounds in engines.items():
-            for length in LENGTHS:
+            for length in random.sample(LENGTHS, len(LENGTHS)):  # the first after a switch is slower
                 rounds.run([Block(request, pages, CACHED, [1], scored=1, draft_steps=length)])
                 seconds[name, length].append(rounds.drafting_seconds)
     rows = [

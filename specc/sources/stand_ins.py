@@ -19,7 +19,8 @@ def stand_in_model(folder: Path) -> nn.Module:
     model_class, config = resolve_architecture(read_config(folder), folder.name)
     # Parameters alone go to the meta device: buffers such as RoPE's frequencies must be real.
     with register_module_parameter_registration_hook(_on_meta):
-        return with_stand_ins(model_class(config).eval())
+        model = model_class(config).eval()
+    return with_stand_ins(model)
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
