@@ -108,6 +108,17 @@ class Kernel(Function):
         with self.loop(*self.share_of(count)) as item:
             yield item
 
+    @contextmanager
+    def meet_and_balance(self, count: Expr) -> Iterator[Expr]:
+        """A barrier, then `split`, except that a thread which finishes early helps the others."""
+        worker = self.parameters[1]
+        self.call("specc_claim", worker, *self.share_of(count))
+        self.barrier()
+        item = self.cell(self.call("specc_take", worker))
+        with self.repeat_while(item.peek() >= 0):
+            yield item.get()
+            item.set(self.call("specc_take", worker))
+
 
 def storage_type(dtype: str) -> str:
     return "uint16" if dtype == "bfloat16" else dtype

@@ -27,6 +27,7 @@ struct worker {
     char *private_scratch, *shared_scratch;
     struct team *team;
     pthread_t handle;
+    _Alignas(LINE) _Atomic uint64_t items; /* those still to do: the first, and the end in the high half */
 };
 
 struct launch {
@@ -67,6 +68,30 @@ int32_t specc_barrier(struct worker *self) {
     for (unsigned spins = 0; atomic_load_explicit(arrivals, memory_order_acquire) < all; spins++)
         wait_a_little(spins);
     return 0;
+}
+
+/* Before a barrier, each thread claims a run of items; after it, `specc_take` gives them out. */
+int32_t specc_claim(struct worker *self, int64_t first, int64_t end) {
+    atomic_store_explicit(&self->items, first | end << 32, memory_order_relaxed);
+    return 0;
+}
+
+/* The thread's next item, or -1. One that runs out takes over the far half of a slower thread's run. */
+int32_t specc_take(struct worker *self) {
+    for (int64_t i = 0; i < self->threads; i++) {
+        struct worker *owner = self->team->workers + (self->thread + i) % self->threads;
+        uint64_t items = atomic_load_explicit(&owner->items, memory_order_relaxed), first, end;
+        while ((first = (uint32_t)items) < (end = items >> 32)) {
+            uint64_t middle = (first + end) / 2;
+            if (owner == self) {
+                if (atomic_compare_exchange_weak(&owner->items, &items, items + 1)) return first;
+            } else if (atomic_compare_exchange_weak(&owner->items, &items, first | middle << 32)) {
+                specc_claim(self, middle + 1, end);
+                return middle;
+            }
+        }
+    }
+    return -1;
 }
 
 /* Returns when drafting began, or 0. */

@@ -29,10 +29,9 @@ def linear(
     for size, each in packings.items():
         source = (x.data.address(), x.shape.pitch, x.width, rows)
         k.call(each.packer(), *source, packed[size], *k.share_of(rows), columns // size)
-    k.barrier()
 
     sums = [k.private(x.shape.capacity * PANEL) for _ in weights]
-    with k.split(index(-(-out.width // PANEL))) as panel:
+    with k.meet_and_balance(index(-(-out.width // PANEL))) as panel:
         for each, weight, total in zip(routines, weights, sums, strict=True):
             size, start = each.block_columns, (weight.data + panel * PANEL * columns).address()
             k.call(each.multiplier(), packed[size], rows, columns // size, start, total.address())

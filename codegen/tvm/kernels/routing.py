@@ -66,10 +66,9 @@ def routed_linear(k: Kernel, out: Matrix, x: Matrix, experts: Matrix, ids: Matri
         k.call(
             routines.packer(), source.address(), 0, shape.width, sizes[expert], tiles, rank, rank + 1, blocks
         )
-    k.barrier()
 
     sums = k.private(most * PANEL)
-    with k.split(in_use.get() * panels) as item:
+    with k.meet_and_balance(in_use.get() * panels) as item:
         expert, panel = used[div(item, panels)], k.let(mod(item, panels))
         first, size = starts[expert], sizes[expert]
         weights = experts.data + (expert * panels + panel) * PANEL * shape.pitch
