@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.specc-installed
 ARTIFACT := build/demo.specc
 
-.PHONY: demo test lint install
+.PHONY: demo test test-gpu bench-gpu lint install
 
 demo: install
 	$(BIN)/specc compile "$(MODEL)" --draft "$(DRAFT)" -o $(ARTIFACT)
@@ -16,6 +16,13 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# These two use the Python and torch that are installed, and need no network.
+test-gpu:
+	SPECC_TEST_GPU=1 $(PYTHON) -m pytest --numprocesses logical --maxprocesses 4 -m gpu tests/gpu/test_rounds_on_a_gpu.py tests/codegen/test_kernels.py
+
+bench-gpu:
+	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -53,15 +53,15 @@ class _Clock:
         pass
 
 
-def hugging_face(model: Any, assistant: Any = None) -> Contender:
+def hugging_face(model: Any, **given: Any) -> Contender:
     import torch
 
     def run(prompt: list[int], count: int) -> Run:
-        ids, clock = torch.tensor([prompt]), _Clock()
+        ids, clock = torch.tensor([prompt], device=model.device), _Clock()
         options = {
             "max_new_tokens": count,
             "do_sample": False,
-            "assistant_model": assistant,
+            **given,
             "streamer": clock,
         }
         output = model.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :]

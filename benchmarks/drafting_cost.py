@@ -9,23 +9,21 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from programs import random_drafter, write_programs
 from report import print_table, ratios, spread
 from roofline import CACHED, PATTERNS, bandwidth_meter
 
 from specc.capture import capture_model
-from specc.codegen.lowered import streamed_bytes
-from specc.codegen.tvm.isa import best_isa
-from specc.codegen.tvm.lower import lower
-from specc.codegen.weight_file import WEIGHTS_FILE, WeightFile
-from specc.drafters.formats.config import Config
-from specc.drafters.formats.recognise import reader_for, skeleton
+from specc.codegen.weight_file import WEIGHTS_FILE
 from specc.loading import open_rounds
 from specc.program import build_program, rewrite_target
-from specc.runtime.machine import cpu_features, machine_name, usable_cores
+from specc.runtime.machine import usable_cores
 from specc.runtime.request import Request
 from specc.runtime.rounds import Block
+from specc.settings import Settings
 from specc.sources import load_source, read_config
-from specc.sources.stand_ins import stand_in_model, with_stand_ins
+from specc.sources.stand_ins import stand_in_model
+from specc.toolchain import toolchain
 
 LENGTHS = (2, 4, 6, 8, 12, 16)
 BACKBONE = "DSpark without its serial head"
@@ -47,24 +45,13 @@ def drafter_configs(folder: Path) -> dict[str, dict[str, Any]]:
 
 
 def build(configs: Path, folder: Path) -> None:
-    """One file of weights serves all the programs, so that they can be in memory together and take turns."""
     source = load_source(stand_in_model(configs / "qwen3_4b"))
     target = rewrite_target(capture_model(source.model, source.name), 1024, "bfloat16")
-    weights, plans = WeightFile(), {}
-    for name, values in drafter_configs(configs).items():
-        config = Config(name, values)
-        drafter = with_stand_ins(skeleton(reader_for(config), config, stored=()))
-        program = build_program(target, drafter, max(LENGTHS), "bfloat16", "fused")
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        plan = lower(program, best_isa(cpu_features()), folder / name, weights).plan
-        plans[name] = plan | {
-            "machine": machine_name(),
-            "weight_bytes": streamed_bytes(program.entries["round"]),
-        }
-    weights.write(folder, lambda done: None)
-    for name in plans:
-        (folder / name / WEIGHTS_FILE).unlink(missing_ok=True)
-        os.link(folder / WEIGHTS_FILE, folder / name / WEIGHTS_FILE)
+    programs = {
+        name: build_program(target, random_drafter(name, values), max(LENGTHS), "bfloat16", "fused")
+        for name, values in drafter_configs(configs).items()
+    }
+    plans = write_programs(programs, toolchain(Settings()).lower, folder)
     os.sync()
     (folder / "plans.json").write_text(json.dumps(plans))
 
@@ -135,7 +122,7 @@ def main() -> None:
         engines["DFlash"].run([Block(request, pages, CACHED, prompt[:8], scored=8, draft_steps=7)])
         whole.append(engines["DFlash"].seconds)
         for pattern in PATTERNS:
-            floors[pattern].append(plans["DFlash"]["weight_bytes"] / meter(*pattern))
+            floors[pattern].append(plans["DFlash"]["weight_bytes"]["round"] / meter(*pattern))
     floor = min(floors.values(), key=statistics.median)
     times = [spread([1e3 * each for each in series], 0) for series in (whole, floor)]
     print_table(

@@ -130,7 +130,7 @@ def main() -> None:
             "llama.cpp, plain": plain,
             "llama.cpp, speculative": speculative,
             "Hugging Face, plain": contenders.hugging_face(target),
-            "Hugging Face, assisted": contenders.hugging_face(target, assistant),
+            "Hugging Face, assisted": contenders.hugging_face(target, assistant_model=assistant),
         }
         report_prefill(field, prompts)
         report_decoding(race(field, prompts, arguments.max_tokens), [entry.category for entry in entries])

@@ -14,6 +14,29 @@ from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
 ALIGNMENT = 64
 PANEL = 32  # rows of floats are padded to this many columns, so that kernels store whole vectors
 COUNT_BYTES = ALIGNMENT  # a line for each count
+_RESULTS = (
+    "outcome",
+    "committed",
+    "sources",
+    "drafts",
+    "draft_parents",
+    "confidences",
+    "logprobs",
+    "top_ids",
+)
+# The large and rarely used come last, where a copy can stop short of them.
+_INPUTS = (
+    "rows",
+    "tokens",
+    "scored",
+    "sequences",
+    "sampling",
+    "end_ids",
+    "page_table",
+    "bias_ids",
+    "bias_values",
+    "masks",
+)
 
 
 def round_up(size: int, unit: int) -> int:
@@ -42,7 +65,8 @@ def first_version(node: Node) -> Node:
 
 @dataclass(frozen=True)
 class Layout:
-    """Offsets in bytes. The arena starts with the counts and the buffers, and temporaries follow `end`.
+    """Offsets in bytes. The arena holds a round's results, the counts, its inputs, other buffers, and from `end`
+    on temporaries. So one copy takes results and counts down from a GPU, and one takes counts and inputs up.
 
     The pool holds one array for each state, at its offset times the number of pages.
     """
@@ -50,6 +74,8 @@ class Layout:
     program: Program
     counts: dict[str, int]
     buffers: dict[str, int]
+    transfers: tuple[int, int]  # where the counts start and end
+    tables_end: int
     end: int
     state: dict[str, int]
     page_bytes: int
@@ -67,6 +93,8 @@ class Layout:
             "page_bytes": self.page_bytes,
             "page_size": PAGE_SIZE,
             "counts": self.counts,
+            "transfers": self.transfers,
+            "tables_end": self.tables_end,
             "buffers": {name: matrix(name, offset) for name, offset in self.buffers.items()},
             "state": {name: matrix(name, offset) for name, offset in self.state.items()},
             "fields": {table.__name__.lower(): [each.name.lower() for each in table] for table in tables},
@@ -77,9 +105,16 @@ class Layout:
 def lay_out(program: Program) -> Layout:
     types = (node.meta.get("type") for graph in program.entries.values() for node in graph.nodes)
     extents = dict.fromkeys(each.extent for each in types if isinstance(each, Type) and each.extent)
-    counts = {extent: i * COUNT_BYTES for i, extent in enumerate(extents)}
+    types_by_name, buffers, end = program.buffers(), dict[str, int](), 0
+    for name in filter(types_by_name.__contains__, _RESULTS):
+        buffers[name], end = end, end + bytes_of(types_by_name[name])
+    counts = {extent: end + i * COUNT_BYTES for i, extent in enumerate(extents)}
+    transfers = end, end + len(counts) * COUNT_BYTES
+    end = transfers[1]
+    for name in filter(types_by_name.__contains__, _INPUTS):
+        buffers[name], end = end, end + bytes_of(types_by_name[name])
 
-    buffers, end = dict[str, int](), len(counts) * COUNT_BYTES
+    tables_end = end
     for graph in program.entries.values():
         offsets: dict[Node, int] = {}  # one value may go by two names
         for name, node in [*inputs(graph).items(), *outputs(graph).items()]:
@@ -92,4 +127,4 @@ def lay_out(program: Program) -> Layout:
     state, page_bytes = {}, 0
     for name, type_ in program.state().items():
         state[name], page_bytes = page_bytes, page_bytes + type_.width * ITEM_BYTES[type_.dtype]
-    return Layout(program, counts, buffers, end, state, page_bytes)
+    return Layout(program, counts, buffers, transfers, tables_end, end, state, page_bytes)

@@ -2,6 +2,7 @@
 
 import mmap
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -31,8 +32,13 @@ def allocate(size: int) -> NDArray[np.uint8]:
 class Memory:
     """`buffers` are typed views at their full capacity. `state` is bytes, a row for each page."""
 
-    def __init__(self, plan: dict[str, Any], pages: int | None = None) -> None:
-        self._plan = plan
+    def __init__(
+        self,
+        plan: dict[str, Any],
+        pages: int | None = None,
+        refresh: Callable[[int, int], None] | None = None,
+    ) -> None:
+        self._plan, self._refresh = plan, refresh
         self.pages = pages or _affordable_pages(plan)
         self.arena, self.pool = allocate(plan["arena_bytes"]), allocate(self.pages * plan["page_bytes"])
         self.counts = {name: self.arena[at : at + 4].view(np.int32) for name, at in plan["counts"].items()}
@@ -48,7 +54,15 @@ class Memory:
 
     def live(self, name: str) -> NDArray[Any]:
         """The rows of a buffer that the last round used."""
-        return self.buffers[name][: self.counts[self._plan["buffers"][name]["extent"]][0]]
+        count = int(self.counts[self._plan["buffers"][name]["extent"]][0])
+        if self._refresh and count:  # the true arena is on a GPU
+            self._refresh(start := self.end_of(name, 0), self.end_of(name, count) - start)
+        return self.buffers[name][:count]
+
+    def end_of(self, name: str, rows: int) -> int:
+        """Where a buffer's first rows end, in the arena."""
+        entry = self._plan["buffers"][name]
+        return entry["offset"] + 4 * rows * entry["pitch"]
 
 
 def _affordable_pages(plan: dict[str, Any]) -> int:

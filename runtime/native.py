@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,11 @@ class NativeExecutor:
         self._entries = {name: self._resolve(launches) for name, launches in plan["entries"].items()}
         self._start()
 
-    def run(self, entry: str) -> float:
+    def run(self, schedule: Sequence[str], extent: object) -> tuple[float, float]:
         if self._process != os.getpid():
             self._start()  # threads do not survive a fork
-        launches, _ = self._entries[entry]
-        return self._library.specc_replay(self._team, launches.ctypes.data, len(launches))
+        plans = (self._entries[entry][0] for entry in schedule)
+        return sum(self._library.specc_replay(self._team, each.ctypes.data, len(each)) for each in plans), 0.0
 
     def close(self) -> None:
         if self._entries and self._process == os.getpid():

@@ -12,9 +12,22 @@ from specc.runtime.memory import Memory
 from specc.runtime.request import Request, TokenLogprobs
 
 
+@dataclass(frozen=True)
+class Extent:
+    """What is known of a round's size before it runs."""
+
+    rows: int
+    scored: int
+    sequences: int
+    steps: int  # the most that a sequence drafts
+    unread: int  # at least the positions that the drafter will be behind by
+    has_tree: bool
+    inputs_end: int  # in the arena
+
+
 class Executor(Protocol):
-    def run(self, entry: str) -> float:
-        """Calls an entry point, and returns the seconds that it spent drafting."""
+    def run(self, schedule: Sequence[str], extent: Extent) -> tuple[float, float]:
+        """Calls the entry points. Returns the seconds spent drafting, and on set-up that will not recur."""
 
     def close(self) -> None: ...
 
@@ -59,14 +72,34 @@ class Rounds:
     def run(self, blocks: Sequence[Block]) -> list[Outcome]:
         started = time.perf_counter()
         self._write(blocks)
-        schedule = self._schedules["round" if any(block.draft_steps >= 0 for block in blocks) else "plain"]
-        self.drafting_seconds = sum(map(self._executor.run, schedule))
+        extent = self._extent(blocks)
+        schedule = self._schedules["round" if extent.steps >= 0 else "plain"]
+        self.drafting_seconds, setup_seconds = self._executor.run(schedule, extent)
         outcomes = [self._read(number, block) for number, block in enumerate(blocks)]
-        self.seconds = time.perf_counter() - started
+        self.seconds = time.perf_counter() - started - setup_seconds
         return outcomes
 
     def close(self) -> None:
         self._executor.close()
+
+    def _extent(self, blocks: Sequence[Block]) -> Extent:
+        scored, last_input = sum(block.scored for block in blocks), ("page_table", len(blocks))
+        if any(block.masks for block in blocks):
+            last_input = "masks", scored
+        elif any(block.request.sampling.logit_bias for block in blocks):
+            last_input = "bias_values", len(blocks)
+        behind = (
+            each.start + len(each.tokens) + 1 - each.absorbed for each in blocks if each.draft_steps > 0
+        )
+        return Extent(
+            rows=sum(len(block.tokens) for block in blocks),
+            scored=scored,
+            sequences=len(blocks),
+            steps=max(block.draft_steps for block in blocks),
+            unread=min(sum(behind), 2 * self.max_rows),
+            has_tree=any(block.parents for block in blocks),
+            inputs_end=self.memory.end_of(*last_input),
+        )
 
     def _write(self, blocks: Sequence[Block]) -> None:
         buffers = self.memory.buffers

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from specc.runtime.artifact import open_artifact
+from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model
 from specc.runtime.options import whole_number
 
@@ -35,6 +36,7 @@ def compile(
     tokenizer: Any = None,
     end_ids: Sequence[int] | None = None,
     isa: str | None = None,
+    arch: str | None = None,
     taps: Sequence[int] | None = None,
     slot_layout: str | None = None,
     draft_window: int | None = None,
@@ -47,6 +49,7 @@ def compile(
     `model` and `draft` are each a Hub id, a folder, a file or an `nn.Module`; with no `draft`, the drafter
     is n-gram lookup, unless `model` is a drafter that names its target.
     With no `output`, the artifact is temporary and lasts as long as the returned Model.
+    If `arch` or `isa` names hardware that this machine lacks, the Model says so when asked to generate.
     `progress` receives the name of a stage and the fraction done. The rest are as in `specc compile`.
     """
     threads = _checked_threads(threads)
@@ -55,7 +58,7 @@ def compile(
     with ExitStack() as temporary:
         if output is None:
             output = Path(temporary.enter_context(tempfile.TemporaryDirectory(prefix="specc-"))) / "artifact"
-        compile_artifact(
+        runs_here = compile_artifact(
             model,
             draft=draft,
             output=Path(output),
@@ -69,23 +72,47 @@ def compile(
             tokenizer=tokenizer,
             end_ids=end_ids,
             isa=isa,
+            arch=arch,
             taps=taps,
             slot_layout=slot_layout,
             draft_window=draft_window,
             trust_code=trust_code,
             progress=progress,
         )
-        compiled = _load(output, threads, temporary)
+        compiled = _load(output, threads, temporary, late=not runs_here)
     if warning := (compiled.artifact.manifest["probe"] or {}).get("warning"):
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return compiled
 
 
-def _load(path: str | os.PathLike[str], threads: int | None, temporary: ExitStack | None = None) -> Model:
+class _NoEngine:
+    """For an artifact that was compiled here to run elsewhere."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def submit(self, request: object) -> None:
+        raise SpeccError(self._reason)
+
+    def cancel(self, request: object) -> None:
+        """No request is ever taken."""
+
+    def close(self) -> None:
+        """Nothing is held."""
+
+
+def _load(
+    path: str | os.PathLike[str], threads: int | None, temporary: ExitStack | None = None, late: bool = False
+) -> Model:
     artifact = open_artifact(path)
     from specc.loading import open_engine
 
-    engine = open_engine(artifact, threads)
+    try:
+        engine: Any = open_engine(artifact, threads)
+    except SpeccError as error:
+        if not late:
+            raise
+        engine = _NoEngine(str(error))
     return Model(artifact, engine, on_close=temporary.pop_all().close if temporary else None)
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from specc.codegen.torch.executor import TorchExecutor
 from specc.codegen.torch.lower import lower
+from specc.codegen.weight_file import WeightFile
 from specc.ir.errors import CompileError
 from specc.ir.exported import Evaluator, Exported
 from specc.ir.program import Program
@@ -34,7 +35,7 @@ class Check:
 
     def rewrite(self, program: Program) -> float:
         """Runs the ops' definitions on unrounded weights and caches. Returns the largest error in a logit."""
-        plan = _with_float32_state(lower(program).plan)
+        plan = _with_float32_state(lower(program, WeightFile()).plan)
         memory = Memory(plan, pages=-(-len(self.tokens) // PAGE_SIZE) + 1)
         rounds = Rounds(plan, memory, TorchExecutor(plan, memory, _ExactWeights(program.weights())))
         return self.run(
@@ -58,7 +59,8 @@ class Check:
         return worst
 
     def _logits(self, rounds: Rounds) -> Tensor:
-        request, pages = Request(self.tokens, max_tokens=1), range(rounds.memory.pages)[:2]
+        # With log-probabilities, since a GPU does not store the logits of a plainly greedy row.
+        request, pages = Request(self.tokens, max_tokens=1, top_logprobs=0), range(rounds.memory.pages)[:2]
         pages = pages[: rounds.memory.buffers["page_table"].shape[1]]
         parts, start = [], 0
         for size in _CHUNKS:

@@ -12,14 +12,12 @@ from torch import Tensor
 from specc.capture import capture_model
 from specc.check import EXACT_TOLERANCE, ROUNDED_TOLERANCE, Check
 from specc.codegen.lowered import Lowered, streamed_bytes
-from specc.codegen.torch.lower import lower as lower_for_torch
-from specc.codegen.tvm.isa import ISAS
+from specc.codegen.weight_file import WeightFile
 from specc.drafters.protocol import Drafter
 from specc.drafters.reading import read_pair
 from specc.ir.errors import CompileError
 from specc.ir.exported import Exported
 from specc.ir.fields import MAX_END_IDS
-from specc.ir.program import Program
 from specc.ir.signature import MAX_DRAFTS
 from specc.ir.weights import dtype_name
 from specc.loading import open_engine, open_rounds
@@ -28,12 +26,12 @@ from specc.probe import probe
 from specc.program import build_program, rewrite_target
 from specc.runtime.artifact import Artifact, seal, staged
 from specc.runtime.errors import SpeccError
-from specc.runtime.machine import cpu_features, machine_name
 from specc.runtime.memory import PLAN_FILE
 from specc.runtime.model import Model
 from specc.runtime.options import whole_number
 from specc.settings import PRECISIONS, Settings
 from specc.sources import Source
+from specc.toolchain import Toolchain, toolchain
 
 Progress = Callable[[str, float], None]
 _LONGEST_DEFAULT_CONTEXT, _UNDECLARED_CONTEXT = 32768, 4096
@@ -49,31 +47,38 @@ def compile_artifact(
     progress: Progress | None = None,
     observed: bool = False,
     **options: Any,
-) -> None:
-    """`options` are the fields of `Settings`. With `observed`, the host can read the drafter's logits."""
+) -> bool:
+    """Returns whether this machine can run the artifact.
+
+    `options` are the fields of `Settings`. With `observed`, the host can read the drafter's logits.
+    """
     settings, report = Settings(**options), progress or (lambda stage, fraction: None)
     try:
-        if settings.chosen_backend == "tvm":
-            from specc.codegen.tvm.link import c_compiler
-
-            c_compiler()
+        tools = toolchain(settings)
         with staged(output) as folder:
             report("Reading the models", 0.02)
             source, drafter = read_pair(model, draft, tokenizer, trust_code)
             drafter = _overridden(drafter, settings)
-            manifest = _compile(source, drafter, settings, folder, report, observed)
+            manifest = _compile(source, drafter, settings, tools, folder, report, observed)
             _write_text_assets(source, folder)
-            if drafter.is_learned and _runs_here(settings):
+            if drafter.is_learned and tools.runs_here:
                 report("Probing the drafter", 0.93)
                 manifest["probe"] = _probe(folder, manifest, drafter)
             report("Sealing the artifact", 0.97)
             seal(folder, manifest)
     except CompileError as error:
         raise SpeccError(str(error)) from error
+    return tools.runs_here
 
 
 def _compile(
-    source: Source, drafter: Drafter, settings: Settings, folder: Path, report: Progress, observed: bool
+    source: Source,
+    drafter: Drafter,
+    settings: Settings,
+    tools: Toolchain,
+    folder: Path,
+    report: Progress,
+    observed: bool,
 ) -> dict[str, Any]:
     drafts = _draft_count(drafter, settings)
     report("Capturing the target", 0.1)
@@ -105,10 +110,10 @@ def _compile(
     check = Check(exported, context, vocabulary)
     error = check.rewrite(program)
     report("Generating kernels", 0.7)
-    lowered = _lower(program, settings, folder)
+    lowered = tools.lower(program, folder, WeightFile())
     (folder / PLAN_FILE).write_text(json.dumps(lowered.plan, separators=(",", ":")))
     lowered.weights.write(folder, lambda done: report("Packing the weights", 0.75 + 0.15 * done))
-    if _runs_here(settings):
+    if tools.runs_here:
         report("Checking the kernels", 0.9)
         _check_artifact(check, folder, lowered, settings, weights)
 
@@ -136,14 +141,15 @@ def _compile(
             "draft_weights": draft_weights,
             "context": context,
             "max_draft_tokens": drafts,
-            "isa": settings.chosen_isa,
+            "isa": tools.isa,
+            "arch": tools.arch,
             "draft_window": settings.draft_window,
         },
         "end_ids": end_ids,
         "special_tokens": source.text.special_tokens if source.text else {},
         "memory": {
             "weights": lowered.weights.size,
-            "workspace": plan["arena_bytes"] + plan.get("shared_bytes", 0),
+            "workspace": plan["arena_bytes"] + plan.get("shared_bytes", 0) + plan.get("scratch_bytes", 0),
             "cache_per_token": plan["page_bytes"] // plan["page_size"],
         },
         "passes": target.driver.report(),
@@ -154,16 +160,6 @@ def _compile(
         "check": {"max_logit_error": error, "tokens": len(check.tokens)},
         "probe": None,
     }
-
-
-def _lower(program: Program, settings: Settings, folder: Path) -> Lowered:
-    if settings.chosen_isa is None:
-        return lower_for_torch(program)
-    from specc.codegen.tvm.lower import lower
-
-    lowered = lower(program, ISAS[settings.chosen_isa], folder)
-    lowered.plan["machine"] = machine_name()
-    return lowered
 
 
 def _check_artifact(check: Check, folder: Path, lowered: Lowered, settings: Settings, weights: str) -> None:
@@ -179,10 +175,6 @@ def _check_artifact(check: Check, folder: Path, lowered: Lowered, settings: Sett
             )
     finally:
         rounds.close()
-
-
-def _runs_here(settings: Settings) -> bool:
-    return settings.chosen_isa is None or cpu_features().issuperset(ISAS[settings.chosen_isa].features)
 
 
 def _probe(folder: Path, manifest: dict[str, Any], drafter: Drafter) -> dict[str, Any] | None:

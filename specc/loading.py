@@ -7,6 +7,7 @@ from typing import Any
 from specc.runtime.artifact import Artifact
 from specc.runtime.engine import Engine
 from specc.runtime.errors import SpeccError
+from specc.runtime.gpu.executor import GpuExecutor
 from specc.runtime.machine import usable_cores
 from specc.runtime.memory import PLAN_FILE, Memory
 from specc.runtime.native import NativeExecutor
@@ -19,6 +20,9 @@ def open_engine(artifact: Artifact, threads: int | None = None) -> Engine:
 
 
 def open_rounds(folder: Path, plan: dict[str, Any], backend: str, threads: int | None = None) -> Rounds:
+    if "architecture" in plan:
+        executor = GpuExecutor(folder, plan)
+        return Rounds(plan, executor.memory, executor)
     memory = Memory(plan)
     if backend == "tvm":
         return Rounds(plan, memory, NativeExecutor(folder, plan, memory, threads or usable_cores()))

@@ -4,17 +4,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from specc.codegen.tvm.isa import ISAS, best_isa
+from specc.codegen.gpu_plan import ARCHITECTURES
+from specc.codegen.tvm.isa import ISAS
 from specc.drafters.protocol import SLOT_LAYOUTS
 from specc.ir.fields import MAX_END_IDS
 from specc.ir.signature import MAX_DRAFTS
 from specc.passes.fuse_round import STRATEGIES
 from specc.runtime.errors import SpeccError
-from specc.runtime.machine import cpu_features
 from specc.runtime.options import whole_number
 
 PRECISIONS = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
 MAX_CONTEXT = 1 << 20
+_BACKENDS = {"cpu": ("tvm", "torch"), "cuda": ("triton", "tvm")}  # the default first
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,15 @@ class Settings:
     context: int | None = None
     end_ids: Sequence[int] | None = None
     isa: str | None = None
+    arch: str | None = None
     taps: Sequence[int] | None = None
     slot_layout: str | None = None
     draft_window: int | None = None
 
     def __post_init__(self) -> None:
-        _choose("device", self.device, ["cpu"])
-        _choose("backend", self.backend, ["tvm", "torch", None])
+        _choose("device", self.device, _BACKENDS)
+        _choose("backend", self.backend, [*_BACKENDS[self.device], None], f" on {self.device}")
+        _choose("arch", self.arch, [*ARCHITECTURES, None])
         _choose("fusion", self.fusion, STRATEGIES)
         _choose("weights", self.weights, [*PRECISIONS, None])
         _choose("draft_weights", self.draft_weights, [*PRECISIONS, None])
@@ -56,18 +59,18 @@ class Settings:
             not isinstance(self.end_ids, list | tuple) or len(self.end_ids) > MAX_END_IDS
         ):
             raise SpeccError(f"end_ids must be a list of up to {MAX_END_IDS} token ids")
-        if self.isa and self.backend == "torch":
-            raise SpeccError("the torch back end has no instruction set to choose; leave isa out")
+        if self.isa and (self.backend == "torch" or self.device != "cpu"):
+            raise SpeccError("only TVM on a CPU has an instruction set to choose; leave isa out")
+        if self.arch and self.device != "cuda":
+            raise SpeccError("arch names a GPU; add --device cuda, or leave it out")
 
     @property
     def chosen_backend(self) -> str:
-        return self.backend or "tvm"
-
-    @property
-    def chosen_isa(self) -> str | None:
-        return None if self.backend == "torch" else self.isa or best_isa(cpu_features()).name
+        return self.backend or _BACKENDS[self.device][0]
 
 
-def _choose(name: str, value: Any, choices: Collection[str | None]) -> None:
+def _choose(name: str, value: Any, choices: Collection[str | None], where: str = "") -> None:
     if not isinstance(value, str | None) or value not in choices:
-        raise SpeccError(f"{name} {value!r} is not supported; choose {' or '.join(filter(None, choices))}")
+        raise SpeccError(
+            f"{name} {value!r} is not supported{where}; choose {' or '.join(filter(None, choices))}"
+        )

@@ -1,4 +1,40 @@
+import importlib.util
+import os
+
 import pytest
+
+ON_A_GPU = os.environ.get("SPECC_TEST_GPU") == "1"
+if not ON_A_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
+
+
+@pytest.fixture(scope="session")
+def _emulator(tmp_path_factory):
+    from emulator import Emulator
+
+    return Emulator(tmp_path_factory.mktemp("emulator"))
+
+
+@pytest.fixture
+def emulator(_emulator, monkeypatch):
+    if ON_A_GPU:
+        pytest.skip("this watches an emulated GPU")
+    _emulator.install(monkeypatch)
+    return _emulator
+
+
+@pytest.fixture
+def gpu(request):
+    """A real one for `make test-gpu`, and otherwise an emulated one."""
+    if not ON_A_GPU:
+        request.getfixturevalue("emulator")
+
+
+@pytest.fixture(params=[pytest.param(each, marks=pytest.mark.gpu) for each in ("triton", "tvm")])
+def gpu_backend(request, gpu):
+    if importlib.util.find_spec(request.param) is None:
+        pytest.skip(f"{request.param} is not installed")
+    return request.param
 
 
 @pytest.fixture(scope="session")
@@ -51,8 +87,9 @@ def capture_once(captured_targets, monkeypatch):
     capture = compiler.capture_model
 
     def cached(model, name):
-        if name not in captured_targets:
-            captured_targets[name] = capture(model, name)
-        return captured_targets[name]
+        key = name, *(float(each.detach().sum()) for each in model.parameters())
+        if key not in captured_targets:
+            captured_targets[key] = capture(model, name)
+        return captured_targets[key]
 
     monkeypatch.setattr(compiler, "capture_model", cached)

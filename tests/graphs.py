@@ -2,22 +2,24 @@
 
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from torch.fx import Graph
 
 from specc.codegen.torch.executor import TorchExecutor, map_weights
-from specc.codegen.torch.lower import lower as lower_for_torch
-from specc.codegen.tvm.isa import ISAS
-from specc.codegen.tvm.lower import lower
+from specc.codegen.weight_file import WeightFile
 from specc.ir.graph import add_input, add_weight, call
 from specc.ir.op import Op
 from specc.ir.program import Program
 from specc.ir.types import Type
 from specc.ir.weights import WeightTable
-from specc.runtime.machine import machine_name
+from specc.runtime.gpu.executor import GpuExecutor
 from specc.runtime.memory import Memory
 from specc.runtime.native import NativeExecutor
+from specc.runtime.rounds import Extent
+from specc.settings import Settings
+from specc.toolchain import toolchain
 
 
 class Builder:
@@ -43,32 +45,63 @@ def op_names(graph):
 
 
 class Runner:
-    """With no `isa`, the ops' definitions run."""
+    """`kind` is an instruction set, a GPU back end, or None for the ops' definitions."""
 
-    def __init__(self, graph, isa=None, threads=2):
-        program = Program({"main": graph}, {})
+    def __init__(self, graph, kind=None, threads=2, pages=4):
+        self._is_gpu = kind in ("triton", "tvm")
+        choice = (
+            {"device": "cuda", "backend": kind}
+            if self._is_gpu
+            else {"isa": kind}
+            if kind
+            else {"backend": "torch"}
+        )
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
-            lowered = lower(program, ISAS[isa], folder) if isa else lower_for_torch(program)
+            lowered = toolchain(Settings(**choice)).lower(Program({"main": graph}, {}), folder, WeightFile())
             lowered.weights.write(folder, lambda done: None)
-            self._plan = plan = lowered.plan | {"machine": machine_name()}
-            self.memory = Memory(plan, pages=4)
-            if isa:
+            self._plan = plan = lowered.plan
+            self.memory = Memory(plan, pages)
+            if self._is_gpu:
+                plan["bounds"] = {
+                    name: {"sum": {"rows": 1}, "steps": 0, "most": rule["most"]}
+                    for name, rule in plan["bounds"].items()
+                }
+                with mock.patch("specc.runtime.gpu.executor._affordable_pages", return_value=pages):
+                    self._executor = GpuExecutor(folder, plan)
+            elif kind:
                 self._executor = NativeExecutor(folder, plan, self.memory, threads)
             else:
                 self._executor = TorchExecutor(plan, self.memory, map_weights(folder, plan))
 
     def __call__(self, **inputs):
         # Whatever a kernel reads but should not use is then NaN.
-        self.memory.arena[max(self._plan["counts"].values()) + 4 :] = 0xFF
+        self.memory.arena[:] = 0xFF
+        for count in self.memory.counts.values():
+            count[0] = 0
         for name, value in inputs.items():
             if name in self.memory.state:
                 self.memory.state[name][:] = np.ascontiguousarray(value).view(np.uint8)
             else:
                 self.memory.buffers[name][: len(value)] = value
                 self.memory.counts[self._plan["buffers"][name]["extent"]][0] = len(value)
-        self._executor.run("main")
+        if self._is_gpu:
+            self._run_on_gpu(with_state=bool(inputs.keys() & self.memory.state.keys()))
+        else:
+            self._executor.run(["main"], None)
         return {name: self.memory.live(name).copy() for name in self.memory.buffers if name not in inputs}
+
+    def _run_on_gpu(self, with_state):
+        executor, arena, pool = self._executor, self.memory.arena, self.memory.pool
+        device, spaces = executor._device, executor._spaces
+        executor.memory.arena[: self._plan["tables_end"]] = arena[: self._plan["tables_end"]]
+        device.upload(spaces["arena"], arena.ctypes.data, len(arena))
+        if with_state:
+            device.upload(spaces["pool"], pool.ctypes.data, len(pool))
+        rows = max(int(count[0]) for count in self.memory.counts.values())
+        executor.run(["main"], Extent(rows, 0, 0, 0, 0, False, self._plan["tables_end"]))
+        device.download(arena.ctypes.data, spaces["arena"], len(arena))
+        device.wait()
 
     def __del__(self):
         if hasattr(self, "_executor"):

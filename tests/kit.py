@@ -67,7 +67,10 @@ def rounds_of(model):
 
 def block(text, start, stop, pages, **options):
     """Rows `start:stop` of a text, all scored unless told otherwise."""
-    options = {"request": Request(list(text), max_tokens=1000), "scored": stop - start} | options
+    options = {
+        "request": Request(list(text), max_tokens=1000, top_logprobs=0),
+        "scored": stop - start,
+    } | options
     return Block(pages=pages, start=start, tokens=text[start:stop], **options)
 
 

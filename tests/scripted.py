@@ -55,7 +55,13 @@ def write_artifact(output, *, tokenizer=True, template=TEMPLATE, context=128, na
                 "slot_layout": None,
             },
             "options": options
-            | {"draft_weights": None, "draft_window": None, "context": context, "max_draft_tokens": 7},
+            | {
+                "draft_weights": None,
+                "draft_window": None,
+                "arch": None,
+                "context": context,
+                "max_draft_tokens": 7,
+            },
             "end_ids": [EOS],
             "special_tokens": {"bos_token": "<s>"},
             "memory": {"weights": 3 << 20, "workspace": 1 << 20, "cache_per_token": 8192},

@@ -1,6 +1,7 @@
 """Runs the steps that `lower` wrote, on the runtime's buffers."""
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,8 +35,11 @@ class TorchExecutor:
     def __init__(self, plan: dict[str, Any], memory: Any, weights: "SupportsGetItem[str, Tensor]") -> None:
         self._plan, self._memory, self._weights = plan, memory, weights
 
+    def run(self, schedule: Sequence[str], extent: object) -> tuple[float, float]:
+        return sum(map(self._run, schedule)), 0.0
+
     @torch.no_grad()
-    def run(self, entry: str) -> float:
+    def _run(self, entry: str) -> float:
         values: dict[str, Tensor] = {}
         drafting_seconds = 0.0
         for step in self._plan["entries"][entry]:

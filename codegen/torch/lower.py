@@ -12,8 +12,8 @@ from specc.ir.op import Op
 from specc.ir.program import Program
 
 
-def lower(program: Program) -> Lowered:
-    layout, file = lay_out(program), WeightFile()
+def lower(program: Program, file: WeightFile) -> Lowered:
+    layout = lay_out(program)
     weights = {
         name: vars(weight.type) | {"offset": file.offset(weight), "pitch": pitch_of(weight.type)}
         for name, weight in program.weights().items()

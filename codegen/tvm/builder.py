@@ -6,6 +6,7 @@ aligned, so a `Pointer` keeps its offset apart from its base.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,34 @@ from tvm import tirx
 Expr = Any
 LANES = 16
 _UNBOUNDED = 1 << 60
+
+
+@dataclass(frozen=True)
+class ThreadBlock:
+    lane: Expr
+    size: int
+
+
+THREAD_BLOCK: ContextVar[ThreadBlock | None] = ContextVar("thread_block", default=None)
+
+
+@contextmanager
+def lanes_as_threads(block: ThreadBlock) -> Iterator[None]:
+    """The GPU schedule: a vector has one element in each thread of a block, and all compute every scalar."""
+    token = THREAD_BLOCK.set(block)
+    try:
+        yield
+    finally:
+        THREAD_BLOCK.reset(token)
+
+
+def lane_count() -> int:
+    return block.size if (block := THREAD_BLOCK.get()) else LANES
+
+
+def own_lane() -> Expr:
+    """Where in a vector the running thread's share begins."""
+    return index(block.lane if (block := THREAD_BLOCK.get()) else 0)
 
 
 def dtype_of(value: Expr) -> str:
@@ -40,7 +69,8 @@ def _with_lanes_of(value: Expr, scalar_type: str) -> str:
 
 
 def splat(value: Expr, dtype: str = "float32") -> Expr:
-    return tirx.Broadcast(tirx.const(value, dtype) if isinstance(value, int | float) else value, LANES)
+    value = tirx.const(value, dtype) if isinstance(value, int | float) else value
+    return value if THREAD_BLOCK.get() else tirx.Broadcast(value, LANES)
 
 
 def like(other: Expr, value: Expr) -> Expr:
@@ -59,6 +89,8 @@ def select(condition: Expr, chosen: Expr, other: Expr) -> Expr:
 
 
 def lane_numbers(first: Expr) -> Expr:
+    if block := THREAD_BLOCK.get():
+        return cast(index(first), "int32") + block.lane
     return tirx.Ramp(cast(index(first), "int32"), tirx.const(1, "int32"), LANES)
 
 
@@ -67,7 +99,7 @@ def lanes_below(first: Expr, limit: Expr) -> Expr:
 
 
 def first_lanes(value: Expr, lanes: int, filler: float) -> Expr:
-    return value if lanes == LANES else select(lanes_below(0, lanes), value, filler)
+    return value if lanes == lane_count() else select(lanes_below(0, lanes), value, filler)
 
 
 def equal(left: Expr, right: Expr) -> Expr:
@@ -120,23 +152,33 @@ class Pointer:
 
     def __setitem__(self, at: Expr, value: Expr) -> None:
         value = tirx.const(value, self.dtype) if isinstance(value, int | float) else cast(value, self.dtype)
+        value = self.function.let(value)
+        self.function.synchronise()
         self.function.emit(tirx.BufferStore(self.buffer, value, [self.offset + index(at)]))
+        self.function.synchronise()
 
     def vector(self, at: Expr = 0) -> Expr:
         return self.function.let(tirx.BufferLoad(self.buffer, [self._ramp(at)]))
 
-    def set_vector(self, at: Expr, value: Expr, lanes: int = LANES) -> None:
-        if lanes == LANES:
-            self.function.emit(tirx.BufferStore(self.buffer, value, [self._ramp(at)]))
-            return
-        value = self.function.let(value)
-        for lane in range(lanes):
-            self[at + lane] = tirx.Shuffle([value], [lane])
+    def set_vector(self, at: Expr, value: Expr, lanes: int | None = None) -> None:
+        f = self.function
+        if lanes is None or lanes == lane_count():
+            f.emit(tirx.BufferStore(self.buffer, value, [self._ramp(at)]))
+        elif THREAD_BLOCK.get():
+            with f.when(lanes_below(0, lanes)):
+                self.set_vector(at, value)
+            f.synchronise()
+        else:
+            value = f.let(value)
+            for lane in range(lanes):
+                self[at + lane] = tirx.Shuffle([value], [lane])
 
     def address(self) -> Expr:
         return tirx.reinterpret("uint64", tirx.address_of(tirx.BufferLoad(self.buffer, [self.offset])))
 
     def _ramp(self, at: Expr) -> Expr:
+        if block := THREAD_BLOCK.get():
+            return self.offset + index(at) + index(block.lane)
         return tirx.Ramp(self.offset + index(at), index(1), LANES)
 
 
@@ -172,6 +214,7 @@ class Function:
         self.parameters = [tirx.Var(f"argument{i}", "int64") for i in range(parameters)]
         self._scopes: list[list[Any]] = [[]]
         self._llvm: list[str] = []
+        self._is_divergent = False
 
     def emit(self, statement: Any) -> None:
         self._scopes[-1].append(statement)
@@ -210,16 +253,39 @@ class Function:
         counter = tirx.Var("i", "int64")
         start = self.let(index(start))
         trips = self.let(ceil_div(index(stop) - start, step))
+        self.synchronise()
         with self._scope() as body:
             yield self.let(start + counter * step)
         self.emit(tirx.For(counter, index(0), trips, tirx.ForKind.SERIAL, _sequence(body)))
+        self.synchronise()
+
+    @contextmanager
+    def each(self, count: Expr) -> Iterator[Expr]:
+        """A loop whose turns are independent, so that a block's threads share them."""
+        block = THREAD_BLOCK.get() or ThreadBlock(0, 1)
+        with self.divergent(), self.loop(block.lane, count, block.size) as item:
+            yield item
+
+    @contextmanager
+    def divergent(self) -> Iterator[None]:
+        """Inside, a block's threads go their own ways, and do not wait for each other."""
+        self.synchronise()
+        before, self._is_divergent = self._is_divergent, True
+        yield
+        self._is_divergent = before
+        self.synchronise()
+
+    def synchronise(self) -> None:
+        """Around loops and scalar stores, this keeps a block's threads in step as the lanes of a vector are."""
+        if THREAD_BLOCK.get() and lane_count() > 1 and not self._is_divergent:
+            self.emit(tirx.Evaluate(tirx.call_extern("int32", "specc_synchronise")))
 
     def spans(self, width: int) -> Iterator[tuple[Expr, int]]:
         """Yields a column and how many lanes count: once in a loop of whole vectors, then for the rest."""
-        whole = width - width % LANES
+        whole = width - width % lane_count()
         if whole:
-            with self.loop(0, whole, LANES) as column:
-                yield column, LANES
+            with self.loop(0, whole, lane_count()) as column:
+                yield column, lane_count()
         if whole < width:
             yield index(whole), width - whole
 
@@ -240,6 +306,9 @@ class Function:
         self._scopes.append([])
         yield self._scopes[-1]
         self._scopes.pop()
+
+    def body(self) -> Any:
+        return _sequence(self._scopes[0])
 
     def finish(self) -> tirx.PrimFunc:
         body = _sequence([*self._scopes[0], tirx.Return(tirx.const(0, "int32"))])

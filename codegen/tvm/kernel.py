@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from specc.codegen.calls import Shape
 from specc.codegen.layout import ALIGNMENT, round_up
 from specc.codegen.tvm.builder import Expr, Function, Pointer, div
 from specc.codegen.tvm.isa import Isa
@@ -13,18 +14,6 @@ from specc.ir.types import ITEM_BYTES
 
 # The words of `struct worker` in replay.c.
 _THREAD, _THREADS, _PRIVATE, _SHARED = range(4)
-
-
-@dataclass(frozen=True)
-class Shape:
-    """All that a kernel's code may assume about an operand."""
-
-    capacity: int
-    width: int
-    pitch: int
-    dtype: str
-    is_weight: bool = False
-    in_panels: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from tvm import tirx
 
 from specc.codegen.tvm.builder import (
-    LANES,
+    THREAD_BLOCK,
     Expr,
     Function,
     Pointer,
@@ -14,6 +14,7 @@ from specc.codegen.tvm.builder import (
     cast,
     dtype_of,
     equal,
+    lane_count,
     like,
     select,
 )
@@ -28,6 +29,8 @@ _TANH_TERMS = (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
 
 
 def intrinsic(name: str, *operands: Expr) -> Expr:
+    if THREAD_BLOCK.get():
+        return tirx.call_pure_extern("float32", f"{name}f", *operands)
     return tirx.call_llvm_pure_intrin(dtype_of(operands[0]), f"llvm.{name}", *operands)
 
 
@@ -63,10 +66,16 @@ def clamped(f: Function, x: Expr, low: float, high: float) -> Expr:
     return f.let(select(x > like(x, high), high, x))
 
 
-def across_lanes(f: Function, vector: Expr, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    lanes = LANES
+def across_lanes(f: Function, vector: Expr, combine: Callable[[Expr, Expr], Expr], lanes: int = 0) -> Expr:
+    """Of all lanes, or on a GPU of each run of `lanes`."""
+    lanes = lanes or lane_count()
     while lanes > 1:
         vector, lanes = f.let(vector), lanes // 2
+        if THREAD_BLOCK.get():
+            vector = combine(
+                vector, f.let(tirx.call_extern(dtype_of(vector), "specc_exchange", vector, lanes))
+            )
+            continue
         vector = combine(*(tirx.Shuffle([vector], list(range(first, first + lanes))) for first in (0, lanes)))
     return f.let(vector)
 

@@ -27,9 +27,14 @@ def compile_(
         Path | None,
         typer.Option("--output", "-o", metavar="OUT", help="The folder to write. By default, NAME.specc."),
     ] = None,
-    device: Annotated[str, typer.Option(metavar="cpu", help="Where the artifact will run.")] = "cpu",
+    device: Annotated[str, typer.Option(metavar="cpu|cuda", help="Where the artifact will run.")] = "cpu",
+    arch: Annotated[
+        str | None,
+        typer.Option(metavar="sm_90", help="sm_80, sm_86, sm_89 or sm_90. By default, this GPU's."),
+    ] = None,
     backend: Annotated[
-        str | None, typer.Option(metavar="tvm|torch", help="tvm, the default, or the slow reference.")
+        str | None,
+        typer.Option(metavar="tvm|triton|torch", help="By default, tvm on a CPU and triton on CUDA."),
     ] = None,
     fusion: Annotated[
         str, typer.Option(metavar="fused|separate", help="One call a round, or one for each of its stages.")
@@ -105,6 +110,7 @@ def compile_(
             tokenizer=tokenizer,
             end_ids=ids,
             isa=isa,
+            arch=arch,
             taps=None if taps is None else parse_ids(taps, "--taps"),
             slot_layout=slot_layout,
             draft_window=draft_window,

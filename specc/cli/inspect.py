@@ -62,7 +62,12 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
                 f"window of {options['draft_window']}" if options["draft_window"] else None,
             ),
         ),
-        ("Code", _listed(options["device"], options["backend"], options["isa"], options["fusion"])),
+        (
+            "Code",
+            _listed(
+                options["device"], options["backend"], options["isa"], options["arch"], options["fusion"]
+            ),
+        ),
         ("Context", f"{options['context']} tokens"),
         (
             "Text",

@@ -16,7 +16,10 @@ Module = TypeVar("Module", bound=nn.Module)
 
 def stand_in_model(folder: Path) -> nn.Module:
     """From a folder that has only a config."""
-    model_class, config = resolve_architecture(read_config(folder), folder.name)
+    return stand_in(*resolve_architecture(read_config(folder), folder.name))
+
+
+def stand_in(model_class: Any, config: Any) -> nn.Module:
     # Parameters alone go to the meta device: buffers such as RoPE's frequencies must be real.
     with register_module_parameter_registration_hook(_on_meta):
         model = model_class(config).eval()

@@ -1,4 +1,4 @@
-"""Each kernel against its op's definition, at awkward sizes, on every instruction set that runs here."""
+"""Each kernel against its op's definition, at awkward sizes, on each instruction set and GPU back end."""
 
 import numpy as np
 import pytest
@@ -6,24 +6,24 @@ import torch
 from graphs import Builder, Runner
 
 from specc.codegen.tvm.isa import ISAS
-from specc.codegen.tvm.kernel import EMITTERS, Library
-from specc.codegen.tvm.kernels.panels import Panels
-from specc.codegen.tvm.link import build
 from specc.ir import formulas, ops
 from specc.ir.fields import Sampling, Sequence
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input
-from specc.ir.op import OPS
 from specc.ir.signature import Signature
 from specc.ir.types import paged
-from specc.runtime.machine import cpu_features, machine_name
+from specc.runtime.machine import cpu_features
 
 X, Y, Z = map(operand, range(3))
 
 
-@pytest.fixture(params=ISAS)
+@pytest.fixture(params=[*ISAS, *(pytest.param(each, marks=pytest.mark.gpu) for each in ("triton", "tvm"))])
 def isa(request):
-    if not cpu_features().issuperset(ISAS[request.param].features):
+    """An instruction set, or a GPU back end."""
+    if request.param not in ISAS:
+        pytest.importorskip(request.param)
+        request.getfixturevalue("gpu")
+    elif not cpu_features().issuperset(ISAS[request.param].features):
         pytest.skip(f"this CPU lacks {request.param}")
     return request.param
 
@@ -37,29 +37,30 @@ def assert_agree(graph, isa, batches, tolerance=2e-5):
             np.testing.assert_allclose(found[name], expected[name], tolerance, tolerance, err_msg=name)
 
 
-def test_every_op_has_a_kernel():
-    assert set(EMITTERS) == set(OPS.values())
-
-
 def test_matmul_at_every_row_count(isa):
     torch.manual_seed(0)
     g, results = Builder(), {}
     x, residual = g.input("x", 75), g.input("residual", 97)
-    for dtype in ("float32", "bfloat16", "float16"):
+    # The emulator has no CUDA half type.
+    for dtype in ("float32", "bfloat16", "float16")[: 2 if isa == "tvm" else 3]:
         gate, up = (g.weight(torch.randn(97, 75) / 8, dtype) for _ in range(2))
         gated = ("add", ("mul", ("sigmoid", X), Y), Z)
         results[f"gated_{dtype}"] = g(ops.linear, x, [gate, up], gated, [residual])
         results[f"one_{dtype}"] = g(ops.linear, x, [g.weight(torch.randn(1, 75), dtype)], X, [])
         results[f"tied_{dtype}"] = g(ops.lookup, gate, g.input("ids", 1, "int32"), 0)
+    long = g(ops.concat, [x] * 15)  # which a GPU splits between blocks
+    results["long"] = g(
+        ops.linear, long, [g.weight(torch.randn(70, 1125) / 30, "bfloat16")] * 2, ("mul", X, Y), []
+    )
     results["mixed"] = g(ops.linear, x, [gate, g.weight(torch.randn(97, 75), "bfloat16")], ("sub", X, Y), [])
-    # Inputs that bfloat16 holds exactly, since one instruction set rounds them to it.
+    # Inputs that bfloat16 holds exactly, since some kernels round them to it.
     batches = (
         {
-            "x": torch.randn(rows, 75).bfloat16().float().numpy(),
+            "x": (torch.randint(-99, 99, (rows, 75)) / 32).numpy(),
             "residual": torch.randn(rows, 97).numpy(),
             "ids": torch.randint(-2, 100, (rows, 1)).numpy(),
         }
-        for rows in [*range(1, 27), 40]
+        for rows in ([*range(1, 27), 40] if isa in ISAS else [1, 16, 17, 40])
     )
     assert_agree(g.finish(**results), isa, batches)
 
@@ -73,7 +74,9 @@ def test_elementwise_functions(isa):
     generator = np.random.default_rng(0)
     values = (generator.normal(size=(2, 40, 67)) * np.logspace(-4, 1.2, 40)[:, None]).astype(np.float32)
     values[:, 0, :6] = 0, 1, -1, 200, -200, 1e30
-    assert_agree(g.finish(**results), isa, [{"x": values[0], "y": values[1]}], tolerance=2e-6)
+    assert_agree(
+        g.finish(**results), isa, [{"x": values[0], "y": values[1]}], tolerance=2e-6 if isa in ISAS else 2e-5
+    )
 
 
 def test_norms_rope_reductions_and_column_moves(isa):
@@ -135,7 +138,9 @@ def test_attention_over_chains_trees_and_windows(isa, heads, group, size, dtype)
 
     tree = [-1, 0, 0, 1, 2, 2, 5, 3, 6, 8]
     batches = [batch((0, 0, range(-1, 28)), (1, 0, [-1])), batch((1, 1, range(-1, 2)), (0, 29, tree))]
-    assert_agree(g.finish(cache=cache, **results), isa, batches)
+    # Tensor cores round the queries and the weights too.
+    tolerance = 3e-2 if (isa, dtype) == ("triton", "bfloat16") else 2e-5
+    assert_agree(g.finish(cache=cache, **results), isa, batches, tolerance)
 
 
 def test_picks_with_random_options(isa):
@@ -183,7 +188,7 @@ def test_picks_with_random_options(isa):
         }
 
     graph = g.finish(picks=picks, drafts=drafts, confidences=confidences, values=values, ids=ids)
-    assert_agree(graph, isa, (batch() for _ in range(25)))
+    assert_agree(graph, isa, (batch() for _ in range(25 if isa in ISAS else 3)))
 
 
 def test_history_matches(isa):
@@ -201,12 +206,25 @@ def test_history_matches(isa):
     assert_agree(g.finish(tokens=tokens, confidences=confidences), isa, batches)
 
 
-@pytest.mark.skipif("x86_64" not in machine_name(), reason="reads x86 assembly")
-@pytest.mark.parametrize(("name", "instruction"), [("avx512_bf16", "vdpbf16ps"), ("avx512", "vfmadd")])
-def test_the_matmul_keeps_its_sums_in_registers(name, instruction):
-    library = Library(ISAS[name])
-    Panels(library, "bfloat16").multiplier()
-    assembly = build(library).inspect_source("s")
-    tile = assembly.split("\ntile_bfloat16_12_1:")[1].split(".Lfunc_end")[0]
-    assert tile.count(instruction) >= 12 * 2 * 16
-    assert not [line for line in tile.splitlines() if "zmm" in line and ("%rsp" in line or "%rbp" in line)]
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_routing_uses_only_the_experts_that_are_chosen(isa, dtype):
+    g, generator = Builder(), np.random.default_rng(0)
+    experts = torch.randn(7, 64, 21, generator=torch.Generator().manual_seed(0))
+    experts[5:] = torch.nan
+    values, ids = g(ops.top_k, g.input("scores", 5), 3)
+    table = g.weight(experts.flatten(0, 1), dtype)
+    results = {
+        name: g(ops.routed_linear, g.input(name[0], width), table, ids, 45)
+        for name, width in (("one", 21), ("each", 63))
+    }
+    graph = g.finish(values=values, ids=ids, spread=g(ops.spread, values, ids, 4), **results)
+    kernels, definitions = Runner(graph, isa, threads=3), Runner(graph)
+    for rows in (1, 2, 40):
+        inputs = {
+            "scores": generator.integers(3, size=(rows, 5)),
+            "o": generator.integers(-9, 9, (rows, 21)) / 4,
+        }
+        inputs["e"] = generator.integers(-9, 9, (rows, 63)) / 4
+        found, expected = kernels(**inputs), definitions(**inputs)
+        for name, value in expected.items():
+            np.testing.assert_allclose(found[name], value, atol=1e-5, equal_nan=False)

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from graphs import Builder, Runner
+from graphs import Runner
 from kit import generated, logits_through, tiny, tokens
 
 import specc
 from specc.capture import capture_model
-from specc.ir import ops
 from specc.program import _tapped, rewrite_target
 from specc.sources import load_source
 
@@ -105,24 +104,3 @@ def test_experts_keep_their_bits_in_any_batch():
         for threads, chunks in ((1, [100]), (3, [7, 2, 60, 31])):
             with specc.load(model.artifact.path, threads=threads) as other:
                 assert np.array_equal(logits_through(other, text, chunks), one_by_one)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_the_kernel_uses_only_the_experts_that_are_chosen(dtype):
-    g, generator = Builder(), np.random.default_rng(0)
-    experts = torch.randn(7, 64, 21, generator=torch.Generator().manual_seed(0))
-    experts[5:] = torch.nan
-    values, ids = g(ops.top_k, g.input("scores", 5), 3)
-    table = g.weight(experts.flatten(0, 1), dtype)
-    results = {
-        name: g(ops.routed_linear, g.input(name[0], width), table, ids, 45)
-        for name, width in (("one", 21), ("each", 63))
-    }
-    graph = g.finish(values=values, ids=ids, spread=g(ops.spread, values, ids, 4), **results)
-    kernels, definitions = Runner(graph, "portable", threads=3), Runner(graph)
-    for rows in (1, 2, 40):
-        inputs = {"scores": generator.integers(3, size=(rows, 5)), "o": generator.normal(size=(rows, 21))}
-        inputs["e"] = generator.normal(size=(rows, 63))
-        found, expected = kernels(**inputs), definitions(**inputs)
-        for name, value in expected.items():
-            np.testing.assert_allclose(found[name], value, atol=1e-5, equal_nan=False)

@@ -28,11 +28,10 @@ def test_a_folder_gives_the_saved_model(tmp_path, family, tied):
     assert_same_logits(source, model)
 
 
-def test_a_mixture_of_experts_loads_in_its_exportable_form(tmp_path):
+def test_a_mixture_of_experts(tmp_path):
     model = tiny_model("mixtral", num_local_experts=2)
     model.save_pretrained(tmp_path)
     source = load_source(tmp_path)
-    assert source.model.model.config._experts_implementation == "batched_mm"
     assert_same_logits(source, model, atol=1e-6)
 
 

@@ -87,7 +87,7 @@ def branch_tokens(k: Kernel, history: Matrix, rows: Matrix, page_table: Matrix, 
     text, pages = k.private(page_table.width * PAGE_SIZE, "int32"), page_table[rows[row][Row.SEQUENCE]]
     with off_the_trunk(k, rows, row) as ancestor:
         text[rows[ancestor][Row.POSITION]] = token_at(history, pages, rows[ancestor][Row.SLOT])[0]
-    with k.loop(0, rows[trunk_row(k, rows, row)][Row.POSITION] + 1) as position:
+    with k.each(rows[trunk_row(k, rows, row)][Row.POSITION] + 1) as position:
         text[position] = token_at(history, pages, position)[0]
     return text
 

@@ -28,7 +28,7 @@ def spread(k: Kernel, out: Matrix, values: Matrix, columns: Matrix, width: int) 
     with k.split(out.count) as row:
         for at, lanes in k.spans(width):
             out[row].set_vector(at, splat(-math.inf), lanes)
-        with k.loop(0, values.width) as i:
+        with k.each(values.width) as i:
             column = columns[row][i]
             with k.when(both(column >= 0, column < width)):
                 out[row][column] = values[row][i]

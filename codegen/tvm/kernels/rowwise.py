@@ -117,7 +117,7 @@ def slice_columns(k: Kernel, out: Matrix, x: Matrix, start: int, width: int) -> 
 
 @kernel(ops.gather_columns)
 def gather_columns(k: Kernel, out: Matrix, x: Matrix, columns: Matrix) -> None:
-    with k.split(out.count) as row, k.loop(0, out.width) as column:
+    with k.split(out.count) as row, k.each(out.width) as column:
         out[row][column] = x[row][columns[0][column]]
 
 

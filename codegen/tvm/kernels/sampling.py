@@ -16,6 +16,7 @@ from specc.codegen.tvm.builder import (
     equal,
     lane_numbers,
     like,
+    own_lane,
     select,
     smaller,
     splat,
@@ -83,7 +84,10 @@ def pick(
 
 
 def _masked(mask: Pointer, token: Expr, scores: Expr) -> Expr:
-    word, places = splat(cast(mask[div(token, 32)], "int32")), lane_numbers(token) & splat(31, "int32")
+    word, places = (
+        splat(cast(mask[div(token + own_lane(), 32)], "int32")),
+        lane_numbers(token) & splat(31, "int32"),
+    )
     return select(equal((word >> places) & splat(1, "int32"), 0), -math.inf, scores)
 
 

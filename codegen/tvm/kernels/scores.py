@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from specc.codegen.layout import round_up
 from specc.codegen.tvm import maths
 from specc.codegen.tvm.builder import (
-    LANES,
     Expr,
     Pointer,
     bits_as,
@@ -15,6 +14,7 @@ from specc.codegen.tvm.builder import (
     div,
     equal,
     first_lanes,
+    lane_count,
     lane_numbers,
     larger,
     like,
@@ -34,14 +34,14 @@ class Scores:
     """A thread's copy of one row of logits, padded with -inf to whole vectors."""
 
     def __init__(self, k: Kernel, logits: Pointer, vocabulary: int) -> None:
-        self._k, self._vocabulary, self._padded = k, vocabulary, round_up(vocabulary, LANES)
+        self._k, self._vocabulary, self._padded = k, vocabulary, round_up(vocabulary, lane_count())
         self.values, self._first, self._second = (k.private(self._padded) for _ in range(3))
         for token, lanes in k.spans(vocabulary):
             self.values.set_vector(token, first_lanes(logits.vector(token), lanes, -math.inf))
 
     @contextmanager
     def _vectors(self) -> Iterator[tuple[Expr, Expr]]:
-        with self._k.loop(0, self._padded, LANES) as token:
+        with self._k.loop(0, self._padded, lane_count()) as token:
             yield token, self.values.vector(token)
 
     def update(self, change: Callable[[Expr, Expr], Expr]) -> None:
@@ -96,7 +96,7 @@ class Scores:
 
     def penalise(self, text: Pointer, length: Expr, prompt_length: Expr, options: Pointer) -> None:
         k, seen, generated = self._k, self._first, self._second
-        with k.loop(0, self._padded, LANES) as token:
+        with k.loop(0, self._padded, lane_count()) as token:
             seen.set_vector(token, splat(0.0))
             generated.set_vector(token, splat(0.0))
         with k.loop(0, length) as position:
@@ -139,10 +139,13 @@ class Scores:
             spent.set(select(mass < allowed, mass, spent.peek()))
         edge = low.get()
         self.update(lambda _, scores: select((bits := depth(scores)) > like(bits, edge), -math.inf, scores))
-        with k.loop(0, self._vocabulary) as token, k.when(equal(depth(self.values[token]), edge)):
-            with k.when(spent.get() >= allowed):
-                self.values[token] = -math.inf
-            spent.add(weights[token])
+        with self._vectors() as (first, scores):
+            has_tie = maths.across_lanes(k, select(equal(depth(scores), edge), splat(1.0), 0.0), larger) > 0.0
+            with k.when(has_tie), k.loop(first, smaller(first + lane_count(), self._vocabulary)) as token:  # noqa: SIM117
+                with k.when(equal(depth(self.values[token]), edge)):
+                    with k.when(spent.get() >= allowed):
+                        self.values[token] = -math.inf
+                    spent.add(weights[token])
 
     def truncate(self, top_k: Expr, options: Pointer) -> None:
         k, top_p, min_p = self._k, options[Sampling.TOP_P], options[Sampling.MIN_P]

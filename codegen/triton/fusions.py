@@ -1,0 +1,46 @@
+"""Calls that share a kernel on a GPU, where a launch costs more than the work of a small one."""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from specc.ir import ops
+from specc.ir.graph import arguments, calls, inputs, is_call, outputs
+from specc.ir.program import Program
+
+# For a node whose launch changes: the node to launch in its place, and that kernel's arguments.
+Fusions = dict[Node, tuple[Node, tuple[Any, ...]] | None]
+
+
+def rope_into_cache(graph: Graph) -> Fusions:
+    """The write happens at the rotation, while its input is still alive. So all else that it reads must exist."""
+    fusions: Fusions = {}
+    for write in calls(graph, ops.write_cache):
+        cache, rope, values, *rest = arguments(write)
+        if is_call(rope, ops.rope) and len(rope.users) == 1:
+            is_view = is_call(values, ops.slice_columns) and arguments(values)[1] % 16 == 0
+            needed = (cache, arguments(values)[0] if is_view else values, *rest[:2])
+            if all(each < rope for each in needed) and all(
+                reader < rope or reader is write for reader in cache.users
+            ):
+                keys, *angles = arguments(rope)
+                fusions |= {rope: (write, (cache, keys, values, *rest, *angles)), write: None}
+    return fusions
+
+
+def head_into_pick(program: Program) -> Fusions:
+    """The head finds each tile's best token, and stores a row's logits only if its options read them."""
+    graphs = program.entries.values()
+    picks = [node for graph in graphs for node in calls(graph, ops.pick) if arguments(node)[-1] is not None]
+    heads = [outputs(graph)["logits"] for graph in graphs if "logits" in outputs(graph)]
+    if not heads or not all(is_call(head, ops.linear) for head in heads):
+        return {}
+    fusions: Fusions = {pick: (pick, (*pick.args, True)) for pick in picks}
+    for head in heads:
+        # In a stage of its own, the head reads the tables from where the next stage has them.
+        named = inputs(picks[0].graph) | inputs(head.graph)
+        fusions[head] = (
+            head,
+            (*head.args, *(named[name] for name in ("scored", "rows", "sequences", "sampling"))),
+        )
+    return fusions

@@ -1,0 +1,127 @@
+"""Generated kernels for chains of elementwise ops, norms and moves of columns."""
+
+from collections.abc import Sequence
+
+from specc.codegen.triton.source import Matrix, Source, blocks, power_of_two, writes
+from specc.ir.formulas import Formula
+
+_BLOCK, _REDUCTION_BLOCK = 1024, 4096
+
+
+def each_element(s: Source, rows: Matrix, width: int) -> None:
+    """The lines after this know `row`, `columns` and `mask`."""
+    block = power_of_two(width, most=_BLOCK)
+    s.each_row(rows, blocks(width, block))
+    s.write(f"columns = tl.program_id(1) * {block} + tl.arange(0, {block})\nmask = columns < {width}")
+
+
+def _store(s: Source, out: Matrix, value: str) -> None:
+    s.call("tl.store", f"{out['row']} + columns", value, "mask")
+
+
+@writes("pointwise")
+def pointwise(s: Source, out: Matrix, formula: Formula, operands: Sequence[Matrix]) -> None:
+    each_element(s, out, out.width)
+    _store(s, out, s.formula(formula, [each.load("row") for each in operands]))
+
+
+@writes("norm")
+def norm(
+    s: Source,
+    out: Matrix,
+    x: Matrix,
+    group: int,
+    epsilon: float,
+    centred: bool,
+    epilogue: Formula,
+    extras: Sequence[Matrix],
+) -> None:
+    block = power_of_two(group, most=_REDUCTION_BLOCK)
+    s.each_row(out, x.width // group, warps=power_of_two(block // 512, most=8))
+    centre = f"rowwise.mean_power(values, 0.0, False, {group}, {block})" if centred else "0.0"
+    s.write(f"""
+        values = {x["row"]} + tl.program_id(1) * {group}
+        centre = {centre}
+        scale = 1 / tl.sqrt_rn(rowwise.mean_power(values, centre, True, {group}, {block}) + {epsilon!r})
+        for start in range(0, {group}, {block}):
+    """)
+    s.write(f"mask = start + tl.arange(0, {block}) < {group}")
+    s.write(f"columns = tl.program_id(1) * {group} + start + tl.arange(0, {block})")
+    normed = f"({x.load('row')} - centre) * scale"
+    _store(s, out, s.formula(epilogue, [normed, *(each.load("row") for each in extras)]))
+
+
+@writes("reduce")
+def reduce(s: Source, out: Matrix, x: Matrix, kind: str, group: int) -> None:
+    block = power_of_two(group, most=_REDUCTION_BLOCK)
+    s.each_row(out, min(out.width, 256), warps=power_of_two(block // 512, most=8))
+    s.write(f"for column in range(tl.program_id(1), {out.width}, tl.num_programs(1)):")
+    values = f"{x['row']} + column * {group}"
+    mean = f"rowwise.mean_power({values}, 0.0, False, {group}, {block})"
+    results = {
+        "amax": f"rowwise.largest({values}, {group}, {block})",
+        "mean": mean,
+        "sum": f"{mean} * {group}",
+    }
+    s.call("tl.store", f"{out['row']} + column", results[kind])
+
+
+def rotated(x: Matrix, cos: Matrix, sin: Matrix) -> str:
+    return f"rowwise.rotated({x['row']}, {cos['row']}, {sin['row']}, columns, mask, {cos.width})"
+
+
+@writes("rope")
+def rope(s: Source, out: Matrix, x: Matrix, cos: Matrix, sin: Matrix) -> None:
+    each_element(s, out, out.width)
+    _store(s, out, rotated(x, cos, sin))
+
+
+@writes("lookup")
+def lookup(s: Source, out: Matrix, table: Matrix, indices: Matrix, column: int) -> None:
+    each_element(s, out, out.width)
+    s.write(
+        f"entry = tl.minimum(tl.maximum(tl.load({indices['row']} + {column}), 0), {table.shape.capacity - 1})"
+    )
+    _store(s, out, table.load("entry.to(tl.int64)"))
+
+
+@writes("slice_columns")
+def slice_columns(s: Source, out: Matrix, x: Matrix, start: int, width: int) -> None:
+    each_element(s, out, width)
+    _store(s, out, x.load("row", f"{start} + columns"))
+
+
+@writes("gather_columns")
+def gather_columns(s: Source, out: Matrix, x: Matrix, columns: Matrix) -> None:
+    each_element(s, out, out.width)
+    _store(s, out, x.load("row", columns.load("0")))
+
+
+@writes("concat")
+def concat(s: Source, out: Matrix, parts: Sequence[Matrix]) -> None:
+    each_element(s, out, max(part.width for part in parts))
+    start = 0
+    for part in parts:
+        mask = f"columns < {part.width}"
+        s.call("tl.store", f"{out['row']} + {start} + columns", part.load("row", mask=mask), mask)
+        start += part.width
+
+
+@writes("take_rows")
+def take_rows(s: Source, out: Matrix, x: Matrix, indices: Matrix) -> None:
+    each_element(s, out, out.width)
+    _store(s, out, x.load(f"tl.maximum(tl.load({indices['row']}), 0)"))
+
+
+@writes("take_rows_or")
+def take_rows_or(s: Source, out: Matrix, x: Matrix, indices: Matrix, default: Matrix) -> None:
+    each_element(s, out, out.width)
+    s.write(f"taken = tl.load({indices['row']})")
+    _store(s, out, f"tl.where(taken < 0, {default.load('0')}, {x.load('tl.maximum(taken, 0)')})")
+
+
+@writes("spread")
+def spread(s: Source, out: Matrix, values: Matrix, columns: Matrix, width: int) -> None:
+    block = power_of_two(width, most=_REDUCTION_BLOCK)
+    s.each_row(out, blocks(width, block), warps=8)
+    s.call("rowwise.spread", out["row"], values["row"], columns["row"], width, values.width, block)

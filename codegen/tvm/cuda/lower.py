@@ -1,0 +1,83 @@
+"""Each different call becomes a CUDA kernel from TVM, and nvcc makes one cubin of them all."""
+
+import shutil
+import subprocess
+from collections.abc import Hashable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+import specc.codegen.tvm.kernels  # noqa: F401  (fills EMITTERS)
+from specc.codegen.calls import Placement, bind
+from specc.codegen.gpu_plan import GpuKernel, GpuPlan
+from specc.codegen.lowered import Lowered
+from specc.codegen.tvm.builder import lanes_as_threads
+from specc.codegen.tvm.cuda.kernel import THREADS, CudaKernel
+from specc.codegen.tvm.cuda.kernels import SCHEDULES
+from specc.codegen.tvm.kernel import EMITTERS
+from specc.codegen.weight_file import WeightFile
+from specc.ir.errors import CompileError
+from specc.ir.op import Op
+from specc.ir.program import Program
+
+SOURCE_FILE, CUBIN_FILE = "kernels.cu", "kernels.cubin"
+_WAY_OUT = "install the CUDA toolkit, or use --backend triton, which needs none"
+
+
+def nvcc() -> str:
+    if found := shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"):
+        return found
+    raise CompileError(f"TVM's CUDA kernels need nvcc, which was not found; {_WAY_OUT}")
+
+
+def lower(program: Program, architecture: str, folder: Path, weights: WeightFile) -> Lowered:
+    placement = Placement(program, weights, in_panels=False)
+    plan, functions, binaries = GpuPlan(placement), {}, {}
+    target = tvm.target.Target({"kind": "cuda", "arch": architecture})
+
+    def write(op: Op, name: str, shapes: tuple[Hashable, ...]) -> list[GpuKernel]:
+        kernel = CudaKernel(name, EMITTERS[op].is_serial)
+        with lanes_as_threads(kernel.block):
+            SCHEDULES.get(op, EMITTERS[op].write)(kernel, *bind(shapes, kernel.operand))
+        functions[name] = kernel.device_function(target)
+        parameters = len(kernel.parameters)
+        binaries[name] = {
+            "file": CUBIN_FILE,
+            "threads": kernel.block.size,
+            "shared": 0,
+            "parameters": parameters,
+        }
+        return [kernel.launch]
+
+    for entry, graph in program.entries.items():
+        for node in placement.steps(graph):
+            op: Any = node.target
+            plan.add(entry, node, op.__name__, placement.call(node), partial(write, op))
+
+    source = tvm.get_global_func("target.build.cuda")(tvm.IRModule(functions), target).inspect_source()
+    definitions = f"#define SPECC_THREADS {THREADS}\n#define SPECC_BLOCKS() ((int)gridDim.x)\n"
+    (folder / SOURCE_FILE).write_text(
+        definitions + Path(__file__).with_name("prelude.cuh").read_text() + source
+    )
+    assemble(folder, architecture)
+    return plan.finish(architecture, binaries)
+
+
+def assemble(folder: Path, architecture: str) -> None:
+    command = [
+        nvcc(),
+        "--cubin",
+        f"--gpu-architecture={architecture}",
+        "--fmad=false",
+        SOURCE_FILE,
+        "-o",
+        CUBIN_FILE,
+    ]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
+        raise CompileError(
+            f"nvcc failed: {next((each for each in lines if 'error' in each), lines[0])[:200]}; {_WAY_OUT}"
+        )

@@ -1,0 +1,117 @@
+"""A GPU on the host: specc's own driver calls and launch plan, with Triton's interpreter or g++ for the kernels."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+import traceback
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from pathlib import Path
+
+import numpy as np
+import torch
+import triton
+
+from specc.codegen.triton.assemble import SOURCE_FILE, load_source
+
+HERE = Path(__file__).parent
+CUDA_HEADERS = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
+_DTYPES = {"*fp32": torch.float32, "*bf16": torch.bfloat16, "*fp16": torch.float16, "*i32": torch.int32}
+
+
+class Emulator:
+    def __init__(self, folder):
+        self._folder, self._kernels, self.calls = folder, {}, []
+        self.path = str(folder / "libcuda.so")
+        subprocess.run(
+            ["g++", "-shared", "-fPIC", "-I", CUDA_HEADERS, HERE / "driver.cpp", "-o", self.path], check=True
+        )
+        library = ctypes.CDLL(self.path)
+        self.capability, self.live_allocations = (
+            c_int.in_dll(library, each) for each in ("capability", "live_allocations")
+        )
+        self.free_memory = c_size_t.in_dll(library, "free_memory")
+        self._callbacks = {
+            "count_parameters": CFUNCTYPE(c_int, c_char_p, c_char_p)(lambda *key: self._kernels[key][0]),
+            "run_kernel": CFUNCTYPE(c_int, c_char_p, c_char_p, POINTER(c_uint), c_uint, POINTER(c_uint64))(
+                self._run
+            ),
+            "log_call": CFUNCTYPE(None, c_char_p)(lambda name: self.calls.append(name.decode())),
+        }
+        for name, callback in self._callbacks.items():
+            c_void_p.in_dll(library, name).value = ctypes.cast(callback, c_void_p).value
+
+    def install(self, monkeypatch):
+        self.capability.value, self.free_memory.value = 90, 64 << 30
+        monkeypatch.setattr("specc.runtime.gpu.driver.LIBRARY", self.path)
+        monkeypatch.setattr("specc.codegen.triton.lower.assemble", self._assemble_triton)
+        monkeypatch.setattr("specc.codegen.tvm.cuda.lower.assemble", self._assemble_cuda)
+        monkeypatch.setattr("specc.codegen.tvm.cuda.lower.nvcc", lambda: "g++")
+        monkeypatch.setattr("specc.compiler.probe", lambda *_: None)  # sixty rounds would take minutes
+
+    def _run(self, image, name, grid, threads, arguments):
+        try:
+            return self._kernels[image, name][1](grid, threads, arguments) or 0
+        except BaseException:
+            traceback.print_exc()
+            return 1
+
+    def _new_image(self, cubin):
+        """In place of a cubin, the name of a folder that outlives the artifact's own."""
+        home = self._folder / str(len(list(self._folder.iterdir())))
+        home.mkdir()
+        cubin.write_text(str(home))
+        return home
+
+    def _assemble_triton(self, folder, requests, architecture):
+        home = self._new_image(folder / "interpreted")
+        shutil.copy(folder / SOURCE_FILE, home)
+        module, binaries = load_source(home), {}
+        for name, request in requests.items():
+            dtypes = [_DTYPES[each] for each in request["signature"].values()]
+
+            def run(grid, threads, addresses, function=getattr(module, name), dtypes=dtypes):  # noqa: B008
+                assert not any(address % 16 for address in addresses[: len(dtypes)])
+                memory = (
+                    np.ctypeslib.as_array((ctypes.c_uint8 * 4).from_address(each))
+                    for each in addresses[: len(dtypes)]
+                )
+                with np.errstate(all="ignore"):
+                    function[tuple(grid[:3])](
+                        *(torch.from_numpy(x).view(t) for x, t in zip(memory, dtypes, strict=True))
+                    )
+
+            self._kernels[bytes(home), name.encode()] = len(dtypes), run
+            binaries[name] = {"file": "interpreted", "threads": 1, "shared": 0, "parameters": len(dtypes) + 2}
+        return binaries
+
+    def _assemble_cuda(self, folder, architecture):
+        home, source = self._new_image(folder / "kernels.cubin"), (folder / "kernels.cu").read_text()
+        counts = {
+            name: text.count(",") + 1
+            for name, text in re.findall(r"__global__ void (?:\S+ )?(\w+)\((.*)\);", source)
+        }
+        for name, count in counts.items():
+            source += f'extern "C" void enter_{name}(const uint64_t *a) {{ {name}({", ".join(f"a[{i}]" for i in range(count))}); }}\n'
+        (home / "kernels.cpp").write_text(re.sub(r"#include <(math_constants|cuda).*", "", source))
+        options = [
+            "-O1",
+            "-w",
+            "-fno-strict-aliasing",
+            "-ffp-contract=off",
+            "-U_FORTIFY_SOURCE",
+            "-shared",
+            "-fPIC",
+        ]
+        subprocess.run(
+            ["g++", *options, "-include", HERE / "cuda_on_host.h", "kernels.cpp", "-o", "k.so"],
+            cwd=home,
+            check=True,
+        )
+        library = ctypes.CDLL(str(home / "k.so"))
+        for name, count in counts.items():
+            entry = getattr(library, f"enter_{name}")
+            self._kernels[bytes(home), name.encode()] = (
+                count,
+                lambda *launch, entry=entry: library.launch(entry, *launch),
+            )

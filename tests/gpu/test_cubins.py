@@ -1,0 +1,112 @@
+"""Every kernel compiles for real GPUs at Qwen3-8B's sizes."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import transformers
+import triton
+
+from specc.capture import capture_model
+from specc.codegen.gpu_plan import MAX_SHARED_BYTES
+from specc.codegen.triton.source import WRITERS
+from specc.codegen.weight_file import WeightFile
+from specc.drafters.formats.config import Config
+from specc.drafters.formats.recognise import reader_for, skeleton
+from specc.drafters.ngram import Ngram
+from specc.ir import ops
+from specc.ir.graph import add_input, add_weight, call, inputs, outputs, type_of
+from specc.ir.op import OPS
+from specc.ir.program import Program
+from specc.program import build_program, rewrite_target
+from specc.settings import Settings
+from specc.sources import load_source
+from specc.sources.stand_ins import stand_in, with_stand_ins
+from specc.toolchain import toolchain
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
+LAYER = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
+LAYER |= {"head_dim": 128, "vocab_size": 151936}
+
+
+@pytest.fixture(scope="module")
+def program():
+    """A dense layer and one of experts, which is every shape of the whole model, with DFlash and the other ops."""
+    experts = {
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "mlp_only_layers": [0],
+    }
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=2, **LAYER, **experts)
+    source = load_source(stand_in(transformers.Qwen3MoeForCausalLM, config))
+    target = rewrite_target(capture_model(source.model, source.name), 32768, "bfloat16")
+    block = {
+        "dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 0, 0, 0, 1]},
+        "num_hidden_layers": 1,
+    }
+    drafter_config = Config("dflash", LAYER | block)
+    drafter = with_stand_ins(skeleton(reader_for(drafter_config), drafter_config, ()))
+    graph = build_program(target, drafter, 2, "bfloat16", "fused").entries["round"]
+    rest = build_program(target, Ngram(), 2, "bfloat16", "separate").entries["draft"]
+    results, named = outputs(rest), inputs(rest)
+    with rest.inserting_before(rest.output_node()):
+        rows, history = add_input(rest, "rows", type_of(inputs(graph)["rows"])), results["history"]
+        results["outcome"], unread = call(rest, ops.unread_rows, results["outcome"], 304)
+        x, ids = (
+            add_input(rest, "x", type_of(rows).floats(4096)),
+            call(rest, ops.read_history, history, rows, named["page_table"], 0),
+        )
+        results["a"] = call(
+            rest, ops.extended_rows, call(rest, ops.shifted_rows, unread, -1), results["outcome"], 2
+        )
+        results["b"] = call(rest, ops.spread, call(rest, ops.slice_columns, x, 3, 1), ids, 151936)
+        zeros = target.driver.weights.add(drafter.norm.weight[None].float())
+        results["c"] = call(rest, ops.take_rows_or, x, ids, add_weight(rest, zeros))
+        half = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:64, :4096], dtype="float16"))
+        results["d"] = call(rest, ops.linear, x, [half], ("operand", 0), [])
+        full = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:, :4096]))
+        results["e"] = call(rest, ops.linear, x, [full], ("operand", 0), [])
+    rest.output_node().args = (results,)
+    return Program({"round": graph, "rest": rest}, {})
+
+
+def test_every_op_has_a_triton_kernel():
+    import specc.codegen.triton.writers  # noqa: F401
+
+    assert WRITERS.keys() == OPS.keys()
+
+
+@pytest.mark.parametrize(
+    ("backend", "architecture"),
+    [("triton", "sm_80"), ("triton", "sm_90"), ("tvm", "sm_80"), ("tvm", "sm_90")],
+)
+def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, backend, architecture, tmp_path):
+    if backend == "tvm" and not shutil.which("nvcc"):
+        pytest.skip("nvcc is not installed")
+    plan = (
+        toolchain(Settings(device="cuda", backend=backend, arch=architecture))
+        .lower(program, tmp_path, WeightFile())
+        .plan
+    )
+    kinds = {re.sub(r"(_\d+)+$", "", name) for name in plan["kernels"]}
+    assert kinds == OPS.keys()
+    assert max(kernel["shared"] for kernel in plan["kernels"].values()) <= MAX_SHARED_BYTES
+    hot = [name for name in plan["kernels"] if re.match("linear|routed_linear|attention", name)]
+    for name in hot:
+        cubin = tmp_path / plan["kernels"][name]["file"]
+        usage = subprocess.run(
+            [CUOBJDUMP, "-res-usage", cubin], capture_output=True, text=True, check=True
+        ).stdout
+        assert re.search(rf"Function {name}:\s+REG:\d+ STACK:(\d+)", usage)[1] == "0", name
+    if backend == "triton":
+        for name in [each for each in hot if each.startswith("linear")][:4]:
+            code = subprocess.run(
+                [CUOBJDUMP, "-sass", tmp_path / f"{name}.cubin"],
+                capture_output=True,
+                text=True,
+                cwd=CUOBJDUMP.parent,
+            ).stdout
+            assert set(re.findall(r"\bHG?MMA\.\S+", code)) == {"HMMA.16816.F32.BF16"}

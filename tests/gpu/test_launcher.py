@@ -1,0 +1,153 @@
+"""What the runtime asks of the driver."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from decoders import Decoder
+from graphs import Builder, Runner
+from kit import block, rounds_of, tiny, tokens
+
+import specc
+from specc.ir import ops
+from specc.ir.graph import add_input, add_weight
+from specc.ir.types import paged
+from specc.ir.weights import Weight
+from specc.runtime.gpu.driver import Device
+from specc.runtime.request import Request
+
+UP, DOWN, REPLAY, WAIT = (
+    "cuMemcpyHtoDAsync_v2",
+    "cuMemcpyDtoHAsync_v2",
+    "cuGraphLaunch",
+    "cuStreamSynchronize",
+)
+
+
+def compiled(**options):
+    return specc.compile(Decoder(layers=1), device="cuda", context=16, max_draft_tokens=2, **options)
+
+
+@pytest.mark.parametrize(
+    ("fusion", "middle"), [("fused", [REPLAY]), ("separate", [REPLAY, WAIT, REPLAY, WAIT, REPLAY])]
+)
+def test_a_round_is_two_copies_and_a_graph_that_no_data_can_change(emulator, fusion, middle):
+    """The emulator fails any copy, wait or allocation during a capture, and a replay repeats its grids."""
+    with compiled(fusion=fusion) as model:
+        model.generate([3, 3, 3], max_tokens=3, draft_tokens=2)
+        emulator.calls.clear()
+        result = model.generate([8, 1, 5], max_tokens=4, draft_tokens=2, temperature=1.0, seed=0)
+        assert emulator.calls == [UP, *middle, DOWN, WAIT] * (1 + len(result.stats.rounds))
+    assert emulator.live_allocations.value == 0
+
+
+def test_the_logits_of_a_greedy_row_are_never_stored(emulator):
+    with compiled() as model:
+        rounds, text = rounds_of(model), tokens(2)
+        (outcome,) = rounds.run([block(text, 0, 2, [0], scored=1, request=Request(text, 5))])
+        assert not rounds.memory.live("logits").any()
+        rounds.run([block(text, 0, 2, [0], scored=1)])
+        assert outcome.committed == [rounds.memory.live("logits").argmax()]
+
+
+def test_rope_has_no_launch_of_its_own_for_the_keys(emulator):
+    with specc.compile(tiny(num_hidden_layers=1), device="cuda", context=4) as model:
+        kernels = [each["kernel"] for each in rounds_of(model)._executor._plan["entries"]["plain"]]
+    assert [sum(name.startswith(kind) for name in kernels) for kind in ("rope", "write_cache")] == [1, 1]
+
+
+def test_another_architecture_is_refused(emulator, tmp_path):
+    compiled(output=tmp_path / "out", arch="sm_80")
+    with pytest.raises(specc.SpeccError, match="is for sm_80, but this GPU is sm_90"):
+        specc.load(tmp_path / "out")
+
+
+def test_a_model_that_does_not_fit_is_told_so_before_anything_is_loaded(emulator, tmp_path):
+    emulator.capability.value = 86
+    with compiled(output=tmp_path / "out", arch="sm_80") as model:
+        plan = rounds_of(model)._executor._plan
+        assert rounds_of(model).memory.pages == 16
+        fixed = (
+            (512 << 20)
+            + plan["arena_bytes"]
+            + plan["scratch_bytes"]
+            + (tmp_path / "out/weights.bin").stat().st_size
+        )
+    emulator.free_memory.value = fixed + 5 * plan["page_bytes"]
+    with specc.load(tmp_path / "out") as model:
+        assert rounds_of(model).memory.pages == 4
+    emulator.free_memory.value = 100 << 20
+    emulator.calls.clear()
+    with pytest.raises(
+        specc.SpeccError, match=r"does not fit this GPU: it needs .* GiB of weights.* 0\.1 are free"
+    ):
+        specc.load(tmp_path / "out")
+    assert not emulator.calls
+
+
+def test_a_machine_without_a_gpu_gets_one_line(emulator, tmp_path, monkeypatch):
+    emulator.capability.value = 0
+    with pytest.raises(
+        specc.SpeccError, match=r"no usable CUDA GPU \(.*no device\); use --device cpu, or .* --arch"
+    ):
+        compiled()
+    monkeypatch.setattr("specc.runtime.gpu.driver.LIBRARY", "libmissing.so")
+    with (
+        compiled(output=tmp_path / "out", arch="sm_89") as model,
+        pytest.raises(specc.SpeccError, match="is for CUDA"),
+    ):
+        model.generate([1])
+    with pytest.raises(specc.SpeccError, match=r"is for CUDA, but .* \(its driver is not installed\)"):
+        specc.load(tmp_path / "out")
+
+
+@pytest.mark.parametrize("backend", ["triton", "tvm"])
+def test_offsets_past_two_billion_elements(emulator, backend, monkeypatch):
+    """Only the pages and the rows that are used exist in memory."""
+    width, far = 64, 2**31 // (32 * 2 * 64) + 5
+    g = Builder()
+    rows, pages = g.input("rows", 4, "int32"), g.input("page_table", 1, "int32", "sequences")
+    x, cache = g.input("x", width), add_input(g.graph, "cache", paged(2 * width, "bfloat16"))
+    cache = g(ops.write_cache, cache, x, x, rows, pages, 1)
+    mixed = g(ops.attention, x, cache, rows, pages, 1, 1.0, 0, True, 0.0, False)
+    table = Weight("table", (torch.zeros(1, 1).expand(2**31 // width + 9, width),), "bfloat16")
+    found = g(ops.lookup, add_weight(g.graph, table), g.input("ids", 1, "int32"), 0)
+    monkeypatch.setattr("specc.codegen.weight_file._chunks", lambda weight: [])
+    monkeypatch.setattr("specc.runtime.gpu.driver.Device.upload", _small_uploads_only())
+    run = Runner(g.finish(cache=cache, mixed=mixed, found=found), backend, pages=far + 1)
+    spaces, device = run._executor._spaces, run._executor._device
+    ones = torch.ones(width, dtype=torch.bfloat16)
+    device.upload(spaces["weights"] + 2 * (2**31 + 8 * width), ones.data_ptr(), 2 * width)
+    values = np.arange(width)[None] / 4
+    results = run(x=values, rows=[[0, 0, 0, -1]], page_table=[[far]], ids=[[2**31 // width + 8]])
+    assert np.array_equal(results["mixed"], values) and (results["found"] == 1).all()
+    device.download(ones.data_ptr(), spaces["pool"] + far * 32 * 2 * width * 2, 2 * width)
+    assert ones.tolist() == values[0].tolist()
+
+
+def _small_uploads_only():
+    upload = Device.upload
+    return lambda device, address, host, size: size < 1 << 30 and upload(device, address, host, size)
+
+
+def test_triton_needs_no_tvm_and_the_artifact_carries_its_kernels(tmp_path):
+    tiny(num_hidden_layers=1).save_pretrained(tmp_path / "source")
+    without_tvm = (
+        "import sys; sys.modules.update(tvm=None, tvm_ffi=None); from specc.cli import main; sys.exit(main())"
+    )
+    arguments = [
+        "compile",
+        tmp_path / "source",
+        "--device",
+        "cuda",
+        "--arch",
+        "sm_89",
+        "--max-draft-tokens",
+        "1",
+    ]
+    subprocess.run([sys.executable, "-c", without_tvm, *arguments, "-o", tmp_path / "out"], check=True)
+    cubins = [path.read_bytes() for path in (tmp_path / "out").glob("*.cubin")]
+    assert len(cubins) > 20 and all(each.startswith(b"\x7fELF") and b"/specc/" not in each for each in cubins)
+    assert not any(str(tmp_path).encode() in path.read_bytes() for path in (tmp_path / "out").iterdir())

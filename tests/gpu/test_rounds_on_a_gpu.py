@@ -1,0 +1,114 @@
+"""Whole artifacts for CUDA, against the reference back end. Emulation is slow, so the texts are short."""
+
+import numpy as np
+import pytest
+import torch
+from decoders import Decoder
+from kit import VOCABULARY, block, drafted, logits_through, rounds_of, tiny, tokens
+
+import specc
+from specc.drafters.formats.config import Config
+from specc.drafters.formats.recognise import reader_for, skeleton
+from specc.runtime.request import Request, Sampling
+from specc.runtime.rounds import Block
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:only .* of first drafts"),
+    pytest.mark.usefixtures("capture_once"),
+]
+
+SEEDED = {"temperature": 0.8, "seed": 3, "top_k": 30, "frequency_penalty": 0.5}
+LAYER = {"vocab_size": VOCABULARY, "hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1}
+LAYER |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+SLIDING = LAYER | {"layer_types": ["sliding_attention"], "sliding_window": 4}
+BLOCK = {"block_size": 3, "mask_token_id": 100, "aux_hidden_state_layer_ids": [0, 1]}
+EAGLE = {"eagle_aux_hidden_state_layer_ids": [0, 1], "draft_vocab_size": 40, "mask_token_id": 100}
+RELEASED = {
+    "dflash": BLOCK | {"transformer_layer_config": SLIDING},
+    "dflash2": BLOCK | {"selector_rank": 6, "selector_top_k": 5},
+    "dspark": BLOCK | {"markov_rank": 6, "markov_head_type": "rnn", "enable_confidence_head": True},
+    "eagle3": EAGLE,
+    "peagle": EAGLE,
+}
+
+
+def small_target():
+    return tiny(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
+
+
+def drafter_of(kind):
+    if kind not in RELEASED:
+        return {"ngram": "ngram", "small model": small_target()}[kind]
+    config = Config(
+        kind, {"speculators_model_type": kind, "transformer_layer_config": LAYER} | RELEASED[kind]
+    )
+    drafter = skeleton(reader_for(config), config, ()).to_empty(device="cpu")
+    torch.manual_seed(0)
+    for parameter in drafter.parameters():
+        parameter.data.normal_(float(parameter.ndim == 1), 0.2)
+    if drafter.d2t is not None:
+        drafter.d2t.copy_(torch.arange(40))
+    return drafter
+
+
+@pytest.mark.parametrize("kind", ["ngram", "small model", *RELEASED])
+def test_each_drafter_gives_the_reference_s_ids_and_drafts(gpu_backend, kind):
+    options = {"draft": drafter_of(kind), "max_draft_tokens": 2, "context": 14}
+    prompts, count = [[4, 9, 4, 9, 4], [7]], 7 if kind == "small model" else 3
+    with specc.compile(small_target(), device="cuda", backend=gpu_backend, **options) as model:
+        reference = specc.compile(small_target(), backend="torch", **options)
+        for sampling in ({}, SEEDED):
+            ours, theirs = (
+                each.generate(prompts, max_tokens=count, draft_tokens=2, **sampling)
+                for each in (model, reference)
+            )
+            assert [(x.token_ids, drafted(x)) for x in ours] == [(x.token_ids, drafted(x)) for x in theirs]
+
+
+@pytest.mark.parametrize("weights", ["f32", "bf16"])
+def test_bits_do_not_depend_on_chunks_neighbours_or_trees(gpu_backend, weights):
+    source = tiny(
+        "Qwen3Moe", num_hidden_layers=1, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=20
+    )
+    with specc.compile(
+        source, device="cuda", backend=gpu_backend, weights=weights, max_draft_tokens=4
+    ) as model:
+        rounds, prompt = rounds_of(model), tokens(62)
+        text = prompt + model.generate(prompt, max_tokens=5, draft_tokens=0).token_ids
+        logits = logits_through(model, text, [67])
+        assert logits[61:66].argmax(1).tolist() == text[62:]
+        pages = [7, 5, 6]
+        rounds.run([block(text, 0, 61, pages, scored=0)])
+        rounds.run([block(text, 61, 62, pages)])
+        assert np.array_equal(rounds.memory.live("logits"), logits[61:62])
+
+        wrong = (text[63] + 1) % VOCABULARY
+        request = Request(prompt, 50, top_logprobs=0)
+        tree = Block(request, pages, 62, [text[62], wrong, text[63], wrong, text[64]], 5, [-1, 0, 0, 1, 2])
+        _, outcome = rounds.run([block(text, 0, 3, [9]), tree])
+        assert np.array_equal(rounds.memory.live("logits")[[0, 1, 2, 3, 5, 7]], logits[[0, 1, 2, 62, 63, 64]])
+        assert outcome.committed == text[63:66]
+        rounds.run([block(text, 65, 67, pages)])
+        assert np.array_equal(rounds.memory.live("logits"), logits[65:])
+
+
+@pytest.mark.parametrize("fusion", ["fused", "separate"])
+def test_masks_bias_and_logprobs_beside_a_greedy_row(gpu_backend, fusion):
+    options = {"max_draft_tokens": 2, "context": 20, "fusion": fusion}
+    with specc.compile(Decoder(layers=1), device="cuda", backend=gpu_backend, **options) as model:
+        reference, text = specc.compile(Decoder(layers=1), backend="torch", **options), tokens(3)
+        even = np.arange(VOCABULARY) % 2 == 0
+        for changes in (
+            {"masks": {0: even}},
+            {"masks": {0: ~even}},
+            {"request": Request(text, 9, Sampling(logit_bias={17: 9.0}))},
+            {"request": Request(text, 9, top_logprobs=3)},
+        ):
+            greedy = {"request": Request(text, 9), "scored": 1, "draft_steps": 2}
+            blocks = [block(text, 0, 2, [1], **greedy), block(text, 0, 3, [0], **greedy | changes)]
+            for ours, theirs in zip(
+                *(rounds_of(each).run(blocks) for each in (model, reference)), strict=True
+            ):
+                assert (ours.committed, ours.drafts) == (theirs.committed, theirs.drafts)
+                for our, their in zip(ours.logprobs, theirs.logprobs, strict=True):
+                    np.testing.assert_allclose(our.top, their.top, atol=1e-4)
