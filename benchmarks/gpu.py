@@ -1,4 +1,4 @@
-"""A GPU at Qwen3-8B's sizes and a batch of 1. Weights are random and acceptance is forced, so this is cost alone."""
+"""A GPU at Qwen3-8B's sizes and a batch of 1. Random weights and forced acceptance: this is cost alone."""
 
 import argparse
 import statistics
@@ -60,7 +60,7 @@ def load(
 
 
 def round_timer(rounds: Rounds, cached: int, rows: int, steps: int) -> Callable[[], float]:
-    """The first drafts are the target's own picks, so that the drafter has `TOKENS_A_ROUND` rows to absorb."""
+    """The first drafts are the target's own picks, so the drafter has `TOKENS_A_ROUND` rows to absorb."""
     prompt, pages, request = [1] * cached, range(cached // rounds.page_size + 3), Request([1] * cached, 100)
     rounds.run([Block(request, pages, 0, prompt, scored=1, draft_steps=steps)])
     tokens = [1] * rows
@@ -143,9 +143,7 @@ def run(
     series = {name: each[1:] for name, each in seconds.items()}  # the first turn compiles and captures
     floor, _, _, plain, verifying, staged, whole, graph = series.values()
 
-    print(
-        f"Random weights; {TOKENS_A_ROUND} tokens a DFlash round by force; {cached} cached; back end {backend}.\n"
-    )
+    print(f"Random weights; {TOKENS_A_ROUND} tokens a DFlash round by force; {cached} cached; {backend}.\n")
     rates = {
         name: (TOKENS_A_ROUND if "DFlash" in name else 1) / statistics.median(each)
         for name, each in series.items()

@@ -40,7 +40,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Call:
-    """`shapes` is the results that are not updates in place, then the arguments, with a `Shape` for each value.
+    """`shapes` is the new results and then the arguments, with a `Shape` for each value.
 
     `operands` places those values, in the same order. The call is skipped while `gate` has no rows.
     """

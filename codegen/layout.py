@@ -65,8 +65,10 @@ def first_version(node: Node) -> Node:
 
 @dataclass(frozen=True)
 class Layout:
-    """Offsets in bytes. The arena holds a round's results, the counts, its inputs, other buffers, and from `end`
-    on temporaries. So one copy takes results and counts down from a GPU, and one takes counts and inputs up.
+    """Offsets in bytes.
+
+    The arena holds a round's results, the counts, its inputs, other buffers, and from `end` on temporaries.
+    So one copy takes results and counts down from a GPU, and one takes counts and inputs up.
 
     The pool holds one array for each state, at its offset times the number of pages.
     """

@@ -13,7 +13,7 @@ Fusions = dict[Node, tuple[Node, tuple[Any, ...]] | None]
 
 
 def rope_into_cache(graph: Graph) -> Fusions:
-    """The write happens at the rotation, while its input is still alive. So all else that it reads must exist."""
+    """The write moves up to the rotation, whose input is then still alive. All that it reads must exist."""
     fusions: Fusions = {}
     for write in calls(graph, ops.write_cache):
         cache, rope, values, *rest = arguments(write)

@@ -276,7 +276,7 @@ class Function:
         self.synchronise()
 
     def synchronise(self) -> None:
-        """Around loops and scalar stores, this keeps a block's threads in step as the lanes of a vector are."""
+        """Around loops and scalar stores, this keeps a block's threads in step, as lanes are."""
         if THREAD_BLOCK.get() and lane_count() > 1 and not self._is_divergent:
             self.emit(tirx.Evaluate(tirx.call_extern("int32", "specc_synchronise")))
 

@@ -13,7 +13,8 @@ from specc.runtime.errors import SpeccError
 LIBRARY = "libcuda.so.1"
 # Values from cuda.h.
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_DYNAMIC_SHARED = 75, 76, 8
-_NON_BLOCKING, _CAPTURE_THREAD_LOCAL, _RECORD_EXTERNAL = 1, 1, 1
+_NON_BLOCKING, _RECORD_EXTERNAL = 1, 1
+_CAPTURE_RELAXED = 2  # the garbage collector may free another model during a capture
 # Each function's arguments, where `out` is a pointer to a result.
 _out = c_void_p
 SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -124,7 +125,7 @@ class Device:
     def capture(self, untimed: Sequence[Launch], timed: Sequence[Launch]) -> int:
         """A graph of both lists. After a replay, `timed_seconds` says how long the second took."""
         graph = c_void_p()
-        self._call("cuStreamBeginCapture_v2", self._stream, _CAPTURE_THREAD_LOCAL)
+        self._call("cuStreamBeginCapture_v2", self._stream, _CAPTURE_RELAXED)
         try:
             for launches, mark in zip((untimed, timed), self._marks, strict=True):
                 for launch in launches:

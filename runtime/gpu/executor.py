@@ -137,8 +137,8 @@ def _affordable_pages(plan: dict[str, Any], sizes: dict[str, int], free: int) ->
         workspace = sizes["arena"] + sizes["scratch"] + _HEADROOM
         raise SpeccError(
             f"the model does not fit this GPU: it needs {sizes['weights'] / 2**30:.1f} GiB of weights, "
-            f"{one_context / 2**30:.1f} of cache and {workspace / 2**30:.1f} of workspace, and {free / 2**30:.1f} "
-            "are free; compile with a smaller --context or --weights, or free the GPU"
+            f"{one_context / 2**30:.1f} of cache and {workspace / 2**30:.1f} of workspace, "
+            f"and {free / 2**30:.1f} are free; compile with a smaller --context or --weights, or free the GPU"
         )
     return max(
         table["width"], min(table["width"] * table["capacity"], int(left * _CACHE_SHARE) // page_bytes)

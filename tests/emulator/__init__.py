@@ -1,4 +1,4 @@
-"""A GPU on the host: specc's own driver calls and launch plan, with Triton's interpreter or g++ for the kernels."""
+"""A GPU on the host: a stand-in for the driver, with Triton's interpreter or g++ for the kernels."""
 
 import ctypes
 import re
@@ -92,7 +92,8 @@ class Emulator:
             for name, text in re.findall(r"__global__ void (?:\S+ )?(\w+)\((.*)\);", source)
         }
         for name, count in counts.items():
-            source += f'extern "C" void enter_{name}(const uint64_t *a) {{ {name}({", ".join(f"a[{i}]" for i in range(count))}); }}\n'
+            arguments = ", ".join(f"a[{i}]" for i in range(count))
+            source += f'extern "C" void enter_{name}(const uint64_t *a) {{ {name}({arguments}); }}\n'
         (home / "kernels.cpp").write_text(re.sub(r"#include <(math_constants|cuda).*", "", source))
         options = [
             "-O1",

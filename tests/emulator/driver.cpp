@@ -1,5 +1,5 @@
 // A stand-in for libcuda, compiled against the real cuda.h. Device memory is host memory, and a
-// launch goes to a callback. As on a GPU, only launches and events may be issued during a capture.
+// launch goes to a callback. A copy, wait or allocation during a capture fails.
 #include <cuda.h>
 #include <sys/mman.h>
 
@@ -83,7 +83,7 @@ CUresult cuEventElapsedTime(float *milliseconds, CUevent, CUevent) { *millisecon
 CUresult cuStreamBeginCapture(CUstream, CUstreamCaptureMode mode) {
     OUTSIDE_CAPTURE();
     capturing = new CUgraph_st;
-    return mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    return mode == CU_STREAM_CAPTURE_MODE_RELAXED ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuStreamEndCapture(CUstream, CUgraph *graph) { *graph = capturing, capturing = nullptr; DONE; }
 CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph, unsigned long long) { *executable = (CUgraphExec) new CUgraph_st(*graph); DONE; }

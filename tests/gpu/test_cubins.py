@@ -33,7 +33,7 @@ LAYER |= {"head_dim": 128, "vocab_size": 151936}
 
 @pytest.fixture(scope="module")
 def program():
-    """A dense layer and one of experts, which is every shape of the whole model, with DFlash and the other ops."""
+    """A dense layer, which has every shape of the model, one of experts, DFlash, and the other ops."""
     experts = {
         "num_experts": 128,
         "num_experts_per_tok": 8,

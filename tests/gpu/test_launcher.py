@@ -1,5 +1,6 @@
 """What the runtime asks of the driver."""
 
+import gc
 import subprocess
 import sys
 
@@ -35,12 +36,14 @@ def compiled(**options):
 )
 def test_a_round_is_two_copies_and_a_graph_that_no_data_can_change(emulator, fusion, middle):
     """The emulator fails any copy, wait or allocation during a capture, and a replay repeats its grids."""
+    gc.collect()
+    held_by_others = emulator.live_allocations.value
     with compiled(fusion=fusion) as model:
         model.generate([3, 3, 3], max_tokens=3, draft_tokens=2)
         emulator.calls.clear()
         result = model.generate([8, 1, 5], max_tokens=4, draft_tokens=2, temperature=1.0, seed=0)
         assert emulator.calls == [UP, *middle, DOWN, WAIT] * (1 + len(result.stats.rounds))
-    assert emulator.live_allocations.value == 0
+    assert emulator.live_allocations.value == held_by_others
 
 
 def test_the_logits_of_a_greedy_row_are_never_stored(emulator):

@@ -39,6 +39,8 @@ def _linear(
     length = blocks(x.width, parts * depth) * depth
     s.kernel.grid, s.stages = Grid(tiles, parts, rows_per_block=height), 3
     s.kernel.rows = (1, FEW_ROWS) if height == FEW_ROWS else (FEW_ROWS + 1, s.kernel.rows[1])
+    if any(each.shape.dtype == "float32" for each in weights):
+        s.registers = 255  # its tiles are multiplied in registers
     s.write(f"count = tl.load({x.count})\nif tl.program_id(0) * {height} < count:")
     s.write(f"""
         rows = tl.program_id(0) * {height} + tl.arange(0, {height})

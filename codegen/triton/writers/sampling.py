@@ -8,9 +8,9 @@ _MOST_BLOCKS = 64  # each needs scratch for two rows of logits
 
 
 def _sizes(logits: Matrix) -> tuple[int, int]:
-    """Elements a pass takes at a time, and warps."""
+    """Elements a pass takes at a time, and warps: never so many that two threads hold one element."""
     block = power_of_two(logits.width, 32, 4096)
-    return block, power_of_two(block // 256, 4)
+    return block, max(block // 256, 1)
 
 
 @writes("pick")

@@ -1,1 +1,1 @@
-"""TVM on CUDA: the CPU's kernels with their lanes bound to a block's threads, and its own matmul and attention."""
+"""TVM on CUDA: the CPU's kernels with their lanes bound to threads, and its own matmul and attention."""

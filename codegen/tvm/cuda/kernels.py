@@ -41,7 +41,7 @@ _ATTENTION_BLOCKS = 256
 def _products(
     k: CudaKernel, inputs: Sequence[Pointer], outputs: Sequence[Pointer], width: int
 ) -> list[list[Expr]]:
-    """Each input with each row of weights. A warp's threads take the columns in turn, and all get the sums."""
+    """Each input with each row of weights. A warp's threads take the columns in turn; all get the sums."""
     sums, lane = [[k.cell(splat(0.0)) for _ in outputs] for _ in inputs], k.let(mod(k.lane, WARP))
     with k.loop(lane, width, WARP) as column:
         weights = [k.let(maths.widened(each[column])) for each in outputs]
