@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from specc.ir import ops
-from specc.ir.graph import add_weight, call
+from specc.ir.graph import add_weight, arguments, call, is_call, type_of
 from specc.ir.ops.routing import expert_rows
 from specc.passes.incremental.cells import Columns, Unsupported, cells_at, columns_of, common_row, distinct
 from specc.passes.incremental.site import Site
@@ -34,6 +34,19 @@ def multiply(chosen: Chosen, x: Tensor, is_left: bool, columns: Columns, site: S
     products = columns.register(call(columns.graph, ops.routed_linear, value, table, ids, outputs))
     cells = cells_at(common_row(pairs)[:, None], products.view(-1, outputs)[which])[:, None]
     return cells.mT if is_left else cells
+
+
+def are_within(cells: Tensor, low: float | None, high: float | None, columns: Columns) -> bool:
+    """Whether these are ids from `topk` that a clamp to those bounds leaves as they are."""
+    first, last = (columns.source(int(each))[0] for each in columns_of(cells).aminmax())
+    if (
+        first is not last
+        or type_of(first).dtype != "int32"
+        or not first.args
+        or not is_call(first.args[0], ops.top_k)
+    ):
+        return False
+    return (low or 0) <= 0 and (high is None or high >= type_of(arguments(first.args[0])[0]).width - 1)
 
 
 def _stacked(matrices: Tensor) -> list[Tensor]:

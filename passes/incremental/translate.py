@@ -13,7 +13,6 @@ from specc.ir import ops
 from specc.ir.errors import CompileError
 from specc.ir.exported import (
     LAYOUT_OPS,
-    Evaluator,
     Exported,
     apply,
     chooses_matrices,
@@ -36,8 +35,10 @@ from specc.passes.incremental.cells import (
     columns_of,
     rows_of,
 )
-from specc.passes.incremental.masks import HIDDEN_BELOW, Mask, MaskReader
-from specc.passes.incremental.positions import data_nodes, tabulate
+from specc.passes.incremental.constants import Constants
+from specc.passes.incremental.masks import Mask, MaskReader
+from specc.passes.incremental.positions import tabulate
+from specc.passes.incremental.score_ops import apply_to_scores
 from specc.passes.incremental.site import Site
 
 _RECURRENT = (
@@ -71,9 +72,9 @@ class _Translator:
         self._graph = Graph()
         self._columns = Columns(self._graph, site.weights)
         self._emit = Arithmetic(self._columns, site)
-        self._short, self._full = Evaluator(exported, PROBE_LENGTH), Evaluator(exported, site.length)
-        self._masks = MaskReader(exported, self._full)
-        self._data = data_nodes(exported)
+        self._constants = Constants(exported, site.length)
+        self._masks = MaskReader(exported, self._constants.full)
+        self._data = self._constants.data
         self._values: dict[Node, Any] = {}
         self._caches = attention.Caches(self._columns, site)
         self._tables: dict[str, Tensor] = {}
@@ -117,9 +118,13 @@ class _Translator:
             raise MixesPositions
         operands = [self._values.get(source) for source in sources(node)]
         if any(isinstance(each, Scores) for each in operands) and name not in ("bmm", "matmul", "mm"):
-            return self._on_scores(node, name)
+            return apply_to_scores(node, self._values, self._constants)
         if any(isinstance(each, _Complex) for each in operands):
             return self._on_complex(node, name)
+        if name == "clamp" and isinstance(ids := operands[0], Tensor) and len(operands) == 1:
+            bounds = named_arguments(node)
+            if experts.are_within(ids, bounds["min"], bounds["max"], self._columns):
+                return ids
         if name in elementwise.RULES:
             return self._elementwise(node, name)
         if name in ("index", "index_select") and node.args[0] not in self._data:
@@ -133,29 +138,6 @@ class _Translator:
 
     # Operands
 
-    def _constant(self, value: Any) -> Any:
-        """An argument that depends on neither the tokens nor the length."""
-        if not isinstance(value, Node):
-            return value
-        if value in self._data:
-            raise Unsupported("has no lowering when that operand depends on the tokens")
-        short = self._short(value)
-        if isinstance(short, Tensor) and self._exported.length_axes(value):
-            raise MixesPositions
-        if not self._varies(value):
-            return short
-        full = self._full(value)
-        if not (torch.equal(short, full) if isinstance(short, Tensor) else short == full):
-            raise Unsupported("reads a value that changes with the length of the sequence")
-        return short
-
-    def _varies(self, node: Node) -> bool:
-        return (
-            node in self._exported.roles
-            or op_name(node) == "sym_size"
-            or any(map(self._varies, sources(node)))
-        )
-
     def _cells(self, node: Node) -> Tensor:
         if node not in self._values:
             self._values[node] = self._looked_up(node, lambda table: table)
@@ -164,7 +146,7 @@ class _Translator:
         return self._values[node]
 
     def _looked_up(self, node: Node, part: Callable[[Tensor], Tensor]) -> Tensor:
-        table, axis = tabulate(self._exported, node, self._short, self._full)
+        table, axis = tabulate(self._exported, node, self._constants.short, self._constants.full)
         weight = self._site.weights.add(part(table).reshape(len(table), -1).float())
         if weight.name not in self._tables:
             rows = self._site.signature.input(self._graph, "rows")
@@ -179,7 +161,7 @@ class _Translator:
                 raise Unsupported("does arithmetic on token ids, which has no lowering")
             if value in self._data or self._exported.length_axes(value):
                 return self._cells(value)
-        constant = self._constant(value)
+        constant = self._constants.value(value)
         return (
             Constant(constant) if isinstance(constant, Tensor) and constant.numel() > 1 else float(constant)
         )
@@ -220,7 +202,7 @@ class _Translator:
                 return self._values[source]
             if is_moved and not self._exported.length_axes(source):
                 raise MixesPositions
-            return self._cells(source) if is_moved else self._short(source)
+            return self._cells(source) if is_moved else self._constants.short(source)
 
         # A part of the sequence would be followed rightly at the probe's length alone.
         values = node.meta["val"] if isinstance(node.meta["val"], list | tuple) else [node.meta["val"]]
@@ -238,46 +220,7 @@ class _Translator:
         if ids is None or (op_name(node) == "index_select" and node.args[1] != 0):
             raise Unsupported("has no lowering")
         rule = experts.Chosen if chooses_matrices(node) else self._emit.embed
-        return rule(self._constant(table), self._cells(ids))
-
-    def _on_scores(self, node: Node, name: str) -> Scores:
-        args: Any = node.args
-        place = next(i for i, each in enumerate(args) if isinstance(self._values.get(_node(each)), Scores))
-        scores, others = self._values[args[place]], [each for i, each in enumerate(args) if i != place]
-        if name in LAYOUT_OPS and place == 0:
-            cells = apply(node, lambda source: scores.cells if source is args[0] else self._short(source))
-            return replace(scores, cells=cells)
-        if any(_node(each) in self._data for each in others):
-            raise Unsupported("changes attention scores by a value that depends on the tokens")
-        if name == "_to_copy":
-            return scores
-        if name in ("softmax", "_softmax"):
-            return scores.normalised(args[1])
-        if name == "tanh":
-            return scores.capped()
-        if (name == "mul" or (name == "div" and place == 0)) and isinstance(
-            by := self._number(others[0]), float
-        ):
-            return scores.scaled(by if name == "mul" else 1 / by)
-        if name in ("add", "sub") and self._number(others[0]) is not None and (name == "add" or place == 0):
-            return scores  # the softmax cancels it
-        if name == "add" and node.kwargs.get("alpha", 1) == 1:
-            return scores.masked(Mask(others[0], "adds"))
-        if name in ("masked_fill", "where") and (self._number(others[1]) or 0) <= HIDDEN_BELOW:
-            return scores.masked(Mask(others[0], "shows" if name == "where" and place == 1 else "hides"))
-        raise Unsupported("has no lowering on attention scores")
-
-    def _number(self, value: Any) -> float | None:
-        """The value, if it is one number at every place and length."""
-        if not isinstance(value, Node):
-            return float(value)
-        if not isinstance(value.meta["val"], Tensor) or not value.meta["val"].ndim:
-            return float(self._constant(value))
-        short = self._short(value)
-        is_one = not any(
-            stride and size > 1 for stride, size in zip(short.stride(), short.shape, strict=True)
-        )
-        return float(short.flatten()[0]) if is_one else None
+        return rule(self._constants.value(table), self._cells(ids))
 
     def _on_complex(self, node: Node, name: str) -> Any:
         """Just enough for rotary embeddings written as a complex product."""
@@ -307,7 +250,7 @@ class _Translator:
             keys, values = (
                 each.repeat_interleave(queries.shape[-3] // each.shape[-3], -3) for each in (keys, values)
             )
-        scale = self._constant(scale)
+        scale = self._constants.value(scale)
         return attention.multiply(queries, keys).scaled(
             queries.shape[-1] ** -0.5 if scale is None else scale
         ), values
@@ -352,7 +295,7 @@ class _Translator:
         if left in self._data and right in self._data:
             return attention.multiply(self._cells(left), self._cells(right).mT)
         is_left = left in self._data
-        x, matrix = self._cells(left if is_left else right), self._constant(right if is_left else left)
+        x, matrix = self._cells(left if is_left else right), self._constants.value(right if is_left else left)
         if matrix.ndim < 2 or x.ndim < 2:
             raise Unsupported("has no lowering for a vector")
         x, matrix = (x, matrix.mT) if is_left else (x.mT, matrix)
@@ -367,7 +310,7 @@ class _Translator:
     _aten_mm = _aten_bmm = _aten_matmul
 
     def _aten_linear(self, node: Node, input: Node, weight: Node, bias: Node | None) -> Tensor:
-        return self._with(_ADD, self._emit.linear(self._cells(input), self._constant(weight)), bias)
+        return self._with(_ADD, self._emit.linear(self._cells(input), self._constants.value(weight)), bias)
 
     def _aten_addmm(
         self, node: Node, input: Node, mat1: Node, mat2: Node, beta: float, alpha: float
@@ -377,7 +320,7 @@ class _Translator:
         return self._with(_ADD, self._aten_matmul(node, left=mat1, right=mat2), input)
 
     def _aten_embedding(self, node: Node, weight: Node, indices: Node, **_: Any) -> Tensor:
-        return self._emit.embed(self._constant(weight), self._cells(indices))
+        return self._emit.embed(self._constants.value(weight), self._cells(indices))
 
     def _aten_to_copy(self, node: Node, input: Node, **_: Any) -> Tensor:
         before, after = input.meta["val"].dtype, node.meta["val"].dtype
@@ -427,10 +370,6 @@ class _Translator:
 
     def _aten_native_dropout(self, node: Node, **_: Any) -> Tensor:
         raise Unsupported("is random, so call eval() before exporting")
-
-
-def _node(argument: Any) -> Any:
-    return argument if isinstance(argument, Node) else None
 
 
 def _described(node: Node) -> str:

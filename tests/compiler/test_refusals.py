@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from decoders import WIDTH, Decoder, export
-from kit import tiny
+from kit import greedy, tiny
 from torch import nn
 from torch.nn import functional
 
@@ -139,3 +139,20 @@ def test_a_missing_or_broken_c_compiler_is_named(compiler, cause, monkeypatch):
 
 def test_an_architecture_with_no_lowering_is_named():
     assert re.search(r"Bloom.* cannot be served: the op \w+", refusal(tiny("Bloom", num_hidden_layers=1)))
+
+
+@pytest.mark.parametrize("highest", [3, 2])
+def test_ids_of_experts_may_be_clamped_only_where_that_changes_nothing(highest):
+    experts = torch.randn(4, WIDTH, WIDTH) / 6
+
+    def route(x):
+        ids = x[0, :, :4].topk(1).indices.flatten().clamp(0, highest)
+        return torch.bmm(x[0, :, None], experts[ids]).transpose(0, 1)
+
+    model = changing_the_embeddings(route)(layers=1)
+    if highest == 3:
+        assert specc.compile(model, backend="torch").generate([1, 2], max_tokens=9).token_ids == greedy(
+            model, [1, 2], 9
+        )
+    else:
+        assert "the op clamp" in refusal(model)

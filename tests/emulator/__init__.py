@@ -1,6 +1,7 @@
 """A GPU on the host: a stand-in for the driver, with Triton's interpreter or g++ for the kernels."""
 
 import ctypes
+import importlib.util
 import re
 import shutil
 import subprocess
@@ -45,8 +46,9 @@ class Emulator:
         self.capability.value, self.free_memory.value = 90, 64 << 30
         monkeypatch.setattr("specc.runtime.gpu.driver.LIBRARY", self.path)
         monkeypatch.setattr("specc.codegen.triton.lower.assemble", self._assemble_triton)
-        monkeypatch.setattr("specc.codegen.tvm.cuda.lower.assemble", self._assemble_cuda)
-        monkeypatch.setattr("specc.codegen.tvm.cuda.lower.nvcc", lambda: "g++")
+        if importlib.util.find_spec("tvm"):
+            monkeypatch.setattr("specc.codegen.tvm.cuda.lower.assemble", self._assemble_cuda)
+            monkeypatch.setattr("specc.codegen.tvm.cuda.lower.nvcc", lambda: "g++")
         monkeypatch.setattr("specc.compiler.probe", lambda *_: None)  # sixty rounds would take minutes
 
     def _run(self, image, name, grid, threads, arguments):
