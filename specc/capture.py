@@ -1,6 +1,7 @@
 """Gets a functional ATen graph of any length from `torch.export`, and names its inputs and results."""
 
 import contextlib
+import gc
 import io
 import logging
 import re
@@ -112,6 +113,8 @@ def _refusing(name: str) -> Iterator[None]:
     """Export prints graphs and long advice when it fails; keep the first line."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
+    was_collecting = gc.isenabled()
+    gc.disable()  # tracing makes millions of objects, and scanning them takes a fifth of its time
     try:
         with quiet_libraries(), contextlib.redirect_stderr(io.StringIO()):
             yield
@@ -128,6 +131,8 @@ def _refusing(name: str) -> Iterator[None]:
         ) from error
     finally:
         logging.disable(disabled)
+        if was_collecting:
+            gc.enable()
 
 
 def _placeholders(program: ExportedProgram) -> list[tuple[Node, Any]]:

@@ -32,13 +32,16 @@ def toolchain(settings: Settings) -> Toolchain:
     backend = settings.chosen_backend
     if backend == "torch":
         return Toolchain(lambda program, folder, weights: lower_for_torch(program, weights), runs_here=True)
-    if importlib.util.find_spec(backend) is None:
-        package = "'specc[cuda]'" if backend == "triton" else "apache-tvm"
-        raise CompileError(f"the {backend} back end is not installed; pip install {package}")
     return _for_gpu(backend, settings.arch) if settings.device == "cuda" else _for_cpu(settings.isa)
 
 
+def _require(module: str, package: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise CompileError(f"the {module} back end needs a package that is missing; pip install {package}")
+
+
 def _for_cpu(name: str | None) -> Toolchain:
+    _require("tvm", "apache-tvm")
     from specc.codegen.tvm.link import c_compiler
     from specc.codegen.tvm.lower import lower
 
@@ -70,8 +73,10 @@ def _for_gpu(backend: str, named: str | None) -> Toolchain:
             raise CompileError(f"this GPU is sm_{device.major}{device.minor}; specc compiles for {choices}")
     architecture = named or usable[-1]
     if backend == "triton":
+        _require("triton", "triton, or specc with its cuda extra")
         from specc.codegen.triton.lower import lower
     else:
+        _require("tvm", "apache-tvm")
         from specc.codegen.tvm.cuda.lower import lower, nvcc
 
         nvcc()
