@@ -165,6 +165,7 @@ class Rounds:
             buffers[name][number, : outcome["drafted"]].tolist()
             for name in ("drafts", "draft_parents", "confidences")
         )
+        confidences = [min(each, 1.0) if each > 0 else 0.0 for each in confidences]  # a drafter may give any
         return Outcome(committed, logprobs, outcome["absorbed"], drafts, parents, confidences)
 
 

@@ -129,3 +129,19 @@ def test_the_example_is_short_and_runs(target, tmp_path):
     plain, speculative = map(json.loads, done.stdout.splitlines())
     assert plain == speculative and len(plain) == 16
     assert len(EXAMPLE.read_text().splitlines()) < 60
+
+
+@pytest.mark.filterwarnings("ignore:only .* of first drafts")
+def test_confidences_that_are_not_probabilities_cost_only_speed():
+    class Wild(Drafter):
+        def propose(self, stage, drafts):
+            for _ in range(drafts):
+                rows = stage.step()
+                token, confidence = stage.match_history(rows)
+                stage.draft_tokens(
+                    rows, token, stage.run(lambda _, x: (x - 0.1).log().cos() * 3, rows, confidence)
+                )
+
+    with specc.compile(Decoder(layers=1), draft=Wild(), max_draft_tokens=3) as model:
+        plain, paced = (model.generate([1, 1, 1], max_tokens=60, draft_tokens=n) for n in (0, "auto"))
+    assert paced.token_ids == plain.token_ids

@@ -4,6 +4,8 @@ import pytest
 from kit import generated, rounds_of, tokens
 
 import specc
+from specc.bench import bench
+from specc.prompts import PromptEntry
 from specc.runtime.request import Request, Sampling
 
 PROMPT = tokens(6)
@@ -69,3 +71,13 @@ def test_a_prompt_of_several_chunks_and_a_drafter_that_catches_up(target):
         assert request.token_ids == expected
         # 702 unread positions take three rounds.
         assert [each.accepted for each in request.verifications][:7] == [0, 0, 0, 0, 2, 2, 2]
+
+
+def test_bench_reports_acceptance_by_prompt_length(target):
+    entries = [PromptEntry(tokens(length), "any", "here") for length in (500, 4000, 16000)]
+    with specc.compile(target, draft=target, context=16100, max_draft_tokens=2, draft_window=600) as model:
+        report = bench(model, entries, max_tokens=13, draft_tokens=2)
+    rates = {name: each["tokens_per_round"] for name, each in report["lengths"].items()}
+    assert list(rates) == ["up to 512 tokens", "up to 4096 tokens", "up to 16384 tokens"]
+    # The drafter is the target, until its window hides part of the prompt.
+    assert report["identical"] and rates["up to 512 tokens"] == 3 > rates["up to 16384 tokens"]

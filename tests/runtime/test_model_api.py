@@ -276,3 +276,9 @@ def test_a_temporary_artifact_lives_as_long_as_its_model(monkeypatch, engine):
     gc.collect()
     assert not folder.parent.exists()
     assert engine.closed == 1
+
+
+def test_a_result_records_the_template_s_switches(model):
+    assert model.generate("Hi").to_json()["chat_template_kwargs"] == {}
+    switches = {"enable_thinking": False}
+    assert model.generate("Hi", chat_template_kwargs=switches).to_json()["chat_template_kwargs"] == switches
