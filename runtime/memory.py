@@ -14,12 +14,12 @@ from specc.runtime.machine import memory_bytes
 
 PLAN_FILE = "program.json"
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
-_OVERREAD = 4096  # kernels read whole vectors
+OVERREAD = 4096  # kernels read whole vectors
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
     try:
-        region = mmap.mmap(-1, size + _OVERREAD, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        region = mmap.mmap(-1, size + OVERREAD, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     except OSError as error:
         raise SpeccError(
             f"cannot reserve {size / 2**20:.0f} MiB: {error.strerror}; compile with a smaller --context"
@@ -47,7 +47,7 @@ class Memory:
             flat = self.arena[entry["offset"] :][: entry["capacity"] * entry["pitch"] * 4]
             self.buffers[name] = flat.view(entry["dtype"]).reshape(-1, entry["pitch"])[:, : entry["width"]]
         starts = [entry["offset"] * self.pages for entry in plan["state"].values()]
-        arrays = np.split(self.pool[:-_OVERREAD], starts)[1:]
+        arrays = np.split(self.pool[:-OVERREAD], starts)[1:]
         self.state = {
             name: each.reshape(self.pages, -1) for name, each in zip(plan["state"], arrays, strict=True)
         }

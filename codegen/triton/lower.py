@@ -27,8 +27,9 @@ def lower(program: Program, architecture: str, folder: Path, weights: WeightFile
         sources.extend(written)
         return [source.kernel for source in written]
 
+    head_fusions = head_into_pick(program)
     for entry, graph in program.entries.items():
-        fusions = head_into_pick(program) | rope_into_cache(graph)
+        fusions = head_fusions | rope_into_cache(graph)
         for step in placement.steps(graph):
             if launched := fusions.get(step, (step, step.args)):
                 node: Any = launched[0]

@@ -9,10 +9,9 @@ import numpy as np
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.gpu.driver import Device, Launch, NoGpuError
-from specc.runtime.memory import Memory
+from specc.runtime.memory import OVERREAD, Memory
 from specc.runtime.rounds import Extent
 
-_OVERREAD = 4096
 _HEADROOM = 512 << 20  # for the driver's code and graphs
 _CACHE_SHARE = 0.9  # of what is left
 
@@ -69,7 +68,7 @@ class GpuExecutor:
         pages = _affordable_pages(plan, sizes, device.free_bytes())
         self.memory = Memory(plan, pages, refresh=self._refresh)
         sizes["pool"] = pages * plan["page_bytes"]
-        self._spaces = {name: device.allocate(size + _OVERREAD) for name, size in sizes.items()}
+        self._spaces = {name: device.allocate(size + OVERREAD) for name, size in sizes.items()}
         self._arena = self._spaces["arena"]
         device.upload(self._spaces["weights"], weights.ctypes.data, len(weights))
         device.pin(self.memory.arena.ctypes.data, plan["tables_end"])

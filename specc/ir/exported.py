@@ -32,10 +32,6 @@ def op_name(node: Node) -> str:
     return str(getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.target))
 
 
-def is_symbolic(node: Node) -> bool:
-    return isinstance(node.meta.get("val"), _SYMBOLIC) or op_name(node) == "sym_size"
-
-
 def chooses_matrices(node: Node) -> bool:
     """Whether it is `table[ids]`, for `bmm` alone to read."""
     args: Any = node.args

@@ -20,10 +20,6 @@ class Weight:
     def type(self) -> Type:
         return Type(None, sum(len(part) for part in self.parts), self.parts[0].shape[1], self.dtype)
 
-    @property
-    def is_rounded(self) -> bool:
-        return self.dtype != "float32" and any(dtype_name(part) != self.dtype for part in self.parts)
-
     def exact(self) -> Tensor:
         return self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts)
 
