@@ -32,7 +32,7 @@ class Model:
         self._release = weakref.finalize(self, resources.close)
         self.artifact = artifact
         self._engine = engine
-        self._encoder = PromptEncoder(artifact)
+        self._encoder = PromptEncoder.of(artifact)
         self._lock = threading.Lock()  # guards the engine and `_live`
         self._live: list[Generation] = []
 

@@ -17,24 +17,28 @@ class PromptTooLongError(SpeccError):
 
 
 class PromptEncoder:
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, template: ChatTemplate | None, limits: Limits) -> None:
+        self.tokenizer, self.template, self.limits = tokenizer, template, limits
+
+    @classmethod
+    def of(cls, artifact: Artifact) -> "PromptEncoder":
         manifest = artifact.manifest
         # Only files that the manifest vouches for; users may keep others in the folder.
         files = manifest["files"]
-        self.tokenizer: Tokenizer | None = None
-        self.template: ChatTemplate | None = None
+        tokenizer = template = None
         if "tokenizer.json" in files:
-            self.tokenizer = Tokenizer.from_file(artifact.path / "tokenizer.json")
+            tokenizer = Tokenizer.from_file(artifact.path / "tokenizer.json")
             if "chat_template.jinja" in files:
                 source = (artifact.path / "chat_template.jinja").read_text(encoding="utf-8")
-                self.template = ChatTemplate(source, manifest["special_tokens"])
-        self.limits = Limits(
+                template = ChatTemplate(source, manifest["special_tokens"])
+        limits = Limits(
             vocabulary=manifest["target"]["vocabulary"],
             context=manifest["options"]["context"],
             max_draft_tokens=manifest["options"]["max_draft_tokens"],
             end_ids=tuple(manifest["end_ids"]),
-            has_tokenizer=self.tokenizer is not None,
+            has_tokenizer=tokenizer is not None,
         )
+        return cls(tokenizer, template, limits)
 
     def encode(self, prompt: Any, options: Options) -> list[int]:
         ids = self._ids(_without_arrays(prompt), options)
@@ -45,7 +49,12 @@ class PromptEncoder:
                 f"the prompt is too long: its {len(ids)} tokens leave no room in the context of "
                 f"{self.limits.context}; shorten it or compile with a larger --context"
             )
-        return [whole_number("a token id in the prompt", id_, 0, self.limits.vocabulary - 1) for id_ in ids]
+        return self.checked(ids, "the prompt")
+
+    def checked(self, ids: Sequence[Any], where: str) -> list[int]:
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.limits.vocabulary:
+            return list(ids)  # a training corpus has millions
+        return [whole_number(f"a token id in {where}", id_, 0, self.limits.vocabulary - 1) for id_ in ids]
 
     def _ids(self, prompt: Any, options: Options) -> Sequence[Any]:
         if not _is_prompt(prompt):

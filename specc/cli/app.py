@@ -13,6 +13,7 @@ from specc.cli.compile import compile_
 from specc.cli.inspect import inspect
 from specc.cli.run import run
 from specc.cli.terminal import note
+from specc.cli.train import train
 from specc.runtime.errors import SpeccError
 from specc.runtime.version import __version__
 
@@ -27,6 +28,7 @@ app = typer.Typer(
 app.command("compile")(compile_)
 app.command()(run)
 app.command()(bench)
+app.command()(train)
 app.command()(inspect)
 
 

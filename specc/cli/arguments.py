@@ -24,6 +24,15 @@ TemplateKwargs = Annotated[
     str | None,
     typer.Option(metavar="JSON", help='Variables for the chat template, as {"enable_thinking": false}.'),
 ]
+Tokenizer = Annotated[
+    str | None, typer.Option(metavar="T", help="Where to find a tokenizer, in place of the model's own.")
+]
+TrustCode = Annotated[
+    bool,
+    typer.Option(
+        "--trust-code", help="Load a pickled model. This runs code from the file: only if you trust it."
+    ),
+]
 
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from specc.cli.arguments import parse_ids
+from specc.cli.arguments import Tokenizer, TrustCode, parse_ids
 from specc.cli.inspect import summary_fields
 from specc.cli.terminal import note, progress_bar, write_fields
 from specc.runtime.artifact import open_artifact
@@ -52,9 +52,7 @@ def compile_(
     context: Annotated[
         int | None, typer.Option(metavar="N", help="The most tokens in a prompt and its output together.")
     ] = None,
-    tokenizer: Annotated[
-        str | None, typer.Option(metavar="T", help="Where to find a tokenizer, in place of the model's own.")
-    ] = None,
+    tokenizer: Tokenizer = None,
     end_ids: Annotated[
         str | None,
         typer.Option(metavar="1,2", help="Token ids that end an output, in place of the model's own."),
@@ -82,12 +80,7 @@ def compile_(
         int | None,
         typer.Option(metavar="N", help="How far back the drafter attends, in place of its own windows."),
     ] = None,
-    trust_code: Annotated[
-        bool,
-        typer.Option(
-            "--trust-code", help="Load a pickled model. This runs code from the file: only if you trust it."
-        ),
-    ] = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Compile a model and its drafter into an artifact."""
     started = time.monotonic()

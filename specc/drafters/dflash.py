@@ -48,13 +48,13 @@ class DFlash(ReleasedDrafter):
 
     def absorb(self, stage: Stage) -> None:
         rows, taps = stage.accepted(self.sizes.hidden)
-        entries = stage.run(self._context, rows, *taps)
+        entries = stage.run(self.context, rows, *taps)
         for layer in range(len(self.layers)):
             stage.remember(layer, rows, entries[2 * layer], entries[2 * layer + 1], self.sizes.kv_heads)
 
     def propose(self, stage: Stage, drafts: int) -> None:
         block, tokens = stage.block(self.idle_slots, self.block.mask_token)
-        block_states = stage.run(self._denoise, block, self.embed(stage, block, tokens))
+        block_states = stage.run(self.denoise, block, self.embed(stage, block, tokens))
         slots, _ = stage.block()
         states = stage.at(block_states, block, slots, self.idle_slots)
         logits = self.logits(stage, slots, states)
@@ -67,12 +67,12 @@ class DFlash(ReleasedDrafter):
             rows = stage.step()
             stage.draft(rows, stage.at(slots.logits, slots.rows, rows), ids=self.token_ids())
 
-    def _context(self, positions: Tensor, *taps: Tensor) -> list[Tensor]:
+    def context(self, positions: Tensor, *taps: Tensor) -> list[Tensor]:
         features = self.hidden_norm(self.fc(torch.cat(taps, -1)))
         attentions = (each for each in self.modules() if isinstance(each, Attention))
         return [entry.flatten(2) for each in attentions for entry in each.entries(positions, features)]
 
-    def _denoise(self, positions: Tensor, states: Tensor) -> Tensor:
+    def denoise(self, positions: Tensor, states: Tensor) -> Tensor:
         if self.block.embedding_scale != 1:
             states = states * self.block.embedding_scale
         for layer in self.layers:

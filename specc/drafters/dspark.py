@@ -48,27 +48,35 @@ class DSpark(DFlash):
         seen = sizes.hidden + heads.rank * heads.confidence_sees_token
         self.confidence_head = nn.ModuleDict({"proj": Linear(seen, 1)} if heads.has_confidence else {})
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self.markov_head is not None and self.heads.kind == "rnn"
+
     def choose(self, stage: Stage, drafts: int, slots: Slots) -> None:
-        is_recurrent = self.markov_head is not None and self.heads.kind == "rnn"
         rows, memory = stage.step(), []
-        if is_recurrent and self.idle_slots:  # it was trained to step over the anchor's slot too
+        if self.is_recurrent and self.idle_slots:  # it was trained to step over the anchor's slot too
             idle = stage.at(slots.block_states, slots.block, rows)
-            memory = [stage.run(self._first_memory, rows, stage.tokens(rows), idle)]
+            memory = [stage.run(self.first_memory, rows, stage.tokens(rows), idle)]
         for step in range(drafts):
             if step:
                 last, rows = rows, stage.step()
                 memory = [stage.at(each, last, rows, -1) for each in memory]
             state, base = (stage.at(each, slots.rows, rows) for each in (slots.states, slots.logits))
-            logits, *memory = stage.run(self._correct, rows, stage.tokens(rows), state, base, *memory)
+            logits, *memory = stage.run(self.correct, rows, stage.tokens(rows), state, base, *memory)
             confidence = memory.pop() if self.heads.has_confidence else None
             stage.draft(rows, logits, confidence, ids=self.token_ids())
 
-    def _first_memory(self, positions: Tensor, tokens: Tensor, state: Tensor) -> Tensor:
+    def first_memory(self, positions: Tensor | None, tokens: Tensor, state: Tensor) -> Tensor:
         assert self.markov_head is not None
         return self.markov_head(self.markov_head.markov_w1(tokens).float(), state, None)[1][0]
 
-    def _correct(
-        self, positions: Tensor, tokens: Tensor, state: Tensor, logits: Tensor, memory: Tensor | None = None
+    def correct(
+        self,
+        positions: Tensor | None,
+        tokens: Tensor,
+        state: Tensor,
+        logits: Tensor,
+        memory: Tensor | None = None,
     ) -> list[Tensor]:
         """The logits, then the memory and the confidence where there are any."""
         seen, rest = [state], []

@@ -63,10 +63,10 @@ class Eagle3(ReleasedDrafter):
     def propose(self, stage: Stage, drafts: int) -> None:
         """Absorbing and the first draft are one pass."""
         pairs, taps = stage.accepted(self.sizes.hidden)
-        states, tokens = stage.run(self._features, pairs, *taps), stage.tokens(pairs, 1)
+        states, tokens = stage.run(self.features, pairs, *taps), stage.tokens(pairs, 1)
         rows = stage.step()
         for step in range(drafts):
-            outputs = stage.run(self._layers, pairs, self.embed(stage, pairs, tokens), states)
+            outputs = stage.run(self.decode, pairs, self.embed(stage, pairs, tokens), states)
             output = stage.at(outputs, pairs, rows, -1)
             normed = stage.run(self._normed, rows, output) if self.options.norm_before_head else output
             stage.draft(rows, self.logits(stage, rows, normed), ids=self.token_ids())
@@ -75,11 +75,11 @@ class Eagle3(ReleasedDrafter):
                 pairs, tokens = stage.shifted(rows, -1), stage.tokens(rows)
                 states = stage.at(normed if self.options.feeds_back_normed else output, last, pairs)
 
-    def _features(self, positions: Tensor | None, *taps: Tensor) -> Tensor:
+    def features(self, positions: Tensor | None, *taps: Tensor) -> Tensor:
         parts = self.input_norm(torch.cat(taps, -1)).chunk(len(taps), -1)
         return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1))
 
-    def _layers(self, positions: Tensor, embeddings: Tensor, states: Tensor) -> Tensor:
+    def decode(self, positions: Tensor, embeddings: Tensor, states: Tensor) -> Tensor:
         for layer in self.layers:
             if isinstance(layer, PairLayer):
                 states = layer.join(positions, embeddings, states)

@@ -1,7 +1,8 @@
 """The transformer parts that released drafters share. Tensors are `[1, T, ...]` and float32."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +67,7 @@ class Sizes:
     head_norms: bool
     frequencies: Tensor  # of RoPE, after any scaling
     rope_gain: float
+    rope_settings: Mapping[str, Any]  # as a config spells them
 
 
 class Linear(nn.Linear):
@@ -81,7 +83,7 @@ class Norm(nn.Module):
         self.weight, self.epsilon = nn.Parameter(torch.ones(width)), epsilon
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.rms_norm(x, self.weight.shape, self.weight.float(), self.epsilon)
+        return functional.rms_norm(x.float(), self.weight.shape, self.weight.float(), self.epsilon)
 
 
 class Mlp(nn.Module):
@@ -99,6 +101,7 @@ class Attention(nn.Module):
     def __init__(self, sizes: Sizes, inputs: int, number: int, sight: Sight) -> None:
         super().__init__()
         self.sizes, self.number, self.sight = sizes, number, sight
+        self.attend: Callable[..., Tensor] = attend  # training puts its own here
         size, bias = sizes.head_size, sizes.attention_bias
         self.q_proj = Linear(inputs, sizes.heads * size, bias)
         self.k_proj = Linear(inputs, sizes.kv_heads * size, bias)
@@ -114,7 +117,7 @@ class Attention(nn.Module):
     def forward(self, positions: Tensor, x: Tensor) -> Tensor:
         queries = self._rotated(positions, self.q_norm(self._by_head(self.q_proj(x))))
         keys, values = self.entries(positions, x)
-        return self.o_proj(attend(queries, keys, values, self.number, *self.sight))
+        return self.o_proj(self.attend(queries, keys, values, self.number, *self.sight))
 
     def _by_head(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.sizes.head_size))

@@ -6,7 +6,7 @@ The rows after them hold a mask token and a learned stand-in for the target's st
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from specc.drafters.eagle3 import Eagle, Eagle3
 from specc.drafters.layers import Sizes
@@ -20,15 +20,17 @@ class PEagle(Eagle3):
         super().__init__(sizes, replace(tables, has_embedding=True), options)
         self.mask_token, self.mask_hidden = mask_token, nn.Parameter(torch.zeros(1, 1, self.fc.in_features))
 
+    def mask_state(self) -> Tensor:
+        return self.features(None, *self.mask_hidden.float().chunk(len(self.fc_norm), -1))
+
     def propose(self, stage: Stage, drafts: int) -> None:
         assert self.embed_tokens is not None
         real, taps = stage.accepted(self.sizes.hidden)
         pairs = stage.extended(real)
-        mask_state = self._features(None, *self.mask_hidden.float().chunk(len(taps), -1))
-        states = stage.at(stage.run(self._features, real, *taps), real, pairs, missing=mask_state)
+        states = stage.at(stage.run(self.features, real, *taps), real, pairs, missing=self.mask_state())
         embedded = self.embed(stage, real, stage.tokens(real, 1))
         embeddings = stage.at(embedded, real, pairs, missing=self.embed_tokens.weight[self.mask_token])
-        outputs, (slots, _) = stage.run(self._layers, pairs, embeddings, states), stage.block()
+        outputs, (slots, _) = stage.run(self.decode, pairs, embeddings, states), stage.block()
         logits = self.logits(
             stage, slots, stage.run(self._normed, slots, stage.at(outputs, pairs, slots, -1))
         )

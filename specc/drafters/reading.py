@@ -24,14 +24,14 @@ def read_pair(model: Any, draft: Any, tokenizer: Any, trust_code: bool) -> tuple
     """With no `draft`, `model` may be a drafter whose config names its target."""
     config = _config(model)
     if config is None or reader_for(config) is None:
-        released = _released(draft)  # first, since it is the smaller download and the likelier refusal
+        released = read_released(draft)  # first, since it is the smaller download and the likelier refusal
         target = load_source(model, tokenizer=tokenizer, trust_code=trust_code)
         return target, released or _other_drafter(draft, target, trust_code)
     if draft is not None:
         raise refusal(config.name, "is a drafter, not a target", _NAME_BOTH)
     if (name := named_target(config)) is None:
         raise refusal(config.name, "is a drafter whose config does not name its target", _NAME_BOTH)
-    drafter, beside = _released(model), _folder(locate(model, weights=False)).resolve().parent / name
+    drafter, beside = read_released(model), _folder(locate(model, weights=False)).resolve().parent / name
     assert drafter is not None
     try:
         return load_source(
@@ -49,7 +49,8 @@ def _config(name: Any) -> Config | None:
     return Config(public_name(name), read_optional_json(_folder(locate(name, weights=False)) / "config.json"))
 
 
-def _released(draft: Any) -> Drafter | None:
+def read_released(draft: Any) -> Drafter | None:
+    """None unless it names a checkpoint in one of the drafters' formats."""
     if _is_ngram(draft) or (config := _config(draft)) is None:
         return None
     if any(key.startswith("dspark_") for key in config.values):

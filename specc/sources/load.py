@@ -27,12 +27,14 @@ from specc.sources.text import load_named_tokenizer, read_text_assets
 
 
 def load_source(
-    model: str | os.PathLike[str] | nn.Module | ExportedProgram,
+    model: str | os.PathLike[str] | nn.Module | ExportedProgram | Source,
     *,
     tokenizer: str | os.PathLike[str] | None = None,
     trust_code: bool = False,
 ) -> Source:
     """`tokenizer` overrides the model's own. `trust_code` allows files whose loading runs code."""
+    if isinstance(model, Source):
+        return model
     if not isinstance(model, str | os.PathLike | nn.Module | ExportedProgram):
         raise SpeccError(
             f"a {type(model).__name__} is not a model; "

@@ -1,12 +1,14 @@
+import csv
+import io
 import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specc import SpeccError, prompts
+from specc import SpeccError
 from specc.cli.arguments import parse_ids
-from specc.prompts import read_prompts
+from specc.prompts import files, prompt_files, read_prompts
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 texts = st.lists(st.text(min_size=1).filter(str.strip), min_size=1, max_size=4)
@@ -65,6 +67,7 @@ def test_ids_messages_and_categories(read):
         ('["a", 5]', "item 2: expected"),
         ('{"prompt": " "}', "not blank"),
         ('{"ids": [1, true]}', "whole numbers"),
+        ('"a"\n{"conversations": [{"from": "human"}]}', 'line 2: "conversations" must be'),
         ('{"messages": []}', "list of objects"),
         ('{"prompt": "a", "category": []}', '"category" must be text'),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
@@ -77,25 +80,85 @@ def test_a_bad_file_is_refused_with_its_line(read, data, message):
         read(data)
 
 
-def test_tables_and_missing_files_are_refused(read, tmp_path):
-    with pytest.raises(SpeccError, match="is a table"):
-        read("category,prompt\n", "prompts.csv")
+def test_answers_in_every_form(read):
+    user, reply = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Ho"}
+    turns = [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Ho"}]
+    records = [
+        {"prompt": "Hi", "response": "Ho"},
+        {"prompt": "Hi", "answer": 42},
+        {"ids": [1], "answer": [2, 3]},
+        {"messages": [user, reply]},
+        {"id": "x", "conversations": turns},
+        {"conversations": [*turns, turns[0]]},
+    ]
+    assert [(each.prompt, each.answer) for each in read(json.dumps(records))] == [
+        *[("Hi", "Ho"), ("Hi", None), ([1], [2, 3])],
+        *[([user], "Ho"), ([user], "Ho"), ([user, reply, user], None)],
+    ]
+
+
+@seeded
+@given(
+    st.lists(st.text('ab,;"\t\né=').map(str.strip).filter(bool), min_size=1, max_size=4),
+    st.sampled_from([["Prompt"], ["", "prompt", "category"], ["id", " Question "]]),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["", "\r\n", "sep={}\r\n"]),
+)
+def test_csv_reads_the_same_however_it_was_saved(read, texts, header, delimiter, quoting, encoding, preamble):
+    file = io.StringIO()
+    rows = [[text] if len(header) == 1 else ["7", text] for text in texts]
+    csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([header, *rows, [""] * len(header)])
+    data = (preamble.format(delimiter) + file.getvalue()).encode(encoding)
+    assert [entry.prompt for entry in read(data, "prompts.csv")] == texts
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("", "has no prompts"),
+        ("category,prompt\n", "has no prompts"),
+        ("\nWhy is the sky blue?\n", 'line 2: no column is named "prompt"'),
+        ("prompt,Prompt\na,b", "line 1: two columns"),
+        ('prompt,category\n"a\nb",c\nHi, you,chat', "line 4: 3 cells under 2 columns"),
+        ('prompt\na\n"b\nc', "line 3: a quote is not closed"),
+        ("id,prompt\n1,a\n2", "line 3: .* not blank"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_line(read, data, message):
+    with pytest.raises(SpeccError, match=message):
+        read(data, "prompts.csv")
+
+
+def test_a_folder_gives_its_prompt_files(tmp_path):
+    with pytest.raises(SpeccError, match="has no prompt files"):
+        prompt_files(tmp_path)
+    for name in ("b.csv", "a.jsonl", ".partial-c.jsonl", "notes.pdf"):
+        (tmp_path / name).touch()
+    assert [each.name for each in prompt_files(tmp_path)] == ["a.jsonl", "b.csv"]
+
+
+def test_workbooks_and_missing_files_are_refused(read, tmp_path):
+    with pytest.raises(SpeccError, match="save it as CSV"):
+        read("PK", "prompts.xlsx")
     with pytest.raises(SpeccError, match="No such file"):
         read_prompts(tmp_path / "missing.txt")
 
 
 @pytest.mark.parametrize(("limit", "message"), [("MAX_PROMPTS", "more than 2"), ("MAX_FILE_BYTES", "larger")])
 def test_limits(read, monkeypatch, limit, message):
-    monkeypatch.setattr(prompts, limit, 2)
+    monkeypatch.setattr(files, limit, 2)
     with pytest.raises(SpeccError, match=message):
         read("a\nb\nc", "prompts.txt")
 
 
 @seeded
-@given(st.binary() | st.text('{}[]":, \n1promptids'))
-def test_any_file_gives_prompts_or_one_line(read, data):
+@given(st.binary() | st.text('{}[]":, \n1promptids'), st.sampled_from(["", "prompt,a\n"]))
+def test_any_file_gives_prompts_or_one_line(read, data, header):
+    data = header + data if isinstance(data, str) else header.encode() + data
     try:
-        assert all(entry.prompt for entry in read(data))
+        assert all(entry.prompt for entry in read(data, "p.csv" if header else "p.jsonl"))
     except SpeccError as error:
         assert "\n" not in str(error)
 

@@ -91,7 +91,7 @@ class Config:
         if self.count("target_hidden_size", hidden) != hidden:
             raise self.unsupported("a target_hidden_size other than its own")
         with torch.device("cpu"):
-            frequencies, gain = self._rope(head_size)
+            rope = self._rope(head_size)
         epsilon, bias = self.get("rms_norm_eps", float, 1e-6), self.get("attention_bias", bool, False)
         return Sizes(
             hidden,
@@ -102,11 +102,10 @@ class Config:
             epsilon,
             bias,
             head_norms,
-            frequencies,
-            gain,
+            *rope,
         )
 
-    def _rope(self, head_size: int) -> tuple[torch.Tensor, float]:
+    def _rope(self, head_size: int) -> tuple[torch.Tensor, float, dict[str, Any]]:
         from transformers import LlamaConfig
         from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
@@ -121,7 +120,7 @@ class Config:
             refusing(f"the drafter {self.name}", "has bad RoPE settings", "restore its config"),
             quiet_libraries(),
         ):
-            settings: dict[str, Any] = {"head_dim": head_size, "rope_parameters": rope}
             positions = self.count("max_position_embeddings", 2048)
-            rotary: Any = LlamaRotaryEmbedding(LlamaConfig(max_position_embeddings=positions, **settings))
-        return rotary.inv_freq, float(rotary.attention_scaling)
+            settings: dict[str, Any] = {"rope_parameters": rope, "max_position_embeddings": positions}
+            rotary: Any = LlamaRotaryEmbedding(LlamaConfig(head_dim=head_size, **settings))
+        return rotary.inv_freq, float(rotary.attention_scaling), settings

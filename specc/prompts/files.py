@@ -1,22 +1,22 @@
-"""Prompt files: JSON Lines, a JSON array, or plain text with one prompt a line."""
+"""Prompt files: JSON Lines, a JSON array, a table, or plain text with one prompt a line."""
 
 import codecs
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from specc.prompts.entries import PromptEntry, entry_of
+from specc.prompts.tables import table_rows
 from specc.runtime.errors import SpeccError
-from specc.runtime.prompt_encoder import Prompt
 
 MAX_FILE_BYTES = 64 << 20
 MAX_PROMPTS = 100_000
-DEFAULT_CATEGORY = "uncategorized"
 
 _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
-_TABLE_SUFFIXES = {".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet"}
+_TABLE_SUFFIXES = {".csv", ".tsv"}
+_BINARY_SUFFIXES = {".xls", ".xlsx", ".ods", ".parquet"}
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?s:.*)"\s*\]\s*\Z')
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 # UTF-32 first: its little-endian mark begins with UTF-16's.
@@ -24,31 +24,35 @@ _BYTE_ORDER_MARKS = [
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 ]
-_FORMS = {
-    "prompt": "text that is not blank",
-    "messages": "a list of objects with a role and content",
-    "ids": "a list of whole numbers",
-}
-
-
-@dataclass(frozen=True)
-class PromptEntry:
-    prompt: Prompt
-    category: str
-    origin: str  # the file and line, for error messages
 
 
 def read_prompts(path: Path) -> list[PromptEntry]:
-    text = _read_text(path)
-    is_json = path.suffix.lower() in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text)
+    text, suffix = _read_text(path), path.suffix.lower()
+    if suffix in _TABLE_SUFFIXES:
+        records = table_rows(text, path)
+    elif suffix in _JSON_SUFFIXES or _LOOKS_LIKE_JSON.match(text):
+        records = _json_values(text, path)
+    else:
+        records = _lines(text, path)
     entries: list[PromptEntry] = []
-    for value, origin in _json_values(text, path) if is_json else _lines(text, path):
+    for value, origin in records:
         if len(entries) == MAX_PROMPTS:
             raise SpeccError(f"{path} has more than {MAX_PROMPTS} prompts; split it")
-        entries.append(_entry(value, origin))
+        entries.append(entry_of(value, origin))
     if not entries:
         raise SpeccError(f'{path} has no prompts; write one a line, as text or as {{"prompt": "..."}}')
     return entries
+
+
+def prompt_files(path: Path) -> list[Path]:
+    """The file itself, or those of a folder that hold prompts."""
+    if not (path := path.expanduser()).is_dir():
+        return [path]
+    suffixes = {".txt", *_JSON_SUFFIXES, *_TABLE_SUFFIXES}
+    files = [each for each in path.iterdir() if each.suffix.lower() in suffixes and each.name[0] != "."]
+    if not files:
+        raise SpeccError(f"{path} has no prompt files; give a file, or a folder of .txt, .jsonl or .csv")
+    return sorted(files)
 
 
 def _decode_text(data: bytes, source: str) -> str:
@@ -78,8 +82,8 @@ def _encoding_of(data: bytes) -> str:
 
 
 def _read_text(path: Path) -> str:
-    if path.suffix.lower() in _TABLE_SUFFIXES:
-        raise SpeccError(f"{path} is a table; save its prompts as JSON Lines, or as text with one a line")
+    if path.suffix.lower() in _BINARY_SUFFIXES:
+        raise SpeccError(f"{path} is a table that is not text; save it as CSV in UTF-8, or as JSON Lines")
     try:
         with path.expanduser().open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -118,23 +122,3 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[Any, str]]:
             yield from ((item, f"{path}, line {line}, item {number}") for number, item in enumerate(value, 1))
         else:
             yield value, f"{path}, line {line}"
-
-
-def _entry(value: Any, origin: str) -> PromptEntry:
-    record = {"prompt": value} if isinstance(value, str) else value
-    keys = [key for key in _FORMS if record.get(key) is not None] if isinstance(record, dict) else []
-    if len(keys) != 1:
-        raise SpeccError(f'{origin}: expected an object with exactly one of "prompt", "messages" and "ids"')
-    key, category = keys[0], record.get("category")
-    if not _has_form(key, record[key]):
-        raise SpeccError(f'{origin}: "{key}" must be {_FORMS[key]}')
-    if isinstance(category, dict | list):
-        raise SpeccError(f'{origin}: "category" must be text')
-    name = "" if category is None else str(category).strip()
-    return PromptEntry(record[key], name or DEFAULT_CATEGORY, origin)
-
-
-def _has_form(key: str, value: Any) -> bool:
-    if key == "prompt":
-        return isinstance(value, str) and bool(value.strip())
-    return isinstance(value, list) and {type(item) for item in value} == {int if key == "ids" else dict}

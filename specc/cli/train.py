@@ -1,0 +1,119 @@
+"""`specc train`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from specc.cli import arguments
+from specc.cli.terminal import note, progress_bar, write_json
+from specc.training.options import TrainingOptions as Defaults
+
+
+def _in(panel: str, metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel)
+
+
+def train(
+    context: typer.Context,
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="A Hub id or a folder.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write, or the run to resume.")
+    ],
+    kind: Annotated[
+        str | None, typer.Option(metavar="dflash|dspark|peagle|eagle3", help="What to train.")
+    ] = None,
+    init: Annotated[str | None, typer.Option(metavar="DRAFTER", help="A released drafter to adapt.")] = None,
+    minutes: Annotated[
+        float | None,
+        typer.Option(metavar="M", help="The time for answers and training. By default 60, unless --steps."),
+    ] = None,
+    steps: Annotated[int | None, typer.Option(metavar="N", help="Stop after this many steps.")] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda", help="By default, a GPU if there is one.")
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(metavar="S", help="Of the answers, the first weights and the batches.")
+    ] = 0,
+    tokenizer: arguments.Tokenizer = None,
+    trust_code: arguments.TrustCode = False,
+    as_json: arguments.AsJson = False,
+    prompts: Annotated[
+        list[Path] | None, _in("Data", "FILE", "Text, JSON Lines, CSV, or a folder of them. May be repeated.")
+    ] = None,
+    invent: Annotated[
+        int | None,
+        _in("Data", "N", "Prompts that the target writes. By default 20000, or none with --prompts."),
+    ] = None,
+    regenerate: Annotated[
+        bool,
+        typer.Option("--regenerate", help="Ignore the answers that the data has.", rich_help_panel="Data"),
+    ] = False,
+    writer: Annotated[
+        str, _in("Data", "specc|transformers", "What runs the target as it writes.")
+    ] = Defaults.writer,
+    temperature: Annotated[
+        float, _in("Data", "T", "Of every other answer; the rest are greedy.")
+    ] = Defaults.temperature,
+    answer_tokens: Annotated[
+        int, _in("Data", "N", "The most tokens in a written answer.")
+    ] = Defaults.answer_tokens,
+    max_length: Annotated[
+        int, _in("Data", "N", "The most tokens in a prompt and its answer.")
+    ] = Defaults.max_length,
+    held_out: Annotated[
+        int, _in("Data", "N", "Prompts kept for validation, at most a fifth.")
+    ] = Defaults.held_out,
+    chat_template_kwargs: arguments.TemplateKwargs = None,
+    layers: Annotated[
+        int | None, _in("Shape", "N", "By default a tenth of the target's, and 1 for eagle3.")
+    ] = None,
+    width: Annotated[
+        int | None, _in("Shape", "N", "Of each layer's MLP. By default, twice the hidden size.")
+    ] = None,
+    block: Annotated[int | None, _in("Shape", "K", "Drafts a round. By default, 7.")] = None,
+    vocabulary: Annotated[
+        int | None, _in("Shape", "N", "Tokens that it can draft. By default, a quarter.")
+    ] = None,
+    markov_rank: Annotated[int | None, _in("Shape", "N", "The width of dspark's serial head.")] = None,
+    window: Annotated[int | None, _in("Shape", "N", "How far back it attends. By default, 1024.")] = None,
+    taps: Annotated[
+        str | None, _in("Shape", "2,10,18", "The states it reads: each after that many layers.")
+    ] = None,
+    loss: Annotated[
+        str, _in("Steps", "kl|ce|mixed|tv", "The target's distribution, its pick, both, or DSpark's.")
+    ] = Defaults.loss,
+    position_weights: Annotated[
+        str, _in("Steps", "decay|survival", "A fixed decay, or the tokens that hang on each draft.")
+    ] = Defaults.position_weights,
+    optimizer: Annotated[
+        str | None, _in("Steps", "muon|adamw", "By default, muon where the machine has bf16.")
+    ] = None,
+    learning_rate: Annotated[float | None, _in("Steps", "R", "By default, from the hidden size.")] = None,
+    anchors: Annotated[int, _in("Steps", "N", "The most anchors in one text in a step.")] = Defaults.anchors,
+    batch: Annotated[
+        int | None, _in("Steps", "N", "Anchors a step in each process. By default 256, or 2048 on a GPU.")
+    ] = None,
+    cache_gb: Annotated[
+        float, _in("Steps", "GB", "Memory for keeping the target's states.")
+    ] = Defaults.cache_gb,
+) -> None:
+    """Train a drafter for a target. Run the same command again to resume."""
+    given = {
+        name: value for name, value in context.params.items() if name not in ("target", "output", "as_json")
+    }
+    given |= {
+        "prompts": prompts or [],
+        "taps": None if taps is None else arguments.parse_ids(taps, "--taps"),
+        "chat_template_kwargs": arguments.parse_template_kwargs(chat_template_kwargs or "{}"),
+    }
+    options = Defaults(**given)
+    with progress_bar("Reading the target") as progress:
+        from specc.training import run  # imports torch
+
+        summary = run.train(target, output, options, run.Reporter(note, progress))
+    if summary is not None:
+        if as_json:
+            write_json(summary)
+        note(f"Try: specc compile {shlex.quote(target)} --draft {shlex.quote(str(output))}")

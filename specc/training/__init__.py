@@ -1,0 +1,1 @@
+"""`specc train`: distils a target into a drafter. See docs/training.md."""

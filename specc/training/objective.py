@@ -1,0 +1,44 @@
+"""The losses. Tensors are `[B, A, K, ...]`: texts, anchors, and the drafts from each."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_DECAY = 4.0  # drafts over which the weight falls by e, as in DFlash and DSpark
+_LEAST_CHANCE = 0.5  # so that late drafts are trained before the early ones are good
+_HARD_SHARES = {"kl": 0.0, "ce": 1.0, "mixed": 0.5, "tv": 0.0}
+
+
+def labels(logits: Tensor, loss: str) -> Tensor:
+    """The distribution to learn: the target's, its greedy pick, or a blend."""
+    hard = _HARD_SHARES[loss]
+    blend = logits.softmax(-1).mul_(1 - hard)
+    return blend.scatter_add_(-1, logits.argmax(-1, keepdim=True), blend.new_full((len(blend), 1), hard))
+
+
+def distances(log_chances: Tensor, wanted: Tensor, loss: str) -> Tensor:
+    cross_entropy = -(log_chances * wanted).sum(-1)
+    if loss != "tv":
+        return cross_entropy
+    return 0.1 * cross_entropy + 0.9 * (log_chances.exp() - wanted).abs().sum(-1)
+
+
+def position_weights(chances: Tensor, is_judged: Tensor, rule: str) -> Tensor:
+    """They add up to 1. `chances` are the drafter's own, of drafting the target's pick.
+
+    With `survival`, a draft counts for the tokens that hang on it: the gradient of the expected length.
+    """
+    if rule == "decay":
+        weights = torch.exp(-torch.arange(chances.shape[-1], device=chances.device) / _DECAY) * is_judged
+    else:
+        survival = ((_LEAST_CHANCE + (1 - _LEAST_CHANCE) * chances) * is_judged).cumprod(-1)
+        weights = survival.flip(-1).cumsum(-1).flip(-1)
+    return weights / weights.sum()
+
+
+def confidence_loss(confidences: Tensor, is_right: Tensor, is_reached: Tensor) -> Tensor:
+    """A confidence is the chance of a draft given that those before it were accepted."""
+    errors = functional.binary_cross_entropy(
+        confidences.clamp(1e-4, 1 - 1e-4), is_right.float(), reduction="none"
+    )
+    return (errors * is_reached).sum() / is_reached.sum()

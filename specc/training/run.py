@@ -1,0 +1,200 @@
+"""The whole of `train`: read, write the answers, take the steps, publish."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from specc.ir.errors import CompileError
+from specc.prompts import PromptEntry, prompt_files, read_prompts
+from specc.runtime.errors import SpeccError
+from specc.runtime.version import __version__
+from specc.sources import load_source
+from specc.sources.location import public_name
+from specc.training import designs
+from specc.training.corpus import Corpus, Plan, Sample, extend, split
+from specc.training.folder import RunFolder
+from specc.training.loop import Loop
+from specc.training.options import TrainingOptions
+from specc.training.publish import can_plot, publish
+from specc.training.ranks import Ranks, joined
+from specc.training.student import Student
+from specc.training.teacher import Teacher
+from specc.training.text import Text
+from specc.training.writers import EngineWriter, TransformersWriter
+
+_WRITING_SHARE = 1 / 3  # of a time budget
+_LEAST_SECONDS_BETWEEN_SAVES = 60
+# Not cuDNN's, which makes a new plan for every length.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+@dataclass(frozen=True)
+class Reporter:
+    line: Callable[[str], None] = lambda text: None
+    bar: Callable[[str, float], None] = lambda label, fraction: None
+
+
+def train(
+    target: Any, output: Path, options: TrainingOptions, reporter: Reporter | None = None
+) -> dict[str, Any] | None:
+    """Returns what `training.json` holds, in the first process of a run."""
+    entries = [
+        entry for path in options.prompts for file in prompt_files(path) for entry in read_prompts(file)
+    ]
+    with ExitStack() as stack:
+        ranks = stack.enter_context(joined(options.device))
+        stack.enter_context(sdpa_kernel(_ATTENTION))
+        stack.callback((folder := RunFolder(output)).release)
+        try:
+            summary = _Run(
+                target, entries, folder, options, ranks, (ranks.is_first and reporter) or Reporter()
+            ).train()
+        except torch.OutOfMemoryError:
+            raise SpeccError(
+                "out of memory; lower --cache-gb, or start over with a lower --batch or --max-length"
+            ) from None
+        except CompileError as error:
+            raise SpeccError(str(error)) from error
+    return summary if ranks.is_first else None
+
+
+class _Run:
+    def __init__(
+        self,
+        target: Any,
+        entries: Sequence[PromptEntry],
+        folder: RunFolder,
+        options: TrainingOptions,
+        ranks: Ranks,
+        reporter: Reporter,
+    ) -> None:
+        self._folder, self._options, self._ranks, self._reporter = folder, options, ranks, reporter
+        source = load_source(target, tokenizer=options.tokenizer, trust_code=options.trust_code)
+        self._teacher = teacher = Teacher(source, ranks)
+        designs.check_shape(teacher, options)
+        self._released = designs.released(teacher, options) if options.init else None
+        self._longest = min(options.max_length, source.context or options.max_length)
+        text = Text(source, teacher.vocabulary, options.chat_template_kwargs)
+        self._plan = Plan(entries, text, self._longest, options)
+        self._settings = options.fixed() | {"init": options.init and public_name(options.init)}
+        identity = {"target": teacher.fingerprint(), "prompts": self._plan.fingerprint}
+        self._record = ranks.from_first(lambda: folder.claim(identity | self._settings))
+
+    def train(self) -> dict[str, Any]:
+        options, ranks, teacher = self._options, self._ranks, self._teacher
+        saved = ranks.from_first(self._folder.checkpoint)
+        corpus = ranks.from_first(lambda: self._folder.corpus(self._record))
+        if saved:
+            self._reporter.line(f"Resuming at step {saved['progress']['step']:,}.")
+        else:
+            self._write_answers(corpus)
+        training, held_out = split(corpus)
+        drafter = self._released or designs.fresh(teacher, training, options)
+        student = Student(designs.design_of(drafter, teacher), teacher, options, ranks.has_bfloat16)
+        loop = Loop(student, teacher, (training, held_out), options, ranks, saved)
+        summary = self._summary(student, training, held_out)
+        summary["history"] = loop.progress.history
+        self._reporter.line(
+            f"Training {summary['parameters'] / 1e6:.1f} million parameters on "
+            f"{summary['corpus']['answer_tokens']:,} tokens of answers, on {summary['hardware']}."
+            + " For a plot of the run, install specc[plots]."
+            * (not can_plot())
+        )
+
+        def publish_drafter() -> None:
+            fit = loop.progress.history[-1]["calibration"]
+            publish(self._folder, student.finished((fit["gain"], fit["shift"])), summary)
+
+        saved_at = time.monotonic()
+
+        def save(is_last: bool) -> None:
+            nonlocal saved_at
+            if is_last or time.monotonic() > saved_at + _LEAST_SECONDS_BETWEEN_SAVES:
+                self._folder.save_checkpoint(loop.state())
+                publish_drafter()
+                saved_at = time.monotonic()
+            self._reporter.line(_progress_line(loop.progress.history[-1]))
+
+        if saved:  # the kill may have come between a checkpoint and its drafter
+            ranks.from_first(publish_drafter)
+        seconds = max(options.seconds - self._record["seconds"], options.seconds * _WRITING_SHARE)
+        loop.run(
+            seconds,
+            lambda spent: self._reporter.bar("Training", spent),
+            lambda is_last: ranks.from_first(lambda: save(is_last)),
+        )
+        return summary
+
+    def _write_answers(self, corpus: Corpus) -> None:
+        options, plan, record, reporter = self._options, self._plan, self._record, self._reporter
+        if plan.too_long:
+            reporter.line(
+                f"Leaving out {plan.too_long:,} prompts that are too long for {self._longest} tokens."
+            )
+        if plan.answered:
+            reporter.line(
+                f"{plan.answered:,} prompts have answers. If the target did not write them, add --regenerate."
+            )
+        began = time.monotonic() - record["seconds"]
+
+        def save(samples: list[Sample]) -> None:
+            record.update(done=corpus.done, seconds=time.monotonic() - began)
+            self._ranks.from_first(lambda: self._folder.add_samples(record, samples))
+            reporter.bar(
+                f"Answered {corpus.done:,} prompts", max(corpus.done / len(plan), record["seconds"] / budget)
+            )
+
+        budget = options.seconds * _WRITING_SHARE
+        reporter.line(f"The target is answering up to {len(plan):,} prompts.")
+        reporter.bar("Writing answers", 0.0)
+        writer = (
+            EngineWriter(self._teacher, self._longest)
+            if options.writer == "specc"
+            else TransformersWriter(self._teacher)
+        )
+        with closing(writer):
+            extend(corpus, plan, writer, self._ranks, began + budget, save)
+
+    def _summary(
+        self, student: Student, training: Sequence[Sample], held_out: Sequence[Sample]
+    ) -> dict[str, Any]:
+        device, count = self._ranks.device, self._ranks.count
+        name = (
+            torch.cuda.get_device_name(device)
+            if device.type == "cuda"
+            else f"{torch.get_num_threads()} CPU threads"
+        )
+        return {
+            "specc_version": __version__,
+            "target": self._teacher.source.name,
+            "init": self._settings["init"],
+            "options": self._settings
+            | {
+                "minutes": self._options.minutes,
+                "steps": self._options.steps,
+                "tokenizer": self._options.tokenizer and public_name(self._options.tokenizer),
+            },
+            "hardware": name if count == 1 else f"{count} times {name}",
+            "parameters": sum(each.numel() for each in student.parameters() if each.requires_grad),
+            "corpus": {
+                "samples": len(training),
+                "answer_tokens": sum(each.anchors + 1 for each in training),
+                "held_out": len(held_out),
+                "seconds": self._record["seconds"],
+            },
+        }
+
+
+def _progress_line(report: dict[str, Any]) -> str:
+    minutes, seconds = divmod(round(report["seconds"]), 60)
+    shares = " ".join(f"{each:.0%}" for each in report["acceptance"])
+    return (
+        f"Step {report['step']:,} at {minutes}:{seconds:02}, loss {report['loss']:.3f}. Held out: "
+        f"{report['tokens_per_round']:.2f} tokens a round; accepted {shares}"
+    )

@@ -1,0 +1,87 @@
+"""A drafter in training, and its loss on a batch."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from specc.drafters.dflash import DFlash
+from specc.drafters.layers import Attention
+from specc.training import objective
+from specc.training.batches import Anchors, Reading
+from specc.training.designs import Design
+from specc.training.drafting import Drafts, Texts, draft
+from specc.training.options import TrainingOptions
+from specc.training.teacher import Teacher
+
+_CONFIDENCE_WEIGHT = 0.5
+
+
+class Student(nn.Module):
+    tap_scales: Tensor
+    ids: Tensor  # the target's token for each column of the logits
+
+    def __init__(self, design: Design, teacher: Teacher, options: TrainingOptions, in_bfloat16: bool) -> None:
+        super().__init__()
+        self.design, self._teacher, self._options, self._in_bfloat16 = design, teacher, options, in_bfloat16
+        self.drafter = drafter = design.drafter()
+        self.taps, self.drafts = drafter.choose_taps(teacher.layers), drafter.draft_counts()[0]
+        if drafter.embed_tokens is not None:
+            drafter.embed_tokens.requires_grad_(False)
+        ids = drafter.token_ids()
+        self.register_buffer("ids", torch.arange(drafter.tables.draft_vocabulary) if ids is None else ids)
+        self.register_buffer("tap_scales", torch.ones(drafter.fc.in_features))
+        self.to(teacher.device)
+        for attention in (each for each in drafter.modules() if isinstance(each, Attention)):
+            attention.sizes = replace(drafter.sizes, frequencies=drafter.sizes.frequencies.to(teacher.device))
+        self._head = teacher.head[self.ids] if len(self.ids) < teacher.vocabulary else teacher.head
+
+    def level_taps(self, reading: Reading) -> None:
+        """A late layer's states can dwarf an early one's, and a block drafter has no norm before `fc`.
+
+        So `fc` trains on scaled states, and takes the scales in when it is written.
+        """
+        if isinstance(self.drafter, DFlash):
+            typical = reading.taps.flatten(0, 1).float().abs().median(0).values
+            floors = typical.view(len(self.taps), -1).median(1, keepdim=True).values.clamp(min=1e-6)
+            self.tap_scales = 1 / typical.view(len(self.taps), -1).maximum(floors).flatten()
+
+    def propose(self, reading: Reading, anchors: Anchors) -> tuple[Drafts, Texts]:
+        teacher, taps = self._teacher, (reading.taps * self.tap_scales).chunk(len(self.taps), -1)
+        texts = Texts(reading.tokens, taps, anchors.positions, teacher.embedding, teacher.head)
+        with torch.autocast(teacher.device.type, torch.bfloat16, enabled=self._in_bfloat16):
+            return draft(self.drafter, texts), texts
+
+    def forward(self, reading: Reading, anchors: Anchors) -> Tensor:
+        (drafts, texts), options = self.propose(reading, anchors), self._options
+        wanted = objective.labels(self._teacher.logits(reading.finals, self._head), options.loss)
+        log_chances, picks = drafts.logits.log_softmax(-1, torch.float32), reading.picks[anchors.rows]
+        with torch.no_grad():
+            columns = torch.searchsorted(self.ids, picks).clamp(max=len(self.ids) - 1)
+            chances = log_chances.gather(-1, columns[..., None])[..., 0].exp() * (self.ids[columns] == picks)
+            weights = objective.position_weights(chances, anchors.is_judged, options.position_weights)
+        loss = (objective.distances(log_chances, wanted[anchors.rows], options.loss) * weights).sum()
+        if drafts.confidences is None:
+            return loss
+        drafted = self.ids[drafts.logits.argmax(-1)]
+        follows_text = (drafted == texts.tokens_from(1, self.drafts)).cumprod(-1)
+        is_reached = functional.pad(follows_text, (1, -1), value=1) * anchors.is_judged
+        return loss + _CONFIDENCE_WEIGHT * objective.confidence_loss(
+            drafts.confidences, drafted == picks, is_reached
+        )
+
+    def finished(self, calibration: tuple[float, float]) -> Design:
+        """With the scales of the taps, and the gain and shift of the confidence, folded into its weights."""
+        tensors = self.design.tensors | self.drafter.state_dict()
+        tensors["fc.weight"] = tensors["fc.weight"] * self.tap_scales
+        if (name := "confidence_head.proj.weight") in tensors:
+            (gain, shift), bias = calibration, name.replace("weight", "bias")
+            tensors |= {name: tensors[name] * gain, bias: tensors[bias] * gain + shift}
+        is_narrow = self._teacher.source.tensors()[0].dtype != torch.float32
+        dtype = torch.bfloat16 if is_narrow else torch.float32
+        stored = {
+            name: each.to("cpu", dtype if each.is_floating_point() else None, copy=True).contiguous()
+            for name, each in tensors.items()
+        }
+        return Design(self.design.config | {"dtype": str(dtype).removeprefix("torch.")}, stored)
