@@ -19,6 +19,10 @@ from specc.training.text import Text
 from specc.training.writers import Job, Writer
 
 INVENTED_BY_DEFAULT = 20_000
+_TOO_FEW = (
+    "training needs two different prompts whose answers have two tokens or more; "
+    "give more --prompts, or add --invent 1000"
+)
 _SHORTEST_ANSWER = 2  # an anchor, and a token to draft
 
 
@@ -68,6 +72,8 @@ class Plan:
                 f"{entries[0].origin}: no prompt leaves room for an answer in {longest} tokens; "
                 "raise --max-length, or give shorter prompts"
             )
+        if entries and not options.invent and len({tuple(prompt) for prompt, _ in given}) < 2:
+            raise SpeccError(f"{entries[0].origin}: {_TOO_FEW}")
         self.too_long, self.answered = len(entries) - len(given), sum(bool(answer) for _, answer in given)
         digest = xxhash.xxh3_64()
         for prompt, answer in given:
@@ -141,8 +147,5 @@ def split(corpus: Corpus) -> tuple[list[Sample], list[Sample]]:
     taken = {each.tokens[: each.start].tobytes() for each in held_out}
     training = [each for each in distinct if each.tokens[: each.start].tobytes() not in taken]
     if not training or not held_out:
-        raise SpeccError(
-            "training needs two different prompts whose answers have two tokens or more; "
-            "give more --prompts, or add --invent 1000"
-        )
+        raise SpeccError(_TOO_FEW)
     return training, held_out

@@ -27,6 +27,7 @@ from specc.training.teacher import Teacher
 
 Trainable = DFlash | Eagle3
 _DEFAULT_BLOCK, _DEFAULT_WINDOW, _BLOCK_TAPS = 7, 1024, 5
+_FIRST_GAIN = 0.3  # under a tied head, an untrained drafter is sure that every token repeats
 _PROMPT_WEIGHT = 0.1  # answers copy from their prompts
 
 
@@ -90,7 +91,12 @@ def fresh(teacher: Teacher, samples: Sequence[Sample], options: TrainingOptions)
     with torch.device("meta"):
         drafter = _outline(teacher, options, tables, mask_token=int(ranked[-1]))
     generator = torch.Generator().manual_seed(options.seed)
-    given = {"embed_tokens.weight": teacher.embedding, "lm_head.weight": teacher.head[ids.to(teacher.device)]}
+    head = teacher.head[ids.to(teacher.device)].float()
+    given = {
+        "embed_tokens.weight": teacher.embedding,
+        "lm_head.weight": head - head.mean(0),  # the same distributions, from smaller logits
+        "norm.weight": torch.full([teacher.hidden], _FIRST_GAIN),
+    }
     given |= vocabulary_maps(ids, vocabulary)
     if isinstance(drafter, DSpark):
         given["markov_head.markov_w1.weight"] = _main_components(teacher.embedding, ids, drafter.heads.rank)

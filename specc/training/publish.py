@@ -7,12 +7,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from specc.training.designs import Design
 from specc.training.folder import RunFolder
 
-FORMAT_VERSION = 1
 _NAMES = {"dflash": "DFlash", "dspark": "DSpark", "peagle": "P-EAGLE", "eagle3": "EAGLE-3"}
 
 
@@ -21,10 +20,10 @@ def can_plot() -> bool:
 
 
 def publish(folder: RunFolder, design: Design, summary: dict[str, Any]) -> None:
-    folder.write("model.safetensors", lambda path: save_file(design.tensors, path, {"format": "pt"}))
+    folder.write("model.safetensors", lambda path: path.write_bytes(save(design.tensors, {"format": "pt"})))
     texts = {
         "config.json": json.dumps(design.config, indent=2, sort_keys=True) + "\n",
-        "training.json": json.dumps({"format_version": FORMAT_VERSION, **summary}) + "\n",
+        "training.json": json.dumps(summary) + "\n",
         "README.md": _card(design, summary),
     }
     for name, text in texts.items():

@@ -28,6 +28,7 @@ from specc.training.teacher import Teacher
 from specc.training.text import Text
 from specc.training.writers import EngineWriter, TransformersWriter
 
+SUMMARY_VERSION = 1  # of training.json
 _WRITING_SHARE = 1 / 3  # of a time budget
 _LEAST_SECONDS_BETWEEN_SAVES = 60
 # Not cuDNN's, which makes a new plan for every length.
@@ -171,6 +172,7 @@ class _Run:
             else f"{torch.get_num_threads()} CPU threads"
         )
         return {
+            "format_version": SUMMARY_VERSION,
             "specc_version": __version__,
             "target": self._teacher.source.name,
             "init": self._settings["init"],

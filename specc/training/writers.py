@@ -19,6 +19,7 @@ from specc.runtime.engine import Engine
 from specc.runtime.request import Request, Sampling
 from specc.training.teacher import Teacher
 
+_CPU_CHUNK, _GPU_CHUNK = 128, 32768  # a kill loses a chunk, but a GPU needs thousands of like length
 _PREFILL_TOKENS = 1 << 16
 _CPU_CACHE_BYTES = 4 << 30
 _LOGIT_BYTES = 16  # for each token of the vocabulary, over the copies that sampling makes
@@ -43,11 +44,10 @@ class Writer(Protocol):
 class EngineWriter:
     """specc's own engine. It compiles the target when first asked."""
 
-    chunk = 256
-
     def __init__(self, teacher: Teacher, context: int) -> None:
         self._teacher, self._context, self._resources = teacher, context, ExitStack()
         self._engine: Engine | None = None
+        self.chunk = _CPU_CHUNK
 
     def write(self, jobs: Sequence[Job], seed: int) -> list[list[int]]:
         end_ids = self._teacher.source.end_ids
@@ -115,7 +115,7 @@ class TransformersWriter:
         # transformers is renaming this argument.
         known = inspect.signature(teacher.model.forward).parameters
         self._cache_name = "cache" if "cache" in known else "past_key_values"
-        self.chunk = 32768 if self._is_cuda else 512
+        self.chunk = _GPU_CHUNK if self._is_cuda else _CPU_CHUNK
 
     @torch.no_grad()
     def write(self, jobs: Sequence[Job], seed: int) -> list[list[int]]:
