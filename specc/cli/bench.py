@@ -15,7 +15,7 @@ from specc.prompts import read_prompts
 def bench(
     path: arguments.ArtifactPath,
     prompts: Annotated[
-        Path, typer.Option(metavar="FILE", help="JSON Lines, or text with one prompt a line.")
+        Path, typer.Option(metavar="FILE", help="JSON Lines, CSV, or text with one prompt a line.")
     ],
     max_tokens: Annotated[
         int, typer.Option(metavar="N", help="The most tokens in each output.")

@@ -1,4 +1,4 @@
-"""CSV as spreadsheets save it. The first row names the columns, and so gives the delimiter away."""
+"""CSV as spreadsheets save it. One row names the columns, and so gives the delimiter away."""
 
 import csv
 import io
@@ -12,17 +12,16 @@ from specc.runtime.errors import SpeccError
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the prompt
 _PROMPT_COLUMNS = ("prompt", "prompts", "question", "instruction")
-_PREAMBLE = re.compile(r'(\s*\n)?("?sep=.?"?\n(\s*\n)?)?', re.IGNORECASE)
+_TITLE_LINES = 20
+_EMPTY = re.compile(r'[\s,;|"]*(sep=.?"?)?', re.IGNORECASE)  # as a spreadsheet saves a row with nothing in it
 
 
 def table_rows(text: str, path: Path) -> Iterator[tuple[Any, str]]:
-    preamble = _PREAMBLE.match(text)
-    assert preamble
-    if not (body := text[preamble.end() :]).strip():
+    if not text.strip():
         return
-    skipped = preamble[0].count("\n")
-    csv.field_size_limit(max(csv.field_size_limit(), len(body)))
-    delimiter, names = _header(body.partition("\n")[0], f"{path}, line {skipped + 1}")
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    skipped, delimiter, names = _header(text.split("\n", _TITLE_LINES)[:_TITLE_LINES], path)
+    body = text.split("\n", skipped)[-1]
     reader = csv.reader(io.StringIO(body), delimiter=delimiter, strict=True, skipinitialspace=True)
     while True:
         origin, is_header = f"{path}, line {skipped + reader.line_num + 1}", reader.line_num == 0
@@ -42,12 +41,18 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[Any, str]]:
             yield {"prompt": ""} | dict(zip(names, map(str.strip, cells), strict=False)), origin
 
 
-def _header(line: str, origin: str) -> tuple[str, list[str]]:
-    for delimiter in [each for each in _DELIMITERS if each in line] or [_NO_DELIMITER]:
-        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        names = [cell.strip().lower() for cell in cells]
-        if column := next((each for each in _PROMPT_COLUMNS if each in names), None):
-            if names.count(column) > 1:
-                raise SpeccError(f'{origin}: two columns are named "{column}"; rename one')
-            return delimiter, ["prompt" if name == column else name for name in names]
-    raise SpeccError(f'{origin}: no column is named "prompt"; add a first row that names the columns')
+def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
+    """Its line, the delimiter and the names. Under a title it must say "prompt": other words could be data."""
+    filled = [number for number, line in enumerate(lines) if not _EMPTY.fullmatch(line)] or [0]
+    for number in filled:
+        known = _PROMPT_COLUMNS if number == filled[0] else _PROMPT_COLUMNS[:1]
+        for delimiter in [each for each in _DELIMITERS if each in lines[number]] or [_NO_DELIMITER]:
+            cells = next(csv.reader([lines[number]], delimiter=delimiter, skipinitialspace=True))
+            names = [cell.strip().lower() for cell in cells]
+            if column := next((each for each in known if each in names), None):
+                if names.count(column) > 1:
+                    raise SpeccError(
+                        f'{path}, line {number + 1}: two columns are named "{column}"; rename one'
+                    )
+                return number, delimiter, ["prompt" if name == column else name for name in names]
+    raise SpeccError(f'{path}, line {filled[0] + 1}: no column is named "prompt"; add a row that names them')
