@@ -3,6 +3,9 @@ import os
 
 import pytest
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
+
 ON_A_GPU = os.environ.get("SPECC_TEST_GPU") == "1"
 if not ON_A_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
@@ -75,21 +78,36 @@ def half_right(target, near_miss):
 
 
 @pytest.fixture(scope="session")
-def captured_targets():
+def captures():
     return {}
 
 
 @pytest.fixture
-def capture_once(captured_targets, monkeypatch):
-    """Export takes most of a compile, and many drafters share a target."""
-    from specc import compiler
+def capture_once(captures, monkeypatch):
+    """Export takes most of a compile, and many compiles share a target or a drafter."""
+    from specc.capture import capture_function, capture_model
 
-    capture = compiler.capture_model
+    def weights(module):
+        return tuple((each.dtype, float(each.detach().sum())) for each in module.parameters())
 
-    def cached(model, name):
-        key = name, *(float(each.detach().sum()) for each in model.parameters())
-        if key not in captured_targets:
-            captured_targets[key] = capture(model, name)
-        return captured_targets[key]
+    def once(key, capture, *arguments):
+        if key not in captures:
+            captures[key] = capture(*arguments)
+        return captures[key]
 
-    monkeypatch.setattr(compiler, "capture_model", cached)
+    def model(module, name):
+        return once((name, weights(module)), capture_model, module, name)
+
+    def function(owner, method, examples):
+        if not type(owner).__module__.startswith("specc."):
+            return capture_function(owner, method, examples)
+        settings = repr(
+            [getattr(owner, name, None) for name in ("sizes", "tables", "block", "options", "heads")]
+        )
+        shapes = tuple((each.dtype, each.shape) for each in examples.values())
+        key = method.__qualname__, settings, weights(owner), shapes
+        return once(key, capture_function, owner, method, examples)
+
+    monkeypatch.setattr("specc.compiler.capture_model", model)
+    monkeypatch.setattr("specc.drafters.stage.capture_model", model)
+    monkeypatch.setattr("specc.drafters.stage.capture_function", function)

@@ -42,7 +42,7 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[Any, str]]:
 
 
 def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
-    """Its line, the delimiter and the names. Under a title it must say "prompt": other words could be data."""
+    """Its line, the delimiter and the names. Under a title it must say "prompt": others could be data."""
     filled = [number for number, line in enumerate(lines) if not _EMPTY.fullmatch(line)] or [0]
     for number in filled:
         known = _PROMPT_COLUMNS if number == filled[0] else _PROMPT_COLUMNS[:1]

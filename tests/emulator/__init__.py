@@ -7,11 +7,13 @@ import shutil
 import subprocess
 import traceback
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
 import triton
+from triton.runtime import interpreter
 
 from specc.codegen.triton.assemble import SOURCE_FILE, load_source
 
@@ -23,6 +25,7 @@ _DTYPES = {"*fp32": torch.float32, "*bf16": torch.bfloat16, "*fp16": torch.float
 class Emulator:
     def __init__(self, folder):
         self._folder, self._kernels, self.calls = folder, {}, []
+        self._patched = set()
         self.path = str(folder / "libcuda.so")
         subprocess.run(
             ["g++", "-shared", "-fPIC", "-I", CUDA_HEADERS, HERE / "driver.cpp", "-o", self.path], check=True
@@ -50,8 +53,22 @@ class Emulator:
             monkeypatch.setattr("specc.codegen.tvm.cuda.lower.assemble", self._assemble_cuda)
             monkeypatch.setattr("specc.codegen.tvm.cuda.lower.nvcc", lambda: "g++")
         monkeypatch.setattr("specc.compiler.probe", lambda *_: None)  # sixty rounds would take minutes
+        self._hasten_interpreter(monkeypatch)
+
+    def _hasten_interpreter(self, monkeypatch):
+        """Most of its time goes on patching `tl` again at each call, and on checks that nothing reads."""
+        patch, builder = interpreter._patch_lang, interpreter.interpreter_builder
+
+        def once_a_launch(function):
+            if function.__module__ not in self._patched:
+                self._patched.add(function.__module__)
+                return patch(function)
+
+        monkeypatch.setattr(interpreter, "_patch_lang", once_a_launch)
+        monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
 
     def _run(self, image, name, grid, threads, arguments):
+        self._patched.clear()
         try:
             return self._kernels[image, name][1](grid, threads, arguments) or 0
         except BaseException:

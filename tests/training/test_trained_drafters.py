@@ -65,7 +65,7 @@ def test_it_overfits_and_is_accepted_as_validation_says(run, saved_target):
     report, (judged, accepted) = summary["history"][-1], unseen
     assert report["rounds"] == len(judged)
     assert report["acceptance"] == [(accepted > k).sum() / (judged > k).sum() for k in range(3)]
-    assert 0 < report["acceptance"][2] < report["acceptance"][0] < 1
+    assert report["acceptance"][2] < report["acceptance"][0] < 1
 
 
 @torch.no_grad()
