@@ -14,9 +14,9 @@ from report import print_table, ratios, spread
 from roofline import CACHED, PATTERNS, bandwidth_meter
 
 from specc.capture import capture_model
-from specc.codegen.weight_file import WEIGHTS_FILE
 from specc.loading import open_rounds
 from specc.program import build_program, rewrite_target
+from specc.runtime.artifact import WEIGHTS_FILE
 from specc.runtime.machine import usable_cores
 from specc.runtime.request import Request
 from specc.runtime.rounds import Block

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from specc.codegen.lowered import Lowered, streamed_bytes
-from specc.codegen.weight_file import WEIGHTS_FILE, WeightFile
+from specc.codegen.weight_file import WeightFile
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import reader_for, skeleton
 from specc.drafters.protocol import Drafter
 from specc.ir.program import Program
+from specc.runtime.artifact import WEIGHTS_FILE
 from specc.sources.stand_ins import with_stand_ins
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from report import print_table, ratios, spread
 
 import specc
+from specc.runtime.artifact import WEIGHTS_FILE
 from specc.runtime.machine import usable_cores
 from specc.runtime.request import Request
 from specc.runtime.rounds import Block
@@ -50,7 +51,7 @@ def main() -> None:
     model = specc.load(arguments.artifact)
     rounds, prompt = model._engine.rounds, list(range(CACHED))
     weight_bytes = model.artifact.manifest["entries"]["plain"]["weight_bytes"]
-    meter = bandwidth_meter(arguments.artifact / "weights.bin", usable_cores())
+    meter = bandwidth_meter(arguments.artifact / WEIGHTS_FILE, usable_cores())
     meter(*PATTERNS[0])
 
     decoded, read, seconds = [], defaultdict(list), defaultdict(list)

@@ -11,8 +11,8 @@ from specc.codegen.layout import ALIGNMENT, PANEL, bytes_of, pitch_of, round_up
 from specc.ir.errors import CompileError
 from specc.ir.types import ITEM_BYTES
 from specc.ir.weights import Weight
+from specc.runtime.artifact import WEIGHTS_FILE
 
-WEIGHTS_FILE = "weights.bin"
 _CHUNK_ELEMENTS = 1 << 20
 
 

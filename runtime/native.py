@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from specc.runtime.artifact import WEIGHTS_FILE
 from specc.runtime.errors import SpeccError
 from specc.runtime.machine import cpu_features, machine_name
 from specc.runtime.memory import Memory, allocate
@@ -21,7 +22,7 @@ class NativeExecutor:
     def __init__(self, folder: Path, plan: dict[str, Any], memory: Memory, threads: int) -> None:
         _require_this_machine(folder, plan)
         self._library = _open_library(folder / plan["library"])
-        self._memory, self._weights = memory, _map_weights(folder / "weights.bin")
+        self._memory, self._weights = memory, _map_weights(folder / WEIGHTS_FILE)
         self._threads, self._private_bytes = threads, plan["private_bytes"]
         self._scratch = allocate(threads * self._private_bytes + plan["shared_bytes"])
         self._entries = {name: self._resolve(launches) for name, launches in plan["entries"].items()}

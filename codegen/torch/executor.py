@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 import specc.ir.ops  # noqa: F401  (fills OPS)
-from specc.codegen.weight_file import WEIGHTS_FILE
 from specc.ir.op import OPS
 from specc.ir.types import ITEM_BYTES
+from specc.runtime.artifact import WEIGHTS_FILE
 
 if TYPE_CHECKING:
     from _typeshed import SupportsGetItem

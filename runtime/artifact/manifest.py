@@ -14,6 +14,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.version import __version__
 
 MANIFEST = "manifest.json"
+WEIGHTS_FILE = "weights.bin"
 FORMAT = "specc-artifact"
 FORMAT_VERSION = 1
 

@@ -57,7 +57,9 @@ def _write_rows(table: Table, rows: Iterable[Sequence[str]]) -> None:
 
 
 @contextmanager
-def progress_bar(label: str, *, animate: bool = True) -> Iterator[Callable[[str, float], None]]:
+def progress_bar(
+    label: str, *, animate: bool = True, shown: bool = True
+) -> Iterator[Callable[[str, float], None]]:
     """Yields `report(label, fraction)`. The bar shows only on a terminal, and leaves no trace.
 
     Animation takes a thread, which would disturb a benchmark.
@@ -70,7 +72,7 @@ def progress_bar(label: str, *, animate: bool = True) -> Iterator[Callable[[str,
         transient=True,
         auto_refresh=animate,
         refresh_per_second=2,
-        disable=not sys.stderr.isatty(),
+        disable=not (shown and sys.stderr.isatty()),
     ) as bar:
         task = bar.add_task(label, total=1.0)
         yield lambda label, fraction: bar.update(

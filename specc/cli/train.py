@@ -1,5 +1,6 @@
 """`specc train`."""
 
+import os
 import shlex
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ import typer
 
 from specc.cli import arguments
 from specc.cli.terminal import note, progress_bar, write_json
-from specc.training.options import TrainingOptions as Defaults
+from specc.training.options import TrainingOptions
 
 
 def _in(panel: str, metavar: str, text: str) -> Any:
@@ -52,19 +53,19 @@ def train(
     ] = False,
     writer: Annotated[
         str, _in("Data", "specc|transformers", "What runs the target as it writes.")
-    ] = Defaults.writer,
+    ] = TrainingOptions.writer,
     temperature: Annotated[
         float, _in("Data", "T", "Of every other answer; the rest are greedy.")
-    ] = Defaults.temperature,
+    ] = TrainingOptions.temperature,
     answer_tokens: Annotated[
         int, _in("Data", "N", "The most tokens in a written answer.")
-    ] = Defaults.answer_tokens,
+    ] = TrainingOptions.answer_tokens,
     max_length: Annotated[
         int, _in("Data", "N", "The most tokens in a prompt and its answer.")
-    ] = Defaults.max_length,
+    ] = TrainingOptions.max_length,
     held_out: Annotated[
         int, _in("Data", "N", "Prompts kept for validation, at most a fifth.")
-    ] = Defaults.held_out,
+    ] = TrainingOptions.held_out,
     chat_template_kwargs: arguments.TemplateKwargs = None,
     layers: Annotated[
         int | None, _in("Shape", "N", "By default a tenth of the target's, and 1 for eagle3.")
@@ -83,21 +84,23 @@ def train(
     ] = None,
     loss: Annotated[
         str, _in("Steps", "kl|ce|mixed|tv", "The target's distribution, its pick, both, or DSpark's.")
-    ] = Defaults.loss,
+    ] = TrainingOptions.loss,
     position_weights: Annotated[
         str, _in("Steps", "decay|survival", "A fixed decay, or the tokens that hang on each draft.")
-    ] = Defaults.position_weights,
+    ] = TrainingOptions.position_weights,
     optimizer: Annotated[
         str | None, _in("Steps", "muon|adamw", "By default, muon where the machine has bf16.")
     ] = None,
     learning_rate: Annotated[float | None, _in("Steps", "R", "By default, from the hidden size.")] = None,
-    anchors: Annotated[int, _in("Steps", "N", "The most anchors in one text in a step.")] = Defaults.anchors,
+    anchors: Annotated[
+        int, _in("Steps", "N", "The most anchors in one text in a step.")
+    ] = TrainingOptions.anchors,
     batch: Annotated[
         int | None, _in("Steps", "N", "Anchors a step in each process. By default 256, or 2048 on a GPU.")
     ] = None,
     cache_gb: Annotated[
         float, _in("Steps", "GB", "Memory for keeping the target's states.")
-    ] = Defaults.cache_gb,
+    ] = TrainingOptions.cache_gb,
 ) -> None:
     """Train a drafter for a target. Run the same command again to resume."""
     given = {
@@ -108,8 +111,8 @@ def train(
         "taps": None if taps is None else arguments.parse_ids(taps, "--taps"),
         "chat_template_kwargs": arguments.parse_template_kwargs(chat_template_kwargs or "{}"),
     }
-    options = Defaults(**given)
-    with progress_bar("Reading the target") as progress:
+    options = TrainingOptions(**given)
+    with progress_bar("Reading the target", shown=os.environ.get("RANK", "0") == "0") as progress:
         from specc.training import run  # imports torch
 
         summary = run.train(target, output, options, run.Reporter(note, progress))

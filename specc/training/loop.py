@@ -22,7 +22,8 @@ from specc.training.teacher import Teacher
 
 _REPORTS = 10  # in a run, and more if they would be further apart than this:
 _REPORT_SECONDS = 600
-_ANCHORS_A_STEP = {"cpu": 256, "cuda": 2048}
+# By default a step has this many anchors, or fewer if their logits would be too many.
+_ANCHORS_A_STEP, _LOGITS_A_STEP = {"cpu": 256, "cuda": 2048}, {"cpu": 1 << 27, "cuda": 1 << 29}
 
 
 @dataclass
@@ -44,8 +45,10 @@ class Loop:
         saved: dict[str, Any] | None,
     ) -> None:
         self.student, self._options, self._ranks = student, options, ranks
-        size = options.batch or _ANCHORS_A_STEP[ranks.device.type]
-        training, held_out = (grouped(each, options.anchors, size) for each in samples)
+        fitting = _LOGITS_A_STEP[ranks.device.type] // (student.drafts * len(student.ids))
+        size = options.batch or max(min(_ANCHORS_A_STEP[ranks.device.type], fitting), 1)
+        self._anchors = min(options.anchors, size)
+        training, held_out = (grouped(each, self._anchors, size) for each in samples)
         # A process keeps to its own batches, so that its cache is hit.
         self._training = training[ranks.rank :: ranks.count] or training
         self._held_out = held_out[ranks.rank :: ranks.count]
@@ -60,7 +63,7 @@ class Loop:
         self._optimizer = Optimizer(student.drafter, self._optimizer_kind, rate)
         self.progress = Progress(**saved["progress"]) if saved else Progress()
         if saved:
-            student.load_state_dict(saved["student"])
+            student.tap_scales.copy_(saved["tap_scales"])
             self._optimizer.load_state_dict(saved["optimizer"])
         elif not options.init:
             student.level_taps(self._readings.of(training[len(training) // 2]))
@@ -68,7 +71,9 @@ class Loop:
 
     def state(self) -> dict[str, Any]:
         return {
-            "student": self.student.state_dict(),
+            "config": self.student.config,
+            "tensors": self.student.drafter.state_dict(),
+            "tap_scales": self.student.tap_scales,
             "optimizer": self._optimizer.state_dict(),
             "optimizer_kind": self._optimizer_kind,
             "progress": asdict(self.progress),
@@ -106,7 +111,7 @@ class Loop:
             np.random.default_rng([options.seed, ranks.rank, epoch]).permutation(len(self._training))[place]
         ]
         chooser = np.random.default_rng([options.seed, ranks.rank, epoch, place + 1])
-        chosen = [chooser.permutation(each.anchors)[: options.anchors].tolist() for each in batch]
+        chosen = [chooser.permutation(each.anchors)[: self._anchors].tolist() for each in batch]
         loss = self._model(
             self._readings.of(batch), anchors_at(batch, chosen, self.student.drafts, ranks.device)
         )
@@ -122,7 +127,7 @@ class Loop:
         own = [
             each
             for batch in self._held_out
-            for each in validation.replay(self.student, self._readings, batch, self._options.anchors)
+            for each in validation.replay(self.student, self._readings, batch, self._anchors)
         ]
         rounds = [each for share in self._ranks.gather(own) for each in share]
         return {

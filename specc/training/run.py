@@ -96,8 +96,7 @@ class _Run:
         else:
             self._write_answers(corpus)
         training, held_out = split(corpus)
-        drafter = self._released or designs.fresh(teacher, training, options)
-        student = Student(designs.design_of(drafter, teacher), teacher, options, ranks.has_bfloat16)
+        student = Student(self._design(saved, training), teacher, options, ranks.has_bfloat16)
         loop = Loop(student, teacher, (training, held_out), options, ranks, saved)
         summary = self._summary(student, training, held_out)
         summary["history"] = loop.progress.history
@@ -132,6 +131,12 @@ class _Run:
         )
         return summary
 
+    def _design(self, saved: dict[str, Any] | None, training: Sequence[Sample]) -> designs.Design:
+        if saved:
+            return designs.Design(saved["config"], saved["tensors"])
+        drafter = self._released or designs.fresh(self._teacher, training, self._options)
+        return designs.design_of(drafter, self._teacher)
+
     def _write_answers(self, corpus: Corpus) -> None:
         options, plan, record, reporter = self._options, self._plan, self._record, self._reporter
         if plan.too_long:
@@ -142,22 +147,25 @@ class _Run:
             reporter.line(
                 f"{plan.answered:,} prompts have answers. If the target did not write them, add --regenerate."
             )
-        began = time.monotonic() - record["seconds"]
+        began, budget = time.monotonic() - record["seconds"], options.seconds * _WRITING_SHARE
+
+        def spent() -> float:
+            return max(record["done"] / len(plan), record["seconds"] / budget)
 
         def save(samples: list[Sample]) -> None:
+            before = spent()
             record.update(done=corpus.done, seconds=time.monotonic() - began)
             self._ranks.from_first(lambda: self._folder.add_samples(record, samples))
-            reporter.bar(
-                f"Answered {corpus.done:,} prompts", max(corpus.done / len(plan), record["seconds"] / budget)
-            )
+            reporter.bar(f"Answered {corpus.done:,} prompts", spent())
+            if int(5 * spent()) > int(5 * before):
+                reporter.line(f"Answered {corpus.done:,} prompts at {_clock(record['seconds'])}.")
 
-        budget = options.seconds * _WRITING_SHARE
         reporter.line(f"The target is answering up to {len(plan):,} prompts.")
         reporter.bar("Writing answers", 0.0)
         writer = (
             EngineWriter(self._teacher, self._longest)
             if options.writer == "specc"
-            else TransformersWriter(self._teacher)
+            else TransformersWriter(self._teacher, self._longest)
         )
         with closing(writer):
             extend(corpus, plan, writer, self._ranks, began + budget, save)
@@ -193,10 +201,13 @@ class _Run:
         }
 
 
+def _clock(seconds: float) -> str:
+    return "{}:{:02}".format(*divmod(round(seconds), 60))
+
+
 def _progress_line(report: dict[str, Any]) -> str:
-    minutes, seconds = divmod(round(report["seconds"]), 60)
     shares = " ".join(f"{each:.0%}" for each in report["acceptance"])
     return (
-        f"Step {report['step']:,} at {minutes}:{seconds:02}, loss {report['loss']:.3f}. Held out: "
+        f"Step {report['step']:,} at {_clock(report['seconds'])}, loss {report['loss']:.3f}. Held out: "
         f"{report['tokens_per_round']:.2f} tokens a round; accepted {shares}"
     )

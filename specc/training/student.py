@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from specc.drafters.dflash import DFlash
+from specc.drafters.formats.speculators_writer import vocabulary_maps
 from specc.drafters.layers import Attention
 from specc.training import objective
 from specc.training.batches import Anchors, Reading
@@ -24,7 +25,8 @@ class Student(nn.Module):
 
     def __init__(self, design: Design, teacher: Teacher, options: TrainingOptions, in_bfloat16: bool) -> None:
         super().__init__()
-        self.design, self._teacher, self._options, self._in_bfloat16 = design, teacher, options, in_bfloat16
+        self.config, self._teacher = design.config, teacher
+        self._options, self._in_bfloat16 = options, in_bfloat16
         self.drafter = drafter = design.drafter()
         self.taps, self.drafts = drafter.choose_taps(teacher.layers), drafter.draft_counts()[0]
         if drafter.embed_tokens is not None:
@@ -73,7 +75,9 @@ class Student(nn.Module):
 
     def finished(self, calibration: tuple[float, float]) -> Design:
         """With the scales of the taps, and the gain and shift of the confidence, folded into its weights."""
-        tensors = self.design.tensors | self.drafter.state_dict()
+        tensors = dict(self.drafter.state_dict())
+        if "d2t" in tensors:
+            tensors |= vocabulary_maps(self.ids.cpu(), self._teacher.vocabulary)
         tensors["fc.weight"] = tensors["fc.weight"] * self.tap_scales
         if (name := "confidence_head.proj.weight") in tensors:
             (gain, shift), bias = calibration, name.replace("weight", "bias")
@@ -84,4 +88,4 @@ class Student(nn.Module):
             name: each.to("cpu", dtype if each.is_floating_point() else None, copy=True).contiguous()
             for name, each in tensors.items()
         }
-        return Design(self.design.config | {"dtype": str(dtype).removeprefix("torch.")}, stored)
+        return Design(self.config | {"dtype": str(dtype).removeprefix("torch.")}, stored)

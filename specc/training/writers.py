@@ -19,7 +19,8 @@ from specc.runtime.engine import Engine
 from specc.runtime.request import Request, Sampling
 from specc.training.teacher import Teacher
 
-_CPU_CHUNK, _GPU_CHUNK = 128, 32768  # a kill loses a chunk, but a GPU needs thousands of like length
+_CHUNK, _LARGEST_CHUNK = 128, 32768  # a kill loses a chunk
+_GPU_FILLS = 12
 _PREFILL_TOKENS = 1 << 16
 _CPU_CACHE_BYTES = 4 << 30
 _LOGIT_BYTES = 16  # for each token of the vocabulary, over the copies that sampling makes
@@ -47,7 +48,7 @@ class EngineWriter:
     def __init__(self, teacher: Teacher, context: int) -> None:
         self._teacher, self._context, self._resources = teacher, context, ExitStack()
         self._engine: Engine | None = None
-        self.chunk = _CPU_CHUNK
+        self.chunk = _CHUNK
 
     def write(self, jobs: Sequence[Job], seed: int) -> list[list[int]]:
         end_ids = self._teacher.source.end_ids
@@ -110,12 +111,17 @@ class TransformersWriter:
     prompt is longer takes its next token from the prompt.
     """
 
-    def __init__(self, teacher: Teacher) -> None:
+    def __init__(self, teacher: Teacher, context: int) -> None:
         self._teacher, self._is_cuda = teacher, teacher.device.type == "cuda"
         # transformers is renaming this argument.
         known = inspect.signature(teacher.model.forward).parameters
         self._cache_name = "cache" if "cache" in known else "past_key_values"
-        self.chunk = _GPU_CHUNK if self._is_cuda else _CPU_CHUNK
+        layers: Any = self._prefill(torch.zeros(1, 1, dtype=torch.long, device=teacher.device)).layers
+        self._token_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+        self.chunk = _CHUNK
+        if self._is_cuda:  # enough to fill several batches with prompts of like length
+            fitting = torch.cuda.mem_get_info()[1] // (self._token_bytes * context)
+            self.chunk = min(max(_GPU_FILLS * fitting, _CHUNK), _LARGEST_CHUNK)
 
     @torch.no_grad()
     def write(self, jobs: Sequence[Job], seed: int) -> list[list[int]]:
@@ -131,12 +137,10 @@ class TransformersWriter:
 
     def _batches(self, jobs: Sequence[Job]) -> Iterator[list[int]]:
         teacher, batch, longest = self._teacher, list[int](), 0
-        layers: Any = self._prefill(torch.zeros(1, 1, dtype=torch.long, device=teacher.device)).layers
-        token_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
         room = 0.7 * torch.cuda.mem_get_info()[0] if self._is_cuda else _CPU_CACHE_BYTES
         for i in sorted(range(len(jobs)), key=lambda i: len(jobs[i].prompt)):
             length = len(jobs[i].prompt) + jobs[i].max_tokens
-            row_bytes = max(longest, length) * token_bytes + teacher.vocabulary * _LOGIT_BYTES
+            row_bytes = max(longest, length) * self._token_bytes + teacher.vocabulary * _LOGIT_BYTES
             # On a CPU a step costs more than the same rows would in a prefill.
             is_uneven = batch and not self._is_cuda and len(jobs[i].prompt) > 2 * len(jobs[batch[0]].prompt)
             if batch and ((len(batch) + 1) * row_bytes > room or is_uneven):
@@ -147,6 +151,7 @@ class TransformersWriter:
         if batch:
             yield batch
 
+    @torch.no_grad()
     def _prefill(self, tokens: Tensor) -> Cache:
         cache = DynamicCache()
         self._teacher.model.base_model(tokens, use_cache=True, **{self._cache_name: cache})

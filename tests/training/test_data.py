@@ -50,7 +50,9 @@ def test_writers_continue_prompts_of_any_lengths_as_the_model_does(writer, famil
     expected = [generated(model, job.prompt, job.max_tokens) for job in jobs]
     teacher, end = teacher_of(model), expected[0][3]
     teacher.source = replace(teacher.source, end_ids=(end,))
-    with closing(EngineWriter(teacher, 64) if writer == "specc" else TransformersWriter(teacher)) as opened:
+    with closing(
+        EngineWriter(teacher, 64) if writer == "specc" else TransformersWriter(teacher, 64)
+    ) as opened:
         assert opened.write(jobs, 0) == [
             each[: each.index(end) + 1] if end in each else each for each in expected
         ]
