@@ -52,6 +52,7 @@ class Sample:
 class Corpus:
     samples: list[Sample] = field(default_factory=list)
     done: int = 0  # items of the plan, some of which gave no sample
+    chunk_seconds: float = 0.0  # of the latest
 
 
 class Plan:
@@ -125,10 +126,9 @@ def extend(
     on_chunk: Callable[[list[Sample]], None],
 ) -> None:
     """Until the plan is done, or the deadline would pass during the next chunk."""
-    last_took = 0.0
 
     def is_late() -> bool:
-        return corpus.done > plan.held_out and time.monotonic() + last_took > deadline
+        return corpus.done > plan.held_out and time.monotonic() + corpus.chunk_seconds > deadline
 
     while corpus.done < len(plan) and not ranks.from_first(is_late):
         began, count = time.monotonic(), min(writer.chunk * ranks.count, len(plan) - corpus.done)
@@ -136,8 +136,8 @@ def extend(
         samples = [each for part in ranks.gather(plan.samples(first, end, writer)) for each in part]
         corpus.samples += samples
         corpus.done += count
+        corpus.chunk_seconds = time.monotonic() - began
         on_chunk(samples)
-        last_took = time.monotonic() - began
 
 
 def split(corpus: Corpus) -> tuple[list[Sample], list[Sample]]:

@@ -20,7 +20,7 @@ from specc.training.corpus import Corpus, Sample
 from specc.training.options import STEP_OPTIONS, flag
 
 FORMAT_VERSION = 1
-_SAMPLES_A_FILE = 4096  # keeps each well under the size limit of a prompt file
+_SAMPLES_A_FILE = 4096  # at usual lengths, well under the size limit of a prompt file
 _START_OVER = "choose another --output, or delete this one to start over"
 
 
@@ -43,15 +43,8 @@ class RunFolder:
             self._hold()
         settings = json.loads(json.dumps(settings))
         if not record.exists():
-            self.save_record(
-                {
-                    "format_version": FORMAT_VERSION,
-                    "settings": settings,
-                    "written": [],
-                    "done": 0,
-                    "seconds": 0.0,
-                }
-            )
+            progress = {"written": [], "done": 0, "seconds": 0.0, "chunk_seconds": 0.0}
+            self.save_record({"format_version": FORMAT_VERSION, "settings": settings, **progress})
         with refusing(record, "is damaged", _START_OVER):
             saved = json.loads(record.read_bytes())
             if saved["format_version"] > FORMAT_VERSION:
@@ -59,7 +52,7 @@ class RunFolder:
             changed = [name for name, value in saved["settings"].items() if settings.get(name) != value]
         if not (self._run / "checkpoint.pt").exists():  # the answers alone suit any drafter
             changed = [name for name in changed if name not in STEP_OPTIONS]
-        if changed:
+        if changed and saved["done"]:
             name = "target" if changed[0] == "target" else flag(changed[0])
             raise SpeccError(
                 f"{self.path} holds a run with another {name}; repeat that run's, or {_START_OVER}"
@@ -72,15 +65,13 @@ class RunFolder:
             os.close(self._lock)
 
     def save_record(self, record: dict[str, Any]) -> None:
-        self.write("run/run.json", lambda path: path.write_text(json.dumps(record)))
+        self.write_text("run/run.json", json.dumps(record))
 
     def add_samples(self, record: dict[str, Any], samples: Sequence[Sample]) -> None:
         for first in range(0, len(samples), _SAMPLES_A_FILE):
-            name, text = (
-                f"{len(record['written']):05}.jsonl",
-                "".join(map(Sample.line, samples[first : first + _SAMPLES_A_FILE])),
-            )
-            self.write(f"run/corpus/{name}", lambda path, text=text: path.write_text(text))  # type: ignore[misc]
+            name = f"{len(record['written']):05}.jsonl"
+            lines = map(Sample.line, samples[first : first + _SAMPLES_A_FILE])
+            self.write_text(f"run/corpus/{name}", "".join(lines))
             record["written"].append(name)
         self.save_record(record)
 
@@ -88,7 +79,9 @@ class RunFolder:
         with refusing(self._run / "corpus", "is damaged", _START_OVER):
             files = (self._run / "corpus" / name for name in record["written"])
             lines = (line for path in files for line in path.read_bytes().splitlines())
-            return Corpus([Sample.of(**json.loads(line)) for line in lines], record["done"])
+            return Corpus(
+                [Sample.of(**json.loads(line)) for line in lines], record["done"], record["chunk_seconds"]
+            )
 
     def save_checkpoint(self, state: dict[str, Any]) -> None:
         def save(path: Path) -> None:
@@ -102,6 +95,9 @@ class RunFolder:
             return None
         with refusing(path, "is damaged", "delete it to train again on the same answers"):
             return torch.load(path, map_location="cpu", weights_only=True)
+
+    def write_text(self, name: str, text: str) -> None:
+        self.write(name, lambda path: path.write_text(text, encoding="utf-8"))
 
     def write(self, name: str, fill: Callable[[Path], object]) -> None:
         path = self.path / name

@@ -17,17 +17,7 @@ _REQUEST_OPENINGS = (
     *("Who", "What is", "When did", "Where is", "Why do", "How many", "How can I", "Which", "Is it"),
     *("who was", "what is the", "when was the", "where did the", "who wrote", "how long", "when does"),
     *("Write a", "Write an email", "Write a story", "Compose a", "Draft a", "Describe", "Explain", "Compare"),
-    *(
-        "Suggest",
-        "List",
-        "Give me",
-        "Imagine you are",
-        "Pretend",
-        "Help me",
-        "I need",
-        "Can you",
-        "Edit this",
-    ),
+    *("Suggest", "List", "Give me", "Imagine you are", "Pretend", "Help me", "I need", "Can you", "Edit"),
     *("Write a Python function", "Write a function that", "Implement", "Write a program", "Fix this code:\n"),
     *("Finish this function:\n```python\ndef", "from typing import List\n\n\ndef", "def", "Write a SQL"),
     *("Solve", "A shop sells", "If a", "There are", "Find the", "Tom has", "A farmer", "Calculate"),
@@ -70,7 +60,7 @@ _RANDOM_IDS = 8
 
 
 def invent(count: int, text: Text, writer: Writer, room: int, seed: int) -> list[list[int]]:
-    """`count` prompts, each a few tokens under `room` where the template allows that."""
+    """`room` bounds each text that the target writes, but not a prompt that joins several."""
     chooser, tokenizer = random.Random(seed), text.tokenizer
     if tokenizer is None:
         return [chooser.choices(range(text.vocabulary), k=min(_RANDOM_IDS, room)) for _ in range(count)]

@@ -21,13 +21,9 @@ def can_plot() -> bool:
 
 def publish(folder: RunFolder, design: Design, summary: dict[str, Any]) -> None:
     folder.write("model.safetensors", lambda path: path.write_bytes(save(design.tensors, {"format": "pt"})))
-    texts = {
-        "config.json": json.dumps(design.config, indent=2, sort_keys=True) + "\n",
-        "training.json": json.dumps(summary) + "\n",
-        "README.md": _card(design, summary),
-    }
-    for name, text in texts.items():
-        folder.write(name, lambda path, text=text: path.write_text(text, encoding="utf-8"))  # type: ignore[misc]
+    folder.write_text("config.json", json.dumps(design.config, indent=2, sort_keys=True) + "\n")
+    folder.write_text("training.json", json.dumps(summary) + "\n")
+    folder.write_text("README.md", _card(design, summary))
     if can_plot():
         folder.write("training.png", lambda path: _plot(summary["history"], path))
 

@@ -52,10 +52,9 @@ def train(
         ranks = stack.enter_context(joined(options.device))
         stack.enter_context(sdpa_kernel(_ATTENTION))
         stack.callback((folder := RunFolder(output)).release)
+        reporter = reporter if reporter and ranks.is_first else Reporter()
         try:
-            summary = _Run(
-                target, entries, folder, options, ranks, (ranks.is_first and reporter) or Reporter()
-            ).train()
+            summary = _Run(target, entries, folder, options, ranks, reporter).train()
         except torch.OutOfMemoryError:
             raise SpeccError(
                 "out of memory; lower --cache-gb, or start over with a lower --batch or --max-length"
@@ -83,7 +82,9 @@ class _Run:
         self._longest = min(options.max_length, source.context or options.max_length)
         text = Text(source, teacher.vocabulary, options.chat_template_kwargs)
         self._plan = Plan(entries, text, self._longest, options)
-        self._settings = options.fixed() | {"init": options.init and public_name(options.init)}
+        # Names, and never paths: these are published.
+        named = {"init": options.init, "tokenizer": options.tokenizer}
+        self._settings = options.fixed() | {key: name and public_name(name) for key, name in named.items()}
         identity = {"target": teacher.fingerprint(), "prompts": self._plan.fingerprint}
         self._record = ranks.from_first(lambda: folder.claim(identity | self._settings))
 
@@ -103,9 +104,9 @@ class _Run:
         self._reporter.line(
             f"Training {summary['parameters'] / 1e6:.1f} million parameters on "
             f"{summary['corpus']['answer_tokens']:,} tokens of answers, on {summary['hardware']}."
-            + " For a plot of the run, install specc[plots]."
-            * (not can_plot())
         )
+        if not can_plot():
+            self._reporter.line("For a plot of the run, install matplotlib.")
 
         def publish_drafter() -> None:
             fit = loop.progress.history[-1]["calibration"]
@@ -140,12 +141,10 @@ class _Run:
     def _write_answers(self, corpus: Corpus) -> None:
         options, plan, record, reporter = self._options, self._plan, self._record, self._reporter
         if plan.too_long:
-            reporter.line(
-                f"Leaving out {plan.too_long:,} prompts that are too long for {self._longest} tokens."
-            )
+            reporter.line(f"Prompts left out, as too long for {self._longest} tokens: {plan.too_long:,}.")
         if plan.answered:
             reporter.line(
-                f"{plan.answered:,} prompts have answers. If the target did not write them, add --regenerate."
+                f"Prompts with answers: {plan.answered:,}. Unless the target wrote them, add --regenerate."
             )
         began, budget = time.monotonic() - record["seconds"], options.seconds * _WRITING_SHARE
 
@@ -154,7 +153,9 @@ class _Run:
 
         def save(samples: list[Sample]) -> None:
             before = spent()
-            record.update(done=corpus.done, seconds=time.monotonic() - began)
+            record.update(
+                done=corpus.done, seconds=time.monotonic() - began, chunk_seconds=corpus.chunk_seconds
+            )
             self._ranks.from_first(lambda: self._folder.add_samples(record, samples))
             reporter.bar(f"Answered {corpus.done:,} prompts", spent())
             if int(5 * spent()) > int(5 * before):
@@ -184,12 +185,7 @@ class _Run:
             "specc_version": __version__,
             "target": self._teacher.source.name,
             "init": self._settings["init"],
-            "options": self._settings
-            | {
-                "minutes": self._options.minutes,
-                "steps": self._options.steps,
-                "tokenizer": self._options.tokenizer and public_name(self._options.tokenizer),
-            },
+            "options": self._settings | {"minutes": self._options.minutes, "steps": self._options.steps},
             "hardware": name if count == 1 else f"{count} times {name}",
             "parameters": sum(each.numel() for each in student.parameters() if each.requires_grad),
             "corpus": {

@@ -36,6 +36,11 @@ class Teacher:
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()
         self.head: Tensor = model.get_output_embeddings().weight.detach()
         self.vocabulary, self.hidden = self.head.shape
+        if self.embedding.shape != self.head.shape or self.config.hidden_size != self.hidden:
+            raise SpeccError(
+                f"a drafter borrows its target's embedding and head, but those of {source.name} differ in "
+                "shape from each other or from its layers; draft for it with a small model or ngram"
+            )
         self.layers: int = self.config.num_hidden_layers
         self._softcap = getattr(self.config, "final_logit_softcapping", None)
         self._scale = 1.0 if self._softcap else self._logit_scale()

@@ -17,6 +17,7 @@ from specc.loading import open_engine
 from specc.runtime.artifact import open_artifact
 from specc.runtime.engine import Engine
 from specc.runtime.request import Request, Sampling
+from specc.sources.messages import refusing
 from specc.training.teacher import Teacher
 
 _CHUNK, _LARGEST_CHUNK = 128, 32768  # a kill loses a chunk
@@ -116,8 +117,9 @@ class TransformersWriter:
         # transformers is renaming this argument.
         known = inspect.signature(teacher.model.forward).parameters
         self._cache_name = "cache" if "cache" in known else "past_key_values"
-        layers: Any = self._prefill(torch.zeros(1, 1, dtype=torch.long, device=teacher.device)).layers
-        self._token_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
+        with refusing(teacher.source.name, "has no plain cache of keys and values", "use --writer specc"):
+            layers: Any = self._prefill(torch.zeros(1, 1, dtype=torch.long, device=teacher.device)).layers
+            self._token_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
         self.chunk = _CHUNK
         if self._is_cuda:  # enough to fill several batches with prompts of like length
             fitting = torch.cuda.mem_get_info()[1] // (self._token_bytes * context)

@@ -79,6 +79,9 @@ def test_a_time_budget_cuts_the_answers_and_the_steps(target, tmp_path, monkeypa
     summary = trained(target, tmp_path, steps=None, minutes=1.0, invent=1000, held_out=2)
     assert summary["corpus"]["seconds"] <= 20 and 4 < summary["corpus"]["samples"] < 40
     assert 60 <= summary["corpus"]["seconds"] + summary["history"][-1]["seconds"] <= 65
+    (tmp_path / "run" / "checkpoint.pt").unlink()
+    again = trained(target, tmp_path, steps=1, minutes=1.0, invent=1000, held_out=2)
+    assert again["corpus"] == summary["corpus"]
 
 
 def test_only_the_same_run_resumes_but_any_may_take_its_answers(target, tmp_path):
@@ -130,9 +133,15 @@ def test_a_loss_that_is_no_number_overwrites_nothing(target, tmp_path, monkeypat
     assert (tmp_path / "model.safetensors").read_bytes() == before
 
 
-def test_a_target_that_is_not_from_transformers_is_refused(tmp_path):
-    with pytest.raises(SpeccError, match="not one of its language models"):
-        trained(Decoder(layers=1), tmp_path)
+def test_targets_that_cannot_teach_are_refused_and_block_no_other(target, tmp_path):
+    for model, message in (
+        (Decoder(layers=1), "not one of its language models"),
+        (tiny("OPT", word_embed_proj_dim=16, ffn_dim=16), "differ in shape"),
+        (tiny("Mamba"), "no plain cache"),
+    ):
+        with pytest.raises(SpeccError, match=message):
+            trained(model, tmp_path)
+    assert trained(target, tmp_path)["target"] == "LlamaForCausalLM"
 
 
 @pytest.fixture(scope="module")
