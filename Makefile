@@ -19,7 +19,7 @@ test: install
 
 # These two use the Python and torch that are installed, and need no network.
 test-gpu:
-	SPECC_TEST_GPU=1 $(PYTHON) -m pytest --numprocesses logical --maxprocesses 4 -m gpu tests/gpu/test_rounds_on_a_gpu.py tests/codegen/test_kernels.py
+	SPECC_TEST_GPU=1 $(PYTHON) -m pytest --numprocesses logical --maxprocesses 8 -m gpu tests/gpu tests/codegen/test_kernels.py
 
 bench-gpu:
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py

@@ -124,7 +124,7 @@ def main() -> None:
     }
     contenders["ngram"] = models["ngram"], "auto"
     for model, drafts in contenders.values():
-        model.generate("Describe a lighthouse.", max_tokens=64, draft_tokens=drafts)
+        model.generate(entries[-1].prompt, max_tokens=64, draft_tokens=drafts)
 
     for temperature in arguments.temperatures:
         runs = {name: list[Run]() for name in contenders}
