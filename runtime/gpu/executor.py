@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from specc.runtime.artifact import WEIGHTS_FILE
 from specc.runtime.errors import SpeccError
 from specc.runtime.gpu.driver import Device, Launch, NoGpuError
 from specc.runtime.memory import OVERREAD, Memory
@@ -63,7 +64,7 @@ class GpuExecutor:
             raise SpeccError(
                 f"{folder} is for {plan['architecture']}, but this GPU is {own}; compile it here"
             )
-        weights = np.memmap(folder / "weights.bin", np.uint8, "r")
+        weights = np.memmap(folder / WEIGHTS_FILE, np.uint8, "r")
         sizes = {"weights": len(weights), "arena": plan["arena_bytes"], "scratch": plan["scratch_bytes"]}
         pages = _affordable_pages(plan, sizes, device.free_bytes())
         self.memory = Memory(plan, pages, refresh=self._refresh)
