@@ -30,10 +30,8 @@ def main() -> None:
             result = model.generate(prompt, max_tokens=most, draft_tokens=drafts)
             left = len(result.token_ids) - 1
             for each in result.stats.rounds:
-                rounds.append(
-                    Round(min(drafts, left), min(each.accepted, left), min(each.accepted + 1, left), [])
-                )
-                left -= each.accepted + 1
+                rounds.append(Round.within(left, drafts, each.accepted))
+                left -= rounds[-1].committed
     sides = {
         "Validation": (report["rounds"], report["tokens_per_round"], report["acceptance"]),
         "Artifact": (len(rounds), tokens_per_round(rounds), acceptance(rounds)),

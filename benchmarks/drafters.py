@@ -20,7 +20,6 @@ PLAIN = "plain"
 class Run:
     category: str
     token_ids: list[int]
-    rounds: int
     seconds: float
     drafting_seconds: list[float]  # of each round after the prefill
 
@@ -45,7 +44,7 @@ def timed(model: specc.Model, entry: Any, **options: Any) -> Run:
 
     rounds.run = run
     result = model.generate(entry.prompt, **options)
-    return Run(entry.category, result.token_ids, len(drafting), result.stats.decode_seconds, drafting)
+    return Run(entry.category, result.token_ids, result.stats.decode_seconds, drafting)
 
 
 def rate(runs: Sequence[Run]) -> float:
@@ -53,7 +52,7 @@ def rate(runs: Sequence[Run]) -> float:
 
 
 def tokens_per_round(runs: Sequence[Run]) -> float:
-    return sum(each.decoded for each in runs) / sum(each.rounds for each in runs)
+    return sum(each.decoded for each in runs) / sum(len(each.drafting_seconds) for each in runs)
 
 
 def drafting_milliseconds(runs: Sequence[Run]) -> float:

@@ -26,6 +26,10 @@ class Eagle:
     norm_before_head: bool = True
 
 
+def default_taps(target_layers: int) -> tuple[int, ...]:
+    return 2, target_layers // 2, target_layers - 3
+
+
 class PairLayer(Layer):
     def __init__(self, sizes: Sizes, sight: Sight, norm_before_residual: bool) -> None:
         super().__init__(sizes, 0, sight)
@@ -58,7 +62,7 @@ class Eagle3(ReleasedDrafter):
         return self.options.drafts, None
 
     def choose_taps(self, target_layers: int) -> tuple[int, ...]:
-        return self.taps or (2, target_layers // 2, target_layers - 3)
+        return self.taps or default_taps(target_layers)
 
     def propose(self, stage: Stage, drafts: int) -> None:
         """Absorbing and the first draft are one pass."""

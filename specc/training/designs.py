@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specc.drafters.dflash import Block, DFlash
 from specc.drafters.dspark import DSpark, Heads
-from specc.drafters.eagle3 import Eagle, Eagle3
+from specc.drafters.eagle3 import Eagle, Eagle3, default_taps
 from specc.drafters.formats import speculators
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import skeleton
@@ -116,9 +116,7 @@ def _outline(teacher: Teacher, options: TrainingOptions, tables: Tables, mask_to
     is_eagle = kind in ("eagle3", "peagle")
     sights = [Sight(options.window or _DEFAULT_WINDOW, causal=True, anchored=not is_eagle)] * layers
     last = teacher.layers - 1
-    spread = (
-        np.linspace(min(2, last), last, _BLOCK_TAPS) if not is_eagle else (2, teacher.layers // 2, last - 2)
-    )
+    spread = default_taps(teacher.layers) if is_eagle else np.linspace(min(2, last), last, _BLOCK_TAPS)
     taps = options.taps or sorted({min(max(round(each), 0), last) for each in spread})
     if is_eagle:
         eagle = Eagle(taps, sights, drafts, fc_norm=True, feeds_back_normed=True)

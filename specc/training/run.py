@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from specc.ir.errors import CompileError
 from specc.prompts import PromptEntry, prompt_files, read_prompts
 from specc.runtime.errors import SpeccError
 from specc.runtime.version import __version__
@@ -59,8 +58,6 @@ def train(
             raise SpeccError(
                 "out of memory; lower --cache-gb, or start over with a lower --batch or --max-length"
             ) from None
-        except CompileError as error:
-            raise SpeccError(str(error)) from error
     return summary if ranks.is_first else None
 
 

@@ -22,6 +22,13 @@ class Round:
     committed: int  # one more, unless the answer ended first
     confidences: list[float]  # up to the first rejection
 
+    @classmethod
+    def within(cls, left: int, drafts: int, accepted: int, confidences: Sequence[float] = ()) -> "Round":
+        """The part of a round that lies within the `left` tokens of its answer."""
+        judged = min(drafts, left)
+        reached = list(confidences[: min(accepted + 1, judged)])
+        return cls(judged, min(accepted, left), min(accepted + 1, left), reached)
+
 
 @torch.no_grad()
 def replay(student: Student, readings: Readings, batch: Sequence[Sample], at_once: int) -> list[Round]:
@@ -39,10 +46,9 @@ def replay(student: Student, readings: Readings, batch: Sequence[Sample], at_onc
     ):
         anchor = 0
         while anchor < sample.anchors:
-            judged, count = min(student.drafts, sample.anchors - anchor), accepted[anchor]
-            committed = min(count + 1, sample.anchors - anchor)
-            rounds.append(Round(judged, count, committed, stated[anchor][: min(count + 1, judged)]))
-            anchor += committed
+            left = sample.anchors - anchor
+            rounds.append(Round.within(left, student.drafts, accepted[anchor], stated[anchor]))
+            anchor += rounds[-1].committed
     return rounds
 
 

@@ -52,16 +52,16 @@ class EngineWriter:
         self.chunk = _CHUNK
 
     def write(self, jobs: Sequence[Job], seed: int) -> list[list[int]]:
-        end_ids = self._teacher.source.end_ids
+        engine, end_ids = self._opened(), self._teacher.source.end_ids
         requests = [
             Request(job.prompt, job.max_tokens, Sampling(job.temperature, seed=seed + i), end_ids)
             for i, job in enumerate(jobs)
         ]
         for request in requests:
-            self._opened().submit(request)
+            engine.submit(request)
         for request in requests:
             while request.finish_reason is None:
-                self._opened().step()
+                engine.step()
         return [request.token_ids for request in requests]
 
     def close(self) -> None:
