@@ -213,6 +213,7 @@ class Function:
         self.name = name
         self.parameters = [tirx.Var(f"argument{i}", "int64") for i in range(parameters)]
         self._scopes: list[list[Any]] = [[]]
+        self.callees: dict[str, None] = {}  # in order
         self._llvm: list[str] = []
         self._is_divergent = False
 
@@ -238,6 +239,7 @@ class Function:
         """Calls a function: another of ours, one of libc's, or one that `llvm` defines."""
         if llvm:
             self.link(llvm)
+        self.callees[name] = None
         return self.let(index(tirx.call_extern("int32", name, *(index(value) for value in arguments))))
 
     def link(self, llvm: str) -> None:

@@ -40,19 +40,22 @@ class Matrix:
 
 @dataclass
 class Library:
-    """The functions of one artifact, and the scratch that the hungriest of them needs."""
+    """What a kernel needs beside its own code: routines, and scratch."""
 
     isa: Isa
-    functions: dict[str, Function] = field(default_factory=dict)
+    routines: dict[str, tuple[int, Callable[..., None]]] = field(default_factory=dict)
     private_bytes: int = 0
     shared_bytes: int = 0
 
     def routine(self, name: str, parameters: int, write: Callable[..., None]) -> str:
-        """A function that kernels share, written on first use."""
-        if name not in self.functions:
-            function = self.functions[name] = Function(name, parameters)
-            write(function, *function.parameters)
+        """A function that kernels share, so its name and the instruction set must decide its code."""
+        self.routines[name] = parameters, write
         return name
+
+    def written(self, name: str) -> Function:
+        parameters, write = self.routines[name]
+        write(function := Function(name, parameters), *function.parameters)
+        return function
 
 
 class Kernel(Function):

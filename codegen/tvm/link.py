@@ -1,16 +1,14 @@
-"""Compiles the kernels with TVM, and links them with the replay loop into one shared library."""
+"""Links the kernels with the replay loop into one shared library."""
 
 import os
 import shlex
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-import tvm
-
-from specc.codegen.tvm.kernel import Library
+from specc.codegen.tvm.objects import Object
 from specc.ir.errors import CompileError
 
 LIBRARY_FILE = "kernels.so"
@@ -28,20 +26,15 @@ def c_compiler() -> list[str]:
     raise CompileError(f"no C compiler was found to link the kernels; {_WAY_OUT}")
 
 
-def build(library: Library) -> Any:
-    """Straight to LLVM: the kernels are already scheduled, and TVM's simplifier inlines every binding."""
-    target = tvm.target.Target(library.isa.target())
-    functions = {name: each.finish().with_attr("target", target) for name, each in library.functions.items()}
-    return tvm.get_global_func("target.build.llvm")(tvm.IRModule(functions), target)
-
-
-def link(library: Library, output: Path) -> None:
+def link(kernels: Iterable[Object], output: Path) -> None:
     compiler = c_compiler()
+    codes = {each.name: each.code for kernel in kernels for each in kernel.with_callees()}
     with tempfile.TemporaryDirectory(prefix="specc-") as scratch:
-        kernels = str(Path(scratch) / "kernels.o")
-        build(library).write_to_file(kernels)
+        files = [Path(scratch) / f"{name}.o" for name in codes]
+        for file, code in zip(files, codes.values(), strict=True):
+            file.write_bytes(code)
         options = ["-shared", "-fPIC", "-O2", "-std=gnu11", "-pthread", "-Wl,-Bsymbolic"]
-        command = [*compiler, *options, str(_REPLAY), kernels, "-lm", "-o", str(output)]
+        command = [*compiler, *options, str(_REPLAY), *map(str, files), "-lm", "-o", str(output)]
         try:
             done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
         except OSError as error:

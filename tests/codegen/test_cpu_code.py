@@ -4,7 +4,7 @@ from specc.codegen.tvm import kernels  # noqa: F401  (fills EMITTERS)
 from specc.codegen.tvm.isa import ISAS
 from specc.codegen.tvm.kernel import EMITTERS, Library
 from specc.codegen.tvm.kernels.panels import Panels
-from specc.codegen.tvm.link import build
+from specc.codegen.tvm.objects import build
 from specc.ir.op import OPS
 from specc.runtime.machine import machine_name
 
@@ -17,8 +17,8 @@ def test_every_op_has_a_kernel():
 @pytest.mark.parametrize(("name", "instruction"), [("avx512_bf16", "vdpbf16ps"), ("avx512", "vfmadd")])
 def test_the_matmul_keeps_its_sums_in_registers(name, instruction):
     library = Library(ISAS[name])
-    Panels(library, "bfloat16").multiplier()
-    assembly = build(library).inspect_source("s")
+    library.written(Panels(library, "bfloat16").multiplier())
+    assembly = build(library.written("tile_bfloat16_12_1"), library.isa).inspect_source("s")
     tile = assembly.split("\ntile_bfloat16_12_1:")[1].split(".Lfunc_end")[0]
     assert tile.count(instruction) >= 12 * 2 * 16
     assert not [line for line in tile.splitlines() if "zmm" in line and ("%rsp" in line or "%rbp" in line)]
