@@ -46,7 +46,8 @@ class Engine:
         elif not request.finish_reason and request in self._waiting:
             self._waiting.remove(request)
 
-    def step(self) -> None:
+    def step(self) -> list[Block]:
+        """Returns the round's blocks, in the order of their rows."""
         self._admit()
         batch, room = [], self.rounds.max_rows
         for sequence in sorted(self._running.values(), key=lambda each: not each.is_decoding):
@@ -54,12 +55,13 @@ class Engine:
                 batch.append((sequence, block))
                 room -= len(block.tokens)
         if not batch:
-            return
-        outcomes = self.rounds.run([block for _, block in batch])
+            return []
+        outcomes = self.rounds.run(blocks := [block for _, block in batch])
         if all(sequence.is_decoding for sequence, _ in batch):
             self._learn(batch, outcomes)
         for (sequence, block), outcome in zip(batch, outcomes, strict=True):
             self._commit(sequence, block, outcome)
+        return blocks
 
     def close(self) -> None:
         self.rounds.close()

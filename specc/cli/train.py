@@ -82,6 +82,9 @@ def train(
     taps: Annotated[
         str | None, _in("Shape", "2,10,18", "The states it reads: each after that many layers.")
     ] = None,
+    start: Annotated[
+        str | None, _in("Shape", "copying|random", "The first weights. By default peagle starts out copying.")
+    ] = None,
     loss: Annotated[
         str, _in("Steps", "kl|ce|mixed|tv", "The target's distribution, its pick, both, or DSpark's.")
     ] = TrainingOptions.loss,
@@ -99,7 +102,7 @@ def train(
         int | None, _in("Steps", "N", "Anchors a step in each process. By default 256, or 2048 on a GPU.")
     ] = None,
     cache_gb: Annotated[
-        float, _in("Steps", "GB", "Memory for keeping the target's states.")
+        float, _in("Steps", "GB", "Disk, or a GPU's memory, for keeping the target's states.")
     ] = TrainingOptions.cache_gb,
 ) -> None:
     """Train a drafter for a target. Run the same command again to resume."""

@@ -3,8 +3,6 @@
 The rows after them hold a mask token and a learned stand-in for the target's states.
 """
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 
@@ -16,20 +14,19 @@ from specc.drafters.tables import Tables
 
 class PEagle(Eagle3):
     def __init__(self, sizes: Sizes, tables: Tables, options: Eagle, mask_token: int) -> None:
-        # It trains the mask's embedding, so the target's table is no substitute.
-        super().__init__(sizes, replace(tables, has_embedding=True), options)
+        super().__init__(sizes, tables, options)
         self.mask_token, self.mask_hidden = mask_token, nn.Parameter(torch.zeros(1, 1, self.fc.in_features))
 
     def mask_state(self) -> Tensor:
         return self.features(None, *self.mask_hidden.float().chunk(len(self.fc_norm), -1))
 
     def propose(self, stage: Stage, drafts: int) -> None:
-        assert self.embed_tokens is not None
         real, taps = stage.accepted(self.sizes.hidden)
         pairs = stage.extended(real)
         states = stage.at(stage.run(self.features, real, *taps), real, pairs, missing=self.mask_state())
         embedded = self.embed(stage, real, stage.tokens(real, 1))
-        embeddings = stage.at(embedded, real, pairs, missing=self.embed_tokens.weight[self.mask_token])
+        table = stage.embedding_table() if self.embed_tokens is None else self.embed_tokens.weight
+        embeddings = stage.at(embedded, real, pairs, missing=table[self.mask_token])
         outputs, (slots, _) = stage.run(self.decode, pairs, embeddings, states), stage.block()
         logits = self.logits(
             stage, slots, stage.run(self._normed, slots, stage.at(outputs, pairs, slots, -1))

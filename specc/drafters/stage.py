@@ -18,7 +18,7 @@ from specc.ir import ops
 from specc.ir.errors import CompileError
 from specc.ir.exported import Exported
 from specc.ir.formulas import operand
-from specc.ir.graph import add_input, add_weight, call, inline, remove_dead_nodes, type_of
+from specc.ir.graph import add_input, add_weight, call, inline, remove_dead_nodes, type_of, weight_of
 from specc.ir.signature import MAX_ROWS, MAX_SEQUENCES
 from specc.ir.types import Type, paged
 from specc.ir.weights import Weight, dtype_name
@@ -108,6 +108,9 @@ class Stage:
     def embed(self, tokens: Node) -> Node:
         """Rows of the target's embedding table."""
         return self._call(ops.lookup, self._borrowed(self._target.embedding, "embedding table"), tokens, 0)
+
+    def embedding_table(self) -> Tensor:
+        return weight_of(self._borrowed(self._target.embedding, "embedding table")).exact()
 
     def head(self, states: Node) -> Node:
         """Logits from the target's output matrix."""

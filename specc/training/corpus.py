@@ -102,6 +102,7 @@ class Plan:
                 prompt,
                 min(options.answer_tokens, self._longest - len(prompt)),
                 options.temperature * (i % 2 and i >= self.held_out),
+                is_answer=True,
             )
             for i, (prompt, answer) in pairs.items()
             if not answer or i < self.held_out

@@ -21,6 +21,7 @@ from specc.drafters.protocol import FILL_IN, NEXT_TOKEN
 from specc.drafters.reading import read_released
 from specc.drafters.tables import Tables
 from specc.runtime.errors import SpeccError
+from specc.training import copying
 from specc.training.corpus import Sample
 from specc.training.options import KINDS, TrainingOptions
 from specc.training.teacher import Teacher
@@ -72,8 +73,25 @@ def released(teacher: Teacher, options: TrainingOptions) -> Trainable:
 def check_shape(teacher: Teacher, options: TrainingOptions) -> None:
     if options.taps is not None:
         _check_taps(options.taps, teacher, "correct --taps")
+    if options.start == "copying" and not starts_copying(teacher, options):
+        raise SpeccError(
+            f"only a peagle of {copying.LEAST_LAYERS} layers or more, for a target at least "
+            f"{copying.LEAST_HIDDEN} wide, can start out copying; leave --start out"
+        )
     if (options.vocabulary or 0) > teacher.vocabulary:
         raise SpeccError(f"{teacher.source.name} has only {teacher.vocabulary} tokens; lower --vocabulary")
+
+
+def starts_copying(teacher: Teacher, options: TrainingOptions) -> bool:
+    fits = teacher.hidden >= copying.LEAST_HIDDEN and _layers(teacher, options) >= copying.LEAST_LAYERS
+    return fits and options.kind == "peagle" and not options.init and options.start != "random"
+
+
+def taps_of(teacher: Teacher, options: TrainingOptions) -> Sequence[int]:
+    """Of a new drafter."""
+    last, is_eagle = teacher.layers - 1, options.kind in ("eagle3", "peagle")
+    spread = default_taps(teacher.layers) if is_eagle else np.linspace(min(2, last), last, _BLOCK_TAPS)
+    return options.taps or sorted({min(max(round(each), 0), last) for each in spread})
 
 
 def design_of(drafter: Trainable, teacher: Teacher) -> Design:
@@ -83,7 +101,7 @@ def design_of(drafter: Trainable, teacher: Teacher) -> Design:
 
 
 def fresh(teacher: Teacher, samples: Sequence[Sample], options: TrainingOptions) -> Trainable:
-    counts, vocabulary = _token_counts(samples, teacher.vocabulary), teacher.vocabulary
+    counts, vocabulary = token_counts(samples, teacher.vocabulary), teacher.vocabulary
     ranked = torch.from_numpy(np.argsort(-counts, kind="stable"))
     kept = options.vocabulary or min(max(vocabulary // 4, 4096), 32768, vocabulary)
     ids, is_reduced = ranked[:kept].sort().values, kept < vocabulary
@@ -104,6 +122,8 @@ def fresh(teacher: Teacher, samples: Sequence[Sample], options: TrainingOptions)
         name: given[name].cpu() if name in given else _first_values(name, each.shape, generator)
         for name, each in drafter.state_dict().items()
     }
+    if starts_copying(teacher, options):
+        copying.wire(tensors, teacher.embedding, teacher.head, torch.from_numpy(counts), int(ranked[-1]))
     drafter.load_state_dict(tensors, assign=True)
     return drafter
 
@@ -112,12 +132,11 @@ def _outline(teacher: Teacher, options: TrainingOptions, tables: Tables, mask_to
     """Every layer slides and is causal: text longer than any in training then looks no different, and a
     shorter block drafts a prefix of the whole one."""
     kind, drafts, sizes = options.kind, options.block or _DEFAULT_BLOCK, _sizes(teacher, options)
-    layers = options.layers or (1 if kind == "eagle3" else min(max(teacher.layers // 10, 1), 5))
     is_eagle = kind in ("eagle3", "peagle")
-    sights = [Sight(options.window or _DEFAULT_WINDOW, causal=True, anchored=not is_eagle)] * layers
-    last = teacher.layers - 1
-    spread = default_taps(teacher.layers) if is_eagle else np.linspace(min(2, last), last, _BLOCK_TAPS)
-    taps = options.taps or sorted({min(max(round(each), 0), last) for each in spread})
+    sights = [Sight(options.window or _DEFAULT_WINDOW, causal=True, anchored=not is_eagle)] * _layers(
+        teacher, options
+    )
+    taps = taps_of(teacher, options)
     if is_eagle:
         eagle = Eagle(taps, sights, drafts, fc_norm=True, feeds_back_normed=True)
         return Eagle3(sizes, tables, eagle) if kind == "eagle3" else PEagle(sizes, tables, eagle, mask_token)
@@ -130,6 +149,10 @@ def _outline(teacher: Teacher, options: TrainingOptions, tables: Tables, mask_to
     )
 
 
+def _layers(teacher: Teacher, options: TrainingOptions) -> int:
+    return options.layers or (1 if options.kind == "eagle3" else min(max(teacher.layers // 10, 1), 5))
+
+
 def _sizes(teacher: Teacher, options: TrainingOptions) -> Sizes:
     shared = ("num_attention_heads", "num_key_value_heads", "head_dim")
     values = {name: getattr(teacher.config, name, None) for name in shared} | {
@@ -138,6 +161,10 @@ def _sizes(teacher: Teacher, options: TrainingOptions) -> Sizes:
         "rope_theta": 100_000.0,
         "max_position_embeddings": teacher.source.context,
     }
+    if starts_copying(teacher, options):
+        groups = max(teacher.hidden // (copying.GROUP * copying.HEAD_SIZE), copying.GROUPS)
+        values |= dict(zip(shared, (groups * copying.GROUP, groups, copying.HEAD_SIZE), strict=True))
+        values["rope_theta"] = copying.ROPE_THETA
     return Config(f"for {teacher.source.name}", values).sizes(head_norms=True)
 
 
@@ -150,7 +177,7 @@ def _check_taps(taps: Sequence[int], teacher: Teacher, way_out: str) -> None:
         )
 
 
-def _token_counts(samples: Sequence[Sample], vocabulary: int) -> Any:
+def token_counts(samples: Sequence[Sample], vocabulary: int) -> Any:
     prompts, answers = (
         np.bincount(np.concatenate(parts), minlength=vocabulary)
         for parts in zip(*(np.split(each.tokens, [each.start]) for each in samples), strict=True)

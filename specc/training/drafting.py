@@ -21,6 +21,7 @@ from specc.training.lookback import Lookback
 class Drafts:
     logits: Tensor  # [B, A, K, columns]
     confidences: Tensor | None = None  # [B, A, K]
+    firsts: Tensor | None = None  # the first draft's logits at `every` anchor, which EAGLE gets for nothing
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Texts:
     anchors: Tensor  # [B, A]
     embedding: Tensor  # the target's, for a drafter that borrows them
     head: Tensor
+    columns: Tensor | None = None  # of the logits, if only some are wanted
+    every: Tensor | None = None  # more anchors, as places in the flattened texts
 
     def tokens_from(self, first: int, count: int) -> Tensor:
         """`[B, A, count]`, starting `first` positions after each anchor."""
@@ -44,22 +47,26 @@ class Texts:
 
 
 def draft(drafter: DFlash | Eagle3, texts: Texts) -> Drafts:
-    lookback, count = Lookback(texts.anchors, texts.tokens.shape[1]), drafter.draft_counts()[0]
+    lookback = Lookback(texts.anchors, texts.tokens.shape[1])
     table = texts.embedding if drafter.embed_tokens is None else drafter.embed_tokens.weight
 
     def embed(tokens: Tensor) -> Tensor:
         return functional.embedding(tokens, table).float()
 
+    rows = drafter.lm_head.weight.float() if drafter.lm_head else texts.head
+    rows = rows if texts.columns is None else rows[texts.columns]
+
     def head(states: Tensor) -> Tensor:
-        return (
-            drafter.lm_head(states)
-            if drafter.lm_head
-            else functional.linear(states.to(texts.head.dtype), texts.head)
-        )
+        return functional.linear(states.to(rows.dtype), rows)
 
     with lookback.serving(drafter):
         if isinstance(drafter, Eagle3):
-            return Drafts(head(_eagle(drafter, texts, lookback, embed, count)))
+            features = drafter.features(None, *texts.taps).float()
+            outputs = drafter.decode(texts.positions, embed(texts.tokens.roll(-1, 1)), features)
+            firsts = (
+                None if texts.every is None else head(drafter.norm(outputs.flatten(0, 1)[texts.every - 1]))
+            )
+            return Drafts(head(_eagle(drafter, texts, outputs, lookback, embed)), firsts=firsts)
         block = _block(drafter, texts, lookback, embed)
     logits = head(block[:, :, drafter.idle_slots :])
     return _corrected(drafter, texts, block, logits) if isinstance(drafter, DSpark) else Drafts(logits)
@@ -93,11 +100,10 @@ def _corrected(drafter: DSpark, texts: Texts, block: Tensor, logits: Tensor) -> 
 
 
 def _eagle(
-    drafter: Eagle3, texts: Texts, lookback: Lookback, embed: Callable[[Tensor], Tensor], count: int
+    drafter: Eagle3, texts: Texts, outputs: Tensor, lookback: Lookback, embed: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """The normed state of each draft. The row before the anchor holds the anchor, and makes the first."""
-    features = drafter.features(None, *texts.taps).float()
-    outputs = drafter.decode(texts.positions, embed(texts.tokens.roll(-1, 1)), features)
+    count = drafter.draft_counts()[0]
     output = outputs.gather(1, (texts.anchors - 1)[..., None].expand(-1, -1, outputs.shape[-1]))
     normed = [drafter.norm(output)]
     if isinstance(drafter, PEagle) and count > 1:

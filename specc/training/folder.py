@@ -28,6 +28,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser()
         self._run = self.path / "run"
+        self.states = self._run / "states"
         self._lock: int | None = None
 
     def claim(self, settings: dict[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,6 @@ from specc.training.optimizer import Optimizer
 from specc.training.options import TrainingOptions
 from specc.training.ranks import Ranks
 from specc.training.student import Student
-from specc.training.teacher import Teacher
 
 _REPORTS = 10  # in a run, and more if they would be further apart than this:
 _REPORT_SECONDS = 600
@@ -38,7 +37,7 @@ class Loop:
     def __init__(
         self,
         student: Student,
-        teacher: Teacher,
+        readings: Readings,
         samples: tuple[Sequence[Sample], Sequence[Sample]],
         options: TrainingOptions,
         ranks: Ranks,
@@ -52,14 +51,14 @@ class Loop:
         # A process keeps to its own batches, so that its cache is hit.
         self._training = training[ranks.rank :: ranks.count] or training
         self._held_out = held_out[ranks.rank :: ranks.count]
-        self._readings = Readings(teacher, student.taps, options.cache_gb * 1e9)
+        self._readings = readings
 
         self._optimizer_kind = (
             saved["optimizer_kind"]
             if saved
             else options.optimizer or ("muon" if ranks.has_bfloat16 else "adamw")
         )
-        rate = options.learning_rate or (0.005 if options.init else 0.05) * teacher.hidden**-0.5
+        rate = options.learning_rate or (0.005 if options.init else 0.05) * student.drafter.sizes.hidden**-0.5
         self._optimizer = Optimizer(student.drafter, self._optimizer_kind, rate)
         self.progress = Progress(**saved["progress"]) if saved else Progress()
         if saved:
@@ -112,9 +111,8 @@ class Loop:
         ]
         chooser = np.random.default_rng([options.seed, ranks.rank, epoch, place + 1])
         chosen = [chooser.permutation(each.anchors)[: self._anchors].tolist() for each in batch]
-        loss = self._model(
-            self._readings.of(batch), anchors_at(batch, chosen, self.student.drafts, ranks.device)
-        )
+        anchors = anchors_at(batch, chosen, self.student.drafts, ranks.device)
+        loss = self._model(self._readings.of(batch), anchors, int(chooser.integers(2**63)))
         loss.backward()
         self._optimizer.step(step, spent)
         self.progress.step += 1

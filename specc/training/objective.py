@@ -9,11 +9,15 @@ _LEAST_CHANCE = 0.5  # so that late drafts are trained before the early ones are
 _HARD_SHARES = {"kl": 0.0, "ce": 1.0, "mixed": 0.5, "tv": 0.0}
 
 
-def labels(logits: Tensor, loss: str) -> Tensor:
+def labels(logits: Tensor, loss: str, shifts: Tensor | None = None) -> Tensor:
     """The distribution to learn: the target's, its greedy pick, or a blend."""
     hard = _HARD_SHARES[loss]
-    blend = logits.softmax(-1).mul_(1 - hard)
+    blend = (logits if shifts is None else logits + shifts).softmax(-1).mul_(1 - hard)
     return blend.scatter_add_(-1, logits.argmax(-1, keepdim=True), blend.new_full((len(blend), 1), hard))
+
+
+def log_chances(logits: Tensor, shifts: Tensor | None) -> Tensor:
+    return (logits if shifts is None else logits + shifts).log_softmax(-1, torch.float32)
 
 
 def distances(log_chances: Tensor, wanted: Tensor, loss: str) -> Tensor:

@@ -15,6 +15,7 @@ _CHOICES = {
     "kind": KINDS,
     "device": ("cpu", "cuda"),
     "writer": ("specc", "transformers"),
+    "start": ("copying", "random"),
     "loss": ("kl", "ce", "mixed", "tv"),
     "position_weights": ("decay", "survival"),
     "optimizer": ("muon", "adamw"),
@@ -41,7 +42,7 @@ _REAL_RANGES = {
     "learning_rate": (1e-9, 1.0),
     "cache_gb": (0.0, 1e6),
 }
-_SHAPE = ("layers", "width", "block", "vocabulary", "markov_rank", "window", "taps")
+_SHAPE = ("layers", "width", "block", "vocabulary", "markov_rank", "window", "taps", "start")
 STEP_OPTIONS = (
     "kind",
     "init",
@@ -85,6 +86,7 @@ class TrainingOptions:
     markov_rank: int | None = None
     window: int | None = None
     taps: Sequence[int] | None = None
+    start: str | None = None
 
     loss: str = "mixed"
     position_weights: str = "survival"

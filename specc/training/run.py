@@ -16,16 +16,19 @@ from specc.runtime.version import __version__
 from specc.sources import load_source
 from specc.sources.location import public_name
 from specc.training import designs
+from specc.training.batches import Readings
 from specc.training.corpus import Corpus, Plan, Sample, extend, split
+from specc.training.engine_writer import EngineWriter
 from specc.training.folder import RunFolder
 from specc.training.loop import Loop
 from specc.training.options import TrainingOptions
 from specc.training.publish import can_plot, publish
 from specc.training.ranks import Ranks, joined
+from specc.training.states import StateStore
 from specc.training.student import Student
 from specc.training.teacher import Teacher
 from specc.training.text import Text
-from specc.training.writers import EngineWriter, TransformersWriter
+from specc.training.writers import TransformersWriter
 
 SUMMARY_VERSION = 1  # of training.json
 _WRITING_SHARE = 1 / 3  # of a time budget
@@ -89,13 +92,16 @@ class _Run:
         options, ranks, teacher = self._options, self._ranks, self._teacher
         saved = ranks.from_first(self._folder.checkpoint)
         corpus = ranks.from_first(lambda: self._folder.corpus(self._record))
+        store = self._store()
         if saved:
             self._reporter.line(f"Resuming at step {saved['progress']['step']:,}.")
         else:
-            self._write_answers(corpus)
+            self._write_answers(corpus, store)
         training, held_out = split(corpus)
-        student = Student(self._design(saved, training), teacher, options, ranks.has_bfloat16)
-        loop = Loop(student, teacher, (training, held_out), options, ranks, saved)
+        counts = torch.from_numpy(designs.token_counts(training, teacher.vocabulary))
+        student = Student(self._design(saved, training), teacher, options, counts, ranks.has_bfloat16)
+        readings = Readings(teacher, student.taps, options.cache_gb * 1e9, store)
+        loop = Loop(student, readings, (training, held_out), options, ranks, saved)
         summary = self._summary(student, training, held_out)
         summary["history"] = loop.progress.history
         self._reporter.line(
@@ -129,13 +135,25 @@ class _Run:
         )
         return summary
 
+    def _store(self) -> StateStore | None:
+        """A GPU reads a text sooner than a disk would, and only the first process has the folder."""
+        teacher, options = self._teacher, self._options
+        if teacher.device.type != "cpu" or self._ranks.count > 1:
+            return None
+        taps = (
+            self._released.choose_taps(teacher.layers)
+            if self._released
+            else designs.taps_of(teacher, options)
+        )
+        return StateStore(self._folder.states, teacher.fingerprint(), taps, options.cache_gb * 1e9)
+
     def _design(self, saved: dict[str, Any] | None, training: Sequence[Sample]) -> designs.Design:
         if saved:
             return designs.Design(saved["config"], saved["tensors"])
         drafter = self._released or designs.fresh(self._teacher, training, self._options)
         return designs.design_of(drafter, self._teacher)
 
-    def _write_answers(self, corpus: Corpus) -> None:
+    def _write_answers(self, corpus: Corpus, store: StateStore | None) -> None:
         options, plan, record, reporter = self._options, self._plan, self._record, self._reporter
         if plan.too_long:
             reporter.line(f"Prompts left out, as too long for {self._longest} tokens: {plan.too_long:,}.")
@@ -161,7 +179,7 @@ class _Run:
         reporter.line(f"The target is answering up to {len(plan):,} prompts.")
         reporter.bar("Writing answers", 0.0)
         writer = (
-            EngineWriter(self._teacher, self._longest)
+            EngineWriter(self._teacher, self._longest, store)
             if options.writer == "specc"
             else TransformersWriter(self._teacher, self._longest)
         )

@@ -7,11 +7,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from specc.drafters.dflash import DFlash
+from specc.drafters.dspark import DSpark
 from specc.drafters.formats.speculators_writer import vocabulary_maps
 from specc.drafters.layers import Attention
-from specc.training import objective
+from specc.training import columns, copying, objective
 from specc.training.batches import Anchors, Reading
-from specc.training.designs import Design
+from specc.training.designs import Design, starts_copying
 from specc.training.drafting import Drafts, Texts, draft
 from specc.training.options import TrainingOptions
 from specc.training.teacher import Teacher
@@ -23,7 +24,10 @@ class Student(nn.Module):
     tap_scales: Tensor
     ids: Tensor  # the target's token for each column of the logits
 
-    def __init__(self, design: Design, teacher: Teacher, options: TrainingOptions, in_bfloat16: bool) -> None:
+    def __init__(
+        self, design: Design, teacher: Teacher, options: TrainingOptions, counts: Tensor, in_bfloat16: bool
+    ) -> None:
+        """`counts` say how common each token is."""
         super().__init__()
         self.config, self._teacher = design.config, teacher
         self._options, self._in_bfloat16 = options, in_bfloat16
@@ -38,6 +42,13 @@ class Student(nn.Module):
         for attention in (each for each in drafter.modules() if isinstance(each, Attention)):
             attention.sizes = replace(drafter.sizes, frequencies=drafter.sizes.frequencies.to(teacher.device))
         self._head = teacher.head[self.ids] if len(self.ids) < teacher.vocabulary else teacher.head
+        # On a CPU a large head would be most of a step. DSpark's serial head has weights for each column.
+        is_sampled = teacher.device.type == "cpu" and len(self.ids) > columns.WORTH_SAMPLING
+        self._popularity = counts[self.ids] if is_sampled and not isinstance(drafter, DSpark) else None
+        if self._popularity is not None and drafter.lm_head:
+            drafter.lm_head.requires_grad_(False)
+        if starts_copying(teacher, options):
+            copying.hold(drafter)
 
     def level_taps(self, reading: Reading) -> None:
         """A late layer's states can dwarf an early one's, and a block drafter has no norm before `fc`.
@@ -49,21 +60,30 @@ class Student(nn.Module):
             floors = typical.view(len(self.taps), -1).median(1, keepdim=True).values.clamp(min=1e-6)
             self.tap_scales = 1 / typical.view(len(self.taps), -1).maximum(floors).flatten()
 
-    def propose(self, reading: Reading, anchors: Anchors) -> tuple[Drafts, Texts]:
+    def propose(self, reading: Reading, anchors: Anchors, **wanted: Tensor | None) -> tuple[Drafts, Texts]:
         teacher, taps = self._teacher, (reading.taps * self.tap_scales).chunk(len(self.taps), -1)
-        texts = Texts(reading.tokens, taps, anchors.positions, teacher.embedding, teacher.head)
+        texts = Texts(reading.tokens, taps, anchors.positions, teacher.embedding, teacher.head, **wanted)
         with torch.autocast(teacher.device.type, torch.bfloat16, enabled=self._in_bfloat16):
             return draft(self.drafter, texts), texts
 
-    def forward(self, reading: Reading, anchors: Anchors) -> Tensor:
-        (drafts, texts), options = self.propose(reading, anchors), self._options
-        wanted = objective.labels(self._teacher.logits(reading.finals, self._head), options.loss)
-        log_chances, picks = drafts.logits.log_softmax(-1, torch.float32), reading.picks[anchors.rows]
+    def forward(self, reading: Reading, anchors: Anchors, seed: int) -> Tensor:
+        options, ids, head, numbers, shifts = self._options, self.ids, self._head, None, None
+        if self._popularity is not None:
+            needed = torch.cat([reading.tokens.flatten(), reading.picks])
+            numbers, shifts = columns.sample(self._popularity, ids, needed, seed)
+            ids, head = ids[numbers], head[numbers]
+        drafts, texts = self.propose(reading, anchors, columns=numbers, every=anchors.every)
+        wanted = objective.labels(self._teacher.logits(reading.finals, head), options.loss, shifts)
+        log_chances, picks = objective.log_chances(drafts.logits, shifts), reading.picks[anchors.rows]
         with torch.no_grad():
-            columns = torch.searchsorted(self.ids, picks).clamp(max=len(self.ids) - 1)
-            chances = log_chances.gather(-1, columns[..., None])[..., 0].exp() * (self.ids[columns] == picks)
+            found = torch.searchsorted(ids, picks).clamp(max=len(ids) - 1)
+            chances = log_chances.gather(-1, found[..., None])[..., 0].exp() * (ids[found] == picks)
             weights = objective.position_weights(chances, anchors.is_judged, options.position_weights)
-        loss = (objective.distances(log_chances, wanted[anchors.rows], options.loss) * weights).sum()
+        distances = objective.distances(log_chances, wanted[anchors.rows], options.loss)
+        if drafts.firsts is not None:
+            firsts = objective.distances(objective.log_chances(drafts.firsts, shifts), wanted, options.loss)
+            distances = torch.cat([firsts.mean().expand_as(distances[..., :1]), distances[..., 1:]], -1)
+        loss = (distances * weights).sum()
         if drafts.confidences is None:
             return loss
         drafted = self.ids[drafts.logits.argmax(-1)]

@@ -56,6 +56,19 @@ class Teacher:
         output = self.model.base_model(tokens, output_hidden_states=True, use_cache=False)
         return torch.cat([output.hidden_states[tap] for tap in taps], -1), output.last_hidden_state
 
+    def final_norm(self) -> nn.Module | None:
+        """The module that makes what the head reads, if one alone does."""
+        made: list[tuple[nn.Module, Any]] = []
+        leaves = (each for each in self.model.base_model.modules() if not list(each.children()))
+        hooks = [
+            each.register_forward_hook(lambda module, _, out: made.append((module, out))) for each in leaves
+        ]
+        finals = self.read(torch.arange(2, device=self.device)[None], [0])[1]
+        for hook in hooks:
+            hook.remove()
+        module, output = made[-1]
+        return module if "norm" in type(module).__name__.lower() and output.equal(finals) else None
+
     def logits(self, finals: Tensor, head: Tensor) -> Tensor:
         """Under some rows of its head."""
         logits = functional.linear(finals, head).float()

@@ -1,26 +1,18 @@
-"""Two ways for the target to continue many prompts at once."""
+"""Continuing many prompts at once: what a writer is, and the one that uses transformers."""
 
 import inspect
-import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
-from specc.compiler import compile_artifact
-from specc.loading import open_engine
-from specc.runtime.artifact import open_artifact
-from specc.runtime.engine import Engine
-from specc.runtime.request import Request, Sampling
 from specc.sources.messages import refusing
 from specc.training.teacher import Teacher
 
-_CHUNK, _LARGEST_CHUNK = 128, 32768  # a kill loses a chunk
+CHUNK, _LARGEST_CHUNK = 256, 32768  # a kill loses a chunk
 _GPU_FILLS = 12
 _PREFILL_TOKENS = 1 << 16
 _CPU_CACHE_BYTES = 4 << 30
@@ -32,6 +24,7 @@ class Job:
     prompt: list[int]
     max_tokens: int
     temperature: float
+    is_answer: bool = False  # so training will want its states
 
 
 class Writer(Protocol):
@@ -41,40 +34,6 @@ class Writer(Protocol):
         """Each continuation, with the end id that stopped it."""
 
     def close(self) -> None: ...
-
-
-class EngineWriter:
-    """specc's own engine. It compiles the target when first asked."""
-
-    def __init__(self, teacher: Teacher, context: int) -> None:
-        self._teacher, self._context, self._resources = teacher, context, ExitStack()
-        self._engine: Engine | None = None
-        self.chunk = _CHUNK
-
-    def write(self, jobs: Sequence[Job], seed: int) -> list[list[int]]:
-        engine, end_ids = self._opened(), self._teacher.source.end_ids
-        requests = [
-            Request(job.prompt, job.max_tokens, Sampling(job.temperature, seed=seed + i), end_ids)
-            for i, job in enumerate(jobs)
-        ]
-        for request in requests:
-            engine.submit(request)
-        for request in requests:
-            while request.finish_reason is None:
-                engine.step()
-        return [request.token_ids for request in requests]
-
-    def close(self) -> None:
-        self._resources.close()
-
-    def _opened(self) -> Engine:
-        if self._engine is None:
-            folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="specc-"))) / "a"
-            device = self._teacher.device
-            compile_artifact(self._teacher.source, output=folder, device=device.type, context=self._context)
-            self._engine = open_engine(open_artifact(folder), torch.get_num_threads())
-            self._resources.callback(self._engine.close)
-        return self._engine
 
 
 class _ReservedLayer(DynamicLayer):
@@ -120,10 +79,10 @@ class TransformersWriter:
         with refusing(teacher.source.name, "has no plain cache of keys and values", "use --writer specc"):
             layers: Any = self._prefill(torch.zeros(1, 1, dtype=torch.long, device=teacher.device)).layers
             self._token_bytes = sum(layer.keys.nbytes + layer.values.nbytes for layer in layers)
-        self.chunk = _CHUNK
+        self.chunk = CHUNK
         if self._is_cuda:  # enough to fill several batches with prompts of like length
             fitting = torch.cuda.mem_get_info()[1] // (self._token_bytes * context)
-            self.chunk = min(max(_GPU_FILLS * fitting, _CHUNK), _LARGEST_CHUNK)
+            self.chunk = min(max(_GPU_FILLS * fitting, CHUNK), _LARGEST_CHUNK)
 
     @torch.no_grad()
     def write(self, jobs: Sequence[Job], seed: int) -> list[list[int]]:

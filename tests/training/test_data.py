@@ -17,10 +17,11 @@ from specc.sources import Source, TextAssets
 from specc.training import objective, validation, writers
 from specc.training.batches import Readings, anchors_at, grouped
 from specc.training.corpus import Plan, Sample
+from specc.training.engine_writer import EngineWriter
 from specc.training.invention import invent
 from specc.training.options import TrainingOptions
 from specc.training.text import Text
-from specc.training.writers import EngineWriter, Job, TransformersWriter
+from specc.training.writers import Job, TransformersWriter
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50)
 lengths = st.lists(st.tuples(st.integers(1, 300), st.integers(2, 40)), min_size=1, max_size=12)

@@ -39,7 +39,7 @@ def dying_at(label, count):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_resuming_equals_not_stopping(target, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(writers, "_CHUNK", 4)
+    monkeypatch.setattr(writers, "CHUNK", 4)
     options = {"kind": kind, "steps": 12, "optimizer": "adamw" if kind == "dflash" else "muon"}
     whole = trained(target, tmp_path / "whole", **options)
     for moment in (("Answered", 2), ("Training", 5), ("Training", 4)):
@@ -75,7 +75,7 @@ def test_a_time_budget_cuts_the_answers_and_the_steps(target, tmp_path, monkeypa
         monkeypatch.setattr(
             f"specc.training.{module}.time", type("Clock", (), {"monotonic": lambda: next(ticks)})
         )
-    monkeypatch.setattr(writers, "_CHUNK", 4)
+    monkeypatch.setattr(writers, "CHUNK", 4)
     summary = trained(target, tmp_path, steps=None, minutes=1.0, invent=1000, held_out=2)
     assert summary["corpus"]["seconds"] <= 20 and 4 < summary["corpus"]["samples"] < 40
     assert 60 <= summary["corpus"]["seconds"] + summary["history"][-1]["seconds"] <= 65

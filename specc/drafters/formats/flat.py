@@ -16,11 +16,17 @@ def read(config: Config, stored: Container[str]) -> Drafter:
     # SpecForge's nested ids name a layer's output, and the top-level ones its input.
     taps = config.numbers(_TAPS) or common.outputs_of(config.part("eagle_config").numbers(_TAPS) or [])
     options = common.eagle(config, taps or None)
-    parts = config.sizes(head_norms=config.values.get("model_type") == "qwen3"), common.tables(config, stored)
+    sizes, tables = (
+        config.sizes(head_norms=config.values.get("model_type") == "qwen3"),
+        common.tables(config, stored),
+    )
     if "ptd_token_id" in config.values:
-        return PEagle(*parts, options, common.mask_token(config, "ptd_token_id"))
+        # It trains the mask's embedding, so the target's table is no substitute.
+        return PEagle(
+            sizes, replace(tables, has_embedding=True), options, common.mask_token(config, "ptd_token_id")
+        )
     if config.architecture == "LlamaForCausalLMEagle3":  # SpecForge gives `norm_output` a meaning of its own
         options = replace(
             options, feeds_back_normed=False, norm_before_head=config.get("norm_output", bool, True)
         )
-    return Eagle3(*parts, options)
+    return Eagle3(sizes, tables, options)

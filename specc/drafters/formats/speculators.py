@@ -1,6 +1,7 @@
 """The format of the `speculators` package. Its tap ids name a layer's input."""
 
 from collections.abc import Container
+from dataclasses import replace
 
 from specc.drafters.dflash import Block, DFlash
 from specc.drafters.dflash2 import DFlash2
@@ -24,6 +25,8 @@ def read(config: Config, stored: Container[str]) -> Drafter:
         options = common.eagle(config, config.numbers("eagle_aux_hidden_state_layer_ids"), suggested or 7)
         if algorithm == "eagle3":
             return Eagle3(sizes, tables, options)
+        if config.get("embed_requires_grad", bool, True):  # then the target's table is no substitute
+            tables = replace(tables, has_embedding=True)
         return PEagle(sizes, tables, options, common.mask_token(config))
 
     size = config.count("block_size", least=2)

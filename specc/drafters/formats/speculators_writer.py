@@ -42,7 +42,7 @@ def config_of(drafter: DFlash | Eagle3, taps: Sequence[int], verifier: Mapping[s
 
 
 def tensors_of(drafter: DFlash | Eagle3, embedding: Tensor, head: Tensor) -> dict[str, Tensor]:
-    """`embedding` and `head` are the target's. EAGLE's files hold both, and a block's only a reduced head."""
+    """`embedding` and `head` are the target's. EAGLE-3's files hold both, even if it borrows them."""
     tensors, ids = dict(drafter.state_dict()), drafter.token_ids()
     tensors.pop("d2t", None)
     if ids is not None:  # columns go in the order of their tokens
@@ -52,6 +52,8 @@ def tensors_of(drafter: DFlash | Eagle3, embedding: Tensor, head: Tensor) -> dic
     vocabulary, kept = drafter.tables.vocabulary, drafter.tables.draft_vocabulary
     if kept < vocabulary:
         tensors |= vocabulary_maps(torch.arange(kept) if ids is None else ids, vocabulary)
+    if isinstance(drafter, PEagle) and drafter.embed_tokens is None:
+        return tensors
     if isinstance(drafter, Eagle3):
         return {"embed_tokens.weight": embedding, "lm_head.weight": head} | tensors
     tensors.pop("embed_tokens.weight", None)
@@ -111,10 +113,16 @@ def _block(drafter: DFlash, taps: Sequence[int]) -> dict[str, Any]:
 
 def _eagle(drafter: Eagle3, taps: Sequence[int]) -> dict[str, Any]:
     options = drafter.options
-    return {
+    config = {
         "eagle_aux_hidden_state_layer_ids": list(taps),
         "norm_before_fc": options.norm_before_fc,
         "fc_norm": options.fc_norm,
         "norm_before_residual": options.norm_before_residual,
         "norm_output": options.feeds_back_normed,
-    } | ({"mask_token_id": drafter.mask_token} if isinstance(drafter, PEagle) else {})
+    }
+    if isinstance(drafter, PEagle):
+        config |= {
+            "mask_token_id": drafter.mask_token,
+            "embed_requires_grad": drafter.embed_tokens is not None,
+        }
+    return config
