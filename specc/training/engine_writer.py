@@ -49,9 +49,14 @@ class EngineWriter:
         answers = {each for each, job in zip(requests, jobs, strict=True) if job.is_answer and self._taps}
         for request in requests:
             engine.submit(request)
-        while blocks := engine.step():
-            if answers:
-                self._note(engine, blocks, answers)
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # its threads spin after each op, on the cores that the engine's need
+        try:
+            while blocks := engine.step():
+                if answers:
+                    self._note(engine, blocks, answers)
+        finally:
+            torch.set_num_threads(threads)
         return [request.token_ids for request in requests]
 
     def close(self) -> None:
