@@ -92,8 +92,8 @@ def train(
         str, _in("Steps", "decay|survival", "A fixed decay, or the tokens that hang on each draft.")
     ] = TrainingOptions.position_weights,
     optimizer: Annotated[
-        str | None, _in("Steps", "muon|adamw", "By default, muon where the machine has bf16.")
-    ] = None,
+        str, _in("Steps", "muon|adamw", "For the layers' matrices.")
+    ] = TrainingOptions.optimizer,
     learning_rate: Annotated[float | None, _in("Steps", "R", "By default, from the hidden size.")] = None,
     anchors: Annotated[
         int, _in("Steps", "N", "The most anchors in one text in a step.")

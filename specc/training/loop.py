@@ -21,6 +21,8 @@ from specc.training.student import Student
 
 _REPORTS = 10  # in a run, and more if they would be further apart than this:
 _REPORT_SECONDS = 600
+_CHEAP_REPORT_SECONDS = 15  # dearer ones are spaced out, to take at most a tenth of the time
+_VALIDATED_AT_ONCE = 96  # anchors of a text; each such pass reads the text again
 # By default a step has this many anchors, or fewer if their logits would be too many.
 _ANCHORS_A_STEP, _LOGITS_A_STEP = {"cpu": 256, "cuda": 2048}, {"cpu": 1 << 27, "cuda": 1 << 29}
 
@@ -47,19 +49,19 @@ class Loop:
         fitting = _LOGITS_A_STEP[ranks.device.type] // (student.drafts * len(student.ids))
         size = options.batch or max(min(_ANCHORS_A_STEP[ranks.device.type], fitting), 1)
         self._anchors = min(options.anchors, size)
-        training, held_out = (grouped(each, self._anchors, size) for each in samples)
+        self._at_once = max(self._anchors, min(_VALIDATED_AT_ONCE, size))
+        training, held_out = (
+            grouped(samples[0], self._anchors, size),
+            grouped(samples[1], self._at_once, size),
+        )
         # A process keeps to its own batches, so that its cache is hit.
         self._training = training[ranks.rank :: ranks.count] or training
         self._held_out = held_out[ranks.rank :: ranks.count]
         self._readings = readings
 
-        self._optimizer_kind = (
-            saved["optimizer_kind"]
-            if saved
-            else options.optimizer or ("muon" if ranks.has_bfloat16 else "adamw")
-        )
-        rate = options.learning_rate or (0.005 if options.init else 0.05) * student.drafter.sizes.hidden**-0.5
-        self._optimizer = Optimizer(student.drafter, self._optimizer_kind, rate)
+        scale = 0.005 if options.init else 0.025 if student.starts_copying else 0.05
+        rate = options.learning_rate or scale * student.drafter.sizes.hidden**-0.5
+        self._optimizer = Optimizer(student.drafter, options.optimizer, rate, ranks.has_bfloat16)
         self.progress = Progress(**saved["progress"]) if saved else Progress()
         if saved:
             student.tap_scales.copy_(saved["tap_scales"])
@@ -74,7 +76,6 @@ class Loop:
             "tensors": self.student.drafter.state_dict(),
             "tap_scales": self.student.tap_scales,
             "optimizer": self._optimizer.state_dict(),
-            "optimizer_kind": self._optimizer_kind,
             "progress": asdict(self.progress),
         }
 
@@ -82,7 +83,7 @@ class Loop:
         self, seconds: float, on_step: Callable[[float], None], on_report: Callable[[bool], None]
     ) -> None:
         """Until `seconds`, or the steps asked for, have been spent. It takes a first step in any case."""
-        progress, losses = self.progress, list[Tensor]()
+        progress, losses, cost = self.progress, list[Tensor](), 0.0
         began = time.monotonic() - progress.seconds
 
         def spent_so_far() -> tuple[float, float]:
@@ -94,13 +95,12 @@ class Loop:
             losses.append(self._step(min(spent, 1.0)))
             before, (spent, progress.seconds) = spent, self._ranks.from_first(spent_so_far)
             on_step(spent)
-            is_due = (
-                int(spent * _REPORTS) > int(before * _REPORTS)
-                or progress.seconds > reported_at + _REPORT_SECONDS
-            )
-            if is_due or spent >= 1:
+            waited, is_tenth = progress.seconds - reported_at, int(spent * _REPORTS) > int(before * _REPORTS)
+            is_affordable = cost < _CHEAP_REPORT_SECONDS or waited > _REPORTS * cost
+            if (is_tenth and is_affordable) or waited > _REPORT_SECONDS or spent >= 1:
                 progress.history.append(self._report(float(torch.stack(losses).mean())))
                 losses, reported_at = [], progress.seconds
+                cost = self._ranks.from_first(spent_so_far)[1] - reported_at
                 on_report(spent >= 1)
 
     def _step(self, spent: float) -> Tensor:
@@ -125,7 +125,7 @@ class Loop:
         own = [
             each
             for batch in self._held_out
-            for each in validation.replay(self.student, self._readings, batch, self._anchors)
+            for each in validation.replay(self.student, self._readings, batch, self._at_once)
         ]
         rounds = [each for share in self._ranks.gather(own) for each in share]
         return {

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 _DECAY = 4.0  # drafts over which the weight falls by e, as in DFlash and DSpark
-_LEAST_CHANCE = 0.5  # so that late drafts are trained before the early ones are good
+_LEAST_CHANCE = 0.1  # so that late drafts are trained before the early ones are good
 _HARD_SHARES = {"kl": 0.0, "ce": 1.0, "mixed": 0.5, "tv": 0.0}
 
 
@@ -27,16 +27,16 @@ def distances(log_chances: Tensor, wanted: Tensor, loss: str) -> Tensor:
     return 0.1 * cross_entropy + 0.9 * (log_chances.exp() - wanted).abs().sum(-1)
 
 
-def position_weights(chances: Tensor, is_judged: Tensor, rule: str) -> Tensor:
-    """They add up to 1. `chances` are the drafter's own, of drafting the target's pick.
+def position_weights(is_right: Tensor, is_judged: Tensor, rule: str) -> Tensor:
+    """They add up to 1. With `survival`, a draft counts for the tokens that its being right would earn.
 
-    With `survival`, a draft counts for the tokens that hang on it: the gradient of the expected length.
+    So a late draft learns what follows if the earlier ones are right, which is the only case that counts.
     """
     if rule == "decay":
-        weights = torch.exp(-torch.arange(chances.shape[-1], device=chances.device) / _DECAY) * is_judged
+        weights = torch.exp(-torch.arange(is_right.shape[-1], device=is_right.device) / _DECAY) * is_judged
     else:
-        survival = ((_LEAST_CHANCE + (1 - _LEAST_CHANCE) * chances) * is_judged).cumprod(-1)
-        weights = survival.flip(-1).cumsum(-1).flip(-1)
+        chances = torch.where(is_right, 1.0, _LEAST_CHANCE)
+        weights = (chances * is_judged).cumprod(-1).flip(-1).cumsum(-1).flip(-1) / chances
     return weights / weights.sum()
 
 

@@ -90,7 +90,7 @@ class TrainingOptions:
 
     loss: str = "mixed"
     position_weights: str = "survival"
-    optimizer: str | None = None
+    optimizer: str = "muon"
     learning_rate: float | None = None
     anchors: int = 128
     batch: int | None = None

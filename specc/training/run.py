@@ -190,11 +190,8 @@ class _Run:
         self, student: Student, training: Sequence[Sample], held_out: Sequence[Sample]
     ) -> dict[str, Any]:
         device, count = self._ranks.device, self._ranks.count
-        name = (
-            torch.cuda.get_device_name(device)
-            if device.type == "cuda"
-            else f"{torch.get_num_threads()} CPU threads"
-        )
+        threads = f"{torch.get_num_threads()} CPU thread{'s' * (torch.get_num_threads() > 1)}"
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else threads
         return {
             "format_version": SUMMARY_VERSION,
             "specc_version": __version__,

@@ -47,7 +47,8 @@ class Student(nn.Module):
         self._popularity = counts[self.ids] if is_sampled and not isinstance(drafter, DSpark) else None
         if self._popularity is not None and drafter.lm_head:
             drafter.lm_head.requires_grad_(False)
-        if starts_copying(teacher, options):
+        self.starts_copying = starts_copying(teacher, options)
+        if self.starts_copying:
             copying.hold(drafter)
 
     def level_taps(self, reading: Reading) -> None:
@@ -75,10 +76,8 @@ class Student(nn.Module):
         drafts, texts = self.propose(reading, anchors, columns=numbers, every=anchors.every)
         wanted = objective.labels(self._teacher.logits(reading.finals, head), options.loss, shifts)
         log_chances, picks = objective.log_chances(drafts.logits, shifts), reading.picks[anchors.rows]
-        with torch.no_grad():
-            found = torch.searchsorted(ids, picks).clamp(max=len(ids) - 1)
-            chances = log_chances.gather(-1, found[..., None])[..., 0].exp() * (ids[found] == picks)
-            weights = objective.position_weights(chances, anchors.is_judged, options.position_weights)
+        drafted = ids[drafts.logits.argmax(-1)]
+        weights = objective.position_weights(drafted == picks, anchors.is_judged, options.position_weights)
         distances = objective.distances(log_chances, wanted[anchors.rows], options.loss)
         if drafts.firsts is not None:
             firsts = objective.distances(objective.log_chances(drafts.firsts, shifts), wanted, options.loss)
@@ -86,7 +85,6 @@ class Student(nn.Module):
         loss = (distances * weights).sum()
         if drafts.confidences is None:
             return loss
-        drafted = self.ids[drafts.logits.argmax(-1)]
         follows_text = (drafted == texts.tokens_from(1, self.drafts)).cumprod(-1)
         is_reached = functional.pad(follows_text, (1, -1), value=1) * anchors.is_judged
         return loss + _CONFIDENCE_WEIGHT * objective.confidence_loss(
