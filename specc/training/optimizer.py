@@ -14,7 +14,7 @@ class _WideMuon(torch.optim.Muon):
     """The same steps in float32. Torch's always multiplies in bfloat16, which crawls where it is emulated."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
         (a, b, c), rate, momentum = group["ns_coefficients"], group["lr"], group["momentum"]
         for matrix in (each for each in group["params"] if each.grad is not None):

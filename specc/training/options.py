@@ -55,7 +55,7 @@ STEP_OPTIONS = (
     "batch",
 )
 # These may change when a run resumes. The prompts are compared by their content.
-_FREE = ("minutes", "steps", "device", "writer", "cache_gb", "prompts", "trust_code")
+_FREE = ("minutes", "steps", "device", "writer", "cache_gb", "prompts", "trust_code", "slim")
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,7 @@ class TrainingOptions:
     window: int | None = None
     taps: Sequence[int] | None = None
     start: str | None = None
+    slim: bool = False
 
     loss: str = "mixed"
     position_weights: str = "survival"
@@ -111,6 +112,8 @@ class TrainingOptions:
             raise SpeccError(f"give --kind ({', '.join(KINDS)}), or --init and a drafter to adapt")
         if self.markov_rank and self.kind != "dspark":
             raise SpeccError("only dspark has a Markov head; leave --markov-rank out")
+        if self.slim and (self.kind != "peagle" or self.init):
+            raise SpeccError("only a new peagle can be stored without its embedding; leave --slim out")
         if self.invent == 0 and not self.prompts:
             raise SpeccError("there is nothing to train on; give --prompts, or leave --invent out")
 

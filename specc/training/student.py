@@ -10,6 +10,7 @@ from specc.drafters.dflash import DFlash
 from specc.drafters.dspark import DSpark
 from specc.drafters.formats.speculators_writer import vocabulary_maps
 from specc.drafters.layers import Attention
+from specc.drafters.peagle import PEagle
 from specc.training import columns, copying, objective
 from specc.training.batches import Anchors, Reading
 from specc.training.designs import Design, starts_copying
@@ -96,6 +97,8 @@ class Student(nn.Module):
         tensors = dict(self.drafter.state_dict())
         if "d2t" in tensors:
             tensors |= vocabulary_maps(self.ids.cpu(), self._teacher.vocabulary)
+        if isinstance(self.drafter, PEagle) and not self._options.slim:  # the speculators package needs both
+            tensors = {"embed_tokens.weight": self._teacher.embedding, "lm_head.weight": self._head} | tensors
         tensors["fc.weight"] = tensors["fc.weight"] * self.tap_scales
         if (name := "confidence_head.proj.weight") in tensors:
             (gain, shift), bias = calibration, name.replace("weight", "bias")

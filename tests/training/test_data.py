@@ -133,15 +133,6 @@ def test_each_loss_is_least_at_its_label(loss):
     assert objective.distances(guesses.log().log_softmax(-1), wanted, loss).argmin() == 0
 
 
-def test_position_weights():
-    chances, is_judged = torch.tensor([[1.0, 0.0, 1.0, 1.0]]), torch.tensor([[True, True, True, False]])
-    survival, decay = (
-        objective.position_weights(chances, is_judged, rule)[0] for rule in ("survival", "decay")
-    )
-    torch.testing.assert_close(survival, torch.tensor([2, 1, 0.5, 0]) / 3.5)
-    torch.testing.assert_close(decay / decay[0], torch.tensor([1, 0.7788, 0.6065, 0]), atol=1e-4, rtol=0)
-
-
 def test_calibration_undoes_overconfidence():
     chooser = np.random.default_rng(0)
     logits = torch.tensor(chooser.normal(size=4000))

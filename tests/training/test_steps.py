@@ -12,6 +12,10 @@ def test_a_draft_counts_for_the_tokens_that_it_would_earn():
     earned = torch.tensor([[3, 2, 1], [1.2, 2, 0.1], [1, 0, 0]])
     weights = objective.position_weights(is_right, is_judged, "survival")
     torch.testing.assert_close(weights, earned / earned.sum())
+    decay = objective.position_weights(is_right, is_judged, "decay")
+    torch.testing.assert_close(
+        decay / decay[0, 0], torch.tensor([1, 0.7788, 0.6065]) * is_judged, atol=1e-4, rtol=0
+    )
 
 
 def test_muon_in_float32_takes_torch_s_steps():
