@@ -77,7 +77,7 @@ def round_timer(rounds: Rounds, cached: int, rows: int, steps: int) -> Callable[
 
 def device_seconds(rounds: Rounds, replays: int) -> float:
     """Of the last round's graph, replayed back to back with no host in between."""
-    executor: Any = rounds._executor
+    executor: Any = rounds.executor
     began = time.perf_counter()
     for _ in range(replays):
         executor._device.replay(executor.last_graph)

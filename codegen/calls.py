@@ -16,7 +16,7 @@ from specc.ir.op import Op
 from specc.ir.program import Program
 
 # The argument of each op that may be stored in panels.
-_MATRICES = {ops.linear: 1, ops.routed_linear: 1, ops.lookup: 0}
+_MATRICES = {ops.linear: 1, ops.head_and_pick: 1, ops.routed_linear: 1, ops.lookup: 0}
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,8 @@ class Placement:
         self.layout, self.weights = lay_out(program), weights
         graphs = program.entries.values()
         self._memory: dict[Graph, MemoryPlan] = {graph: plan_memory(graph, self.layout) for graph in graphs}
-        self._in_panels = {weight for graph in graphs for weight, _ in multiplied(graph) if in_panels}
+        nodes = (node for graph in graphs for node in graph.nodes if in_panels)
+        self._in_panels = {weight for node in nodes for weight, _ in multiplied(node)}
 
     def describe(self) -> dict[str, Any]:
         return self.layout.describe(max(memory.end for memory in self._memory.values()) + 2 * ALIGNMENT)
@@ -68,7 +69,6 @@ class Placement:
     def call(self, node: Node, arguments: tuple[Any, ...] | None = None) -> Call:
         """A back end that fuses ops gives the `arguments` of the fused kernel."""
         op: Any = node.target
-        results = [each for i, each in enumerate(results_of(node)) if i not in op.updates]
         operands: list[Operand] = []
 
         def described(argument: Any, may_be_panels: bool = False) -> Hashable:
@@ -86,8 +86,11 @@ class Placement:
             return Shape(type_.capacity, type_.width, place.pitch, type_.dtype, not type_.extent, in_panels)
 
         numbered = enumerate(arguments or node.args)
-        shapes = (*map(described, results), *(described(x, i == _MATRICES.get(op)) for i, x in numbered))
-        return Call(shapes, operands, _gate(node, results), node.meta.get("drafting", False))
+        shapes = (
+            *map(described, _new_results(node)),
+            *(described(x, i == _MATRICES.get(op)) for i, x in numbered),
+        )
+        return Call(shapes, operands, gate_of(node), node.meta.get("drafting", False))
 
 
 def bind(shapes: Any, operand: Any) -> Any:
@@ -97,10 +100,15 @@ def bind(shapes: Any, operand: Any) -> Any:
     return tuple(bind(each, operand) for each in shapes) if isinstance(shapes, tuple) else shapes
 
 
-def _gate(node: Node, results: list[Node]) -> str:
+def _new_results(node: Node) -> list[Node]:
+    op: Any = node.target
+    return [each for i, each in enumerate(results_of(node)) if i not in op.updates]
+
+
+def gate_of(node: Node) -> str:
     """A call that counts new rows always runs, or its count would be stale."""
     read = [type_of(each).extent for each in node.all_input_nodes]
-    if results:
+    if results := _new_results(node):
         made = type_of(results[0]).extent
         return made if made and made in read else "sequences"
     return next(extent for extent in read if extent and extent not in ("pages", "sequences"))

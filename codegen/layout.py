@@ -23,6 +23,7 @@ _RESULTS = (
     "confidences",
     "logprobs",
     "top_ids",
+    "log",
 )
 # The large and rarely used come last, where a copy can stop short of them.
 _INPUTS = (

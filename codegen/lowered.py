@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
 from specc.codegen.layout import bytes_of
 from specc.codegen.weight_file import WeightFile
 from specc.ir import ops
-from specc.ir.graph import arguments, calls, type_of, weight_of
+from specc.ir.graph import arguments, is_call, type_of, weight_of
 from specc.ir.ops.routing import expert_rows
 from specc.ir.weights import Weight
 
@@ -23,15 +23,19 @@ class Lowered:
         return len(self.plan["entries"][entry])
 
 
-def multiplied(graph: Graph) -> Iterator[tuple[Weight, float]]:
-    """The matrix of each matmul, and the share of it that one row reads."""
-    for node in calls(graph, ops.linear):
+def multiplied(node: Node) -> Iterator[tuple[Weight, float]]:
+    """The matrices of a matmul, and the share of each that one row reads."""
+    if node.target in (ops.linear, ops.head_and_pick):
         yield from ((weight_of(each), 1.0) for each in arguments(node)[1])
-    for node in calls(graph, ops.routed_linear):
+    elif is_call(node, ops.routed_linear):
         _, experts, ids, outputs = arguments(node)
         yield weight_of(experts), type_of(ids).width * expert_rows(outputs) / type_of(experts).capacity
 
 
+def bytes_read(node: Node) -> int:
+    return round(sum(bytes_of(weight.type) * share for weight, share in multiplied(node)))
+
+
 def streamed_bytes(graph: Graph) -> int:
     """What one call reads of its matrices when it takes every step: its floor in memory traffic."""
-    return round(sum(bytes_of(weight.type) * share for weight, share in multiplied(graph)))
+    return sum(map(bytes_read, graph.nodes))

@@ -32,7 +32,7 @@ def plan_memory(graph: Graph, layout: Layout) -> MemoryPlan:
     for name, node in [*inputs(graph).items(), *outputs(graph).items()]:
         space, offsets = ("pool", layout.state) if name in layout.state else ("arena", layout.buffers)
         places[first_version(node)] = Place(space, offsets[name], pitch_of(type_of(node)))
-    views = {node for node in graph.nodes if node not in places and _can_be_a_view(node)}
+    views = {node for node in graph.nodes if node not in places and can_be_a_view(node)}
 
     def owner(node: Node) -> Node:
         return owner(arguments(node)[0]) if node in views else first_version(node)
@@ -60,7 +60,7 @@ def plan_memory(graph: Graph, layout: Layout) -> MemoryPlan:
     return MemoryPlan(places, views, arena.end)
 
 
-def _can_be_a_view(node: Node) -> bool:
+def can_be_a_view(node: Node) -> bool:
     is_slice = is_call(node, ops.slice_columns) and type_of(arguments(node)[0]).dtype == "float32"
     return is_slice and arguments(node)[1] * ITEM_BYTES["float32"] % ALIGNMENT == 0
 

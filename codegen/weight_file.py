@@ -25,11 +25,13 @@ class WeightFile:
     def __init__(self) -> None:
         self._offsets: dict[tuple[Weight, bool], int] = {}
         self.size = 0
+        self.asked: set[tuple[Weight, bool]] = set()  # a program that shares the file may empty this first
 
     def offset(self, weight: Weight, in_panels: bool = False) -> int:
         if (weight, in_panels) not in self._offsets:
             self._offsets[weight, in_panels] = self.size
             self.size += stored_bytes(weight, in_panels)
+        self.asked.add((weight, in_panels))
         return self._offsets[weight, in_panels]
 
     def write(self, folder: Path, progress: Callable[[float], None]) -> None:

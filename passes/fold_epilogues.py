@@ -4,8 +4,8 @@ from torch.fx import Node
 
 from specc.ir import formulas, ops
 from specc.ir.formulas import operand
-from specc.ir.graph import arguments, call
-from specc.passes.driver import Replacement, rewrite
+from specc.ir.graph import arguments
+from specc.passes.rules import Replacement, rewrite
 
 
 @rewrite(ops.pointwise, preserves_bits=False)
@@ -20,7 +20,7 @@ def fold_into_linear(out: Node) -> Replacement | None:
     extras = [each for each in operands if each not in products]
     weights = [arguments(each)[1][0] for each in products]
     epilogue = formulas.over(formula, operands, products + extras)
-    return lambda graph: call(graph, ops.linear, x, weights, epilogue, extras)
+    return lambda g: g.call(ops.linear, x, weights, epilogue, extras)
 
 
 @rewrite(ops.pointwise, preserves_bits=False)
@@ -32,7 +32,7 @@ def fold_into_norm(out: Node) -> Replacement | None:
         return None
     extras = [each for each in operands if each is not normed]
     epilogue = formulas.over(formula, operands, [normed, *extras])
-    return lambda graph: call(graph, ops.norm, *arguments(normed)[:-2], epilogue, extras)
+    return lambda g: g.call(ops.norm, *arguments(normed)[:-2], epilogue, extras)
 
 
 def _is_bare(node: Node, op: object) -> bool:

@@ -3,8 +3,8 @@
 from torch.fx import Node
 
 from specc.ir import formulas, ops
-from specc.ir.graph import arguments, call, is_call
-from specc.passes.driver import Replacement, rewrite
+from specc.ir.graph import arguments, is_call
+from specc.passes.rules import Replacement, rewrite
 
 MAX_FORMULA_SIZE = 400  # a value that is read twice doubles a tree
 
@@ -20,5 +20,5 @@ def fuse_pointwise(out: Node) -> Replacement | None:
             inlined = {inner: formulas.over(inner_formula, inner_operands, merged)}
             fused = formulas.over(formula, operands, merged, inlined)
             if formulas.size(fused) <= MAX_FORMULA_SIZE:
-                return lambda graph, args=(fused, merged): call(graph, ops.pointwise, *args)  # type: ignore[misc]
+                return lambda g, args=(fused, merged): g.call(ops.pointwise, *args)  # type: ignore[misc]
     return None

@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from specc.ir import ops
 from specc.ir.graph import add_weight, arguments, call, calls, is_weight, type_of, weight_of
 from specc.ir.weights import WeightTable
-from specc.passes.driver import graph_pass
+from specc.passes.rules import graph_pass
 
 
 @graph_pass(preserves_bits=True)

@@ -5,9 +5,9 @@ from torch.fx import Node
 
 from specc.ir import formulas, ops
 from specc.ir.formulas import Formula, operand
-from specc.ir.graph import arguments, call, is_call, type_of
+from specc.ir.graph import arguments, is_call, type_of
 from specc.passes.columns import operands_of, origin_of
-from specc.passes.driver import Replacement, rewrite
+from specc.passes.rules import Replacement, rewrite
 
 _SQUARE = ("mul", operand(0), operand(0))
 _MEAN_SQUARES = torch.cat([torch.zeros(1), torch.logspace(-8, 8, 33)])
@@ -34,7 +34,7 @@ def raise_norm(out: Node) -> Replacement | None:
         if _is_spread(spread, group) and torch.allclose(variances, _MEAN_SQUARES.double() + epsilon, 2e-5, 0):
             source = _uncentred(x, group)
             args: tuple[object, ...] = (source or x, group, epsilon, source is not None, operand(0), [])
-            return lambda graph, args=args: call(graph, ops.norm, *args)  # type: ignore[misc]
+            return lambda g, args=args: g.call(ops.norm, *args)  # type: ignore[misc]
     return None
 
 

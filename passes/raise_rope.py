@@ -4,9 +4,9 @@ import torch
 from torch.fx import Node
 
 from specc.ir import ops
-from specc.ir.graph import call, type_of
+from specc.ir.graph import type_of
 from specc.passes.columns import operands_of, origin_of
-from specc.passes.driver import Replacement, rewrite
+from specc.passes.rules import Replacement, rewrite
 
 
 @rewrite(ops.pointwise, preserves_bits=False)
@@ -27,5 +27,5 @@ def raise_rope(out: Node) -> Replacement | None:
     ) and origin_of(rotated).equals(
         plain.base, partners.columns, partners.signs * torch.where(is_low, -1, 1)
     ):
-        return lambda graph: call(graph, ops.rope, x, cosines.base, sines.base)
+        return lambda g: g.call(ops.rope, x, cosines.base, sines.base)
     return None

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from specc.ir import ops
-from specc.ir.graph import arguments, call, copy_node, is_weight
+from specc.ir.graph import arguments, copy_node, is_weight
 from specc.ir.op import Op
-from specc.passes.driver import Replacement, rewrite
+from specc.passes.rules import DRAFT, VERIFY, Builder, Replacement, rewrite
 
 
-@rewrite(ops.take_rows, preserves_bits=True)
+@rewrite(ops.take_rows, preserves_bits=True, on=[VERIFY, DRAFT])
 def select_rows_early(out: Node) -> Replacement | None:
     """f(x)[rows] -> f(x[rows]), so prefill runs the head and the last MLP only where it samples.
 
@@ -27,13 +27,13 @@ def select_rows_early(out: Node) -> Replacement | None:
             return None
         node = node.prev
 
-    def build(graph: Graph) -> Node:
+    def build(g: Builder) -> Node:
         copies: dict[Node, Any] = {}
         for member in sorted(region - {out}):
             for source in member.all_input_nodes:
                 if source not in copies:
-                    copies[source] = source if is_weight(source) else call(graph, ops.take_rows, source, rows)
-            copies[member] = copy_node(graph, member, copies)
+                    copies[source] = source if is_weight(source) else g.call(ops.take_rows, source, rows)
+            copies[member] = copy_node(g.graph, member, copies)
         return copies[full]
 
     return build

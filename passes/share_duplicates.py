@@ -5,19 +5,26 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
+from specc.ir import ops
 from specc.ir.graph import is_weight
 from specc.ir.op import Op
 from specc.ir.weights import WeightTable
-from specc.passes.driver import graph_pass
+from specc.passes.rules import DRAFT, MODEL, VERIFY, graph_pass
+
+_STATELESS = (ops.find_rows, ops.take_rows, ops.take_rows_or)
 
 
-@graph_pass(preserves_bits=True)
+@graph_pass(preserves_bits=True, on=[MODEL, VERIFY, DRAFT])
 def share_duplicates(graph: Graph, weights: WeightTable) -> int:
-    """Row-wise calls with the same arguments become one. Other ops may own state, and are left alone."""
+    """Calls with the same arguments become one. Ops that may own state are left alone."""
     first: dict[Hashable, Node] = {}
     matches = 0
     for node in graph.nodes:
-        if is_weight(node) or (isinstance(node.target, Op) and node.target.row_wise):
+        if (
+            is_weight(node)
+            or node.target in _STATELESS
+            or (isinstance(node.target, Op) and node.target.row_wise)
+        ):
             original = first.setdefault((node.target, _frozen(node.args)), node)
             if original is not node:
                 node.replace_all_uses_with(original)

@@ -1,7 +1,7 @@
 """Runs requests to their end, a round at a time, in one ragged batch."""
 
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from specc.runtime.pacing import Account, Pacer
 from specc.runtime.pages import Pages
@@ -47,7 +47,7 @@ class Engine:
             self._waiting.remove(request)
 
     def step(self) -> list[Block]:
-        """Returns the round's blocks, in the order of their rows."""
+        """One round, or several where the artifact can loop. Returns the first one's blocks, in order."""
         self._admit()
         batch, room = [], self.rounds.max_rows
         for sequence in sorted(self._running.values(), key=lambda each: not each.is_decoding):
@@ -56,7 +56,11 @@ class Engine:
                 room -= len(block.tokens)
         if not batch:
             return []
-        outcomes = self.rounds.run(blocks := [block for _, block in batch])
+        blocks = [block for _, block in batch]
+        if self._may_loop():
+            self._loop(batch)
+            return blocks
+        outcomes = self.rounds.run(blocks)
         if all(sequence.is_decoding for sequence, _ in batch):
             self._learn(batch, outcomes)
         for (sequence, block), outcome in zip(batch, outcomes, strict=True):
@@ -66,6 +70,30 @@ class Engine:
     def close(self) -> None:
         self.rounds.close()
         del self.rounds
+
+    def _may_loop(self) -> bool:
+        """Only at fixed lengths, and while the host has nothing to do between rounds."""
+        requests = self._running.keys()
+        return (
+            self.rounds.looped_rounds > 1
+            and all(each.is_decoding for each in self._running.values())
+            and all(each.draft_tokens and each.top_logprobs is None for each in requests)
+            and sum((each.draft_tokens or 0) + 1 for each in requests) <= self.rounds.max_rows
+        )
+
+    def _loop(self, batch: list[tuple[_Sequence, Block]]) -> None:
+        for sequence, block in batch:
+            self._grow(sequence, self.rounds.looped_rounds * (block.draft_steps + 1))
+        for (sequence, block), outcomes in zip(
+            batch, self.rounds.loop([each for _, each in batch]), strict=True
+        ):
+            for outcome in outcomes:
+                self._commit(sequence, block, outcome)
+                block = replace(block, tokens=[outcome.committed[-1], *outcome.drafts])
+
+    def _grow(self, sequence: _Sequence, rows: int) -> None:
+        while len(sequence.pages) < min(self._pages_for(sequence.cached + rows), sequence.reserved):
+            sequence.pages.append(self.pages.take())
 
     def _pages_for(self, positions: int) -> int:
         """With room for a block of drafts past the newest token."""
@@ -89,8 +117,7 @@ class Engine:
         else:
             tokens = request.prompt[sequence.cached : sequence.cached + room]
             scored = int(sequence.cached + len(tokens) == len(request.prompt))
-        while len(sequence.pages) < min(self._pages_for(sequence.cached + len(tokens)), sequence.reserved):
-            sequence.pages.append(self.pages.take())
+        self._grow(sequence, len(tokens))
         block = Block(request, sequence.pages, sequence.cached, tokens, scored, absorbed=sequence.absorbed)
         if is_auto:
             block.draft_steps = 0 if sequence.account.paused_for else self.rounds.max_drafts

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -26,19 +27,38 @@ class NativeExecutor:
         self._threads, self._private_bytes = threads, plan["private_bytes"]
         self._scratch = allocate(threads * self._private_bytes + plan["shared_bytes"])
         self._entries = {name: self._resolve(launches) for name, launches in plan["entries"].items()}
+        self._rows = memory.arena.ctypes.data + plan["counts"].get("rows", 0)
         self._start()
 
-    def run(self, schedule: Sequence[str], extent: object) -> tuple[float, float]:
-        if self._process != os.getpid():
-            self._start()  # threads do not survive a fork
-        plans = (self._entries[entry][0] for entry in schedule)
-        return sum(self._library.specc_replay(self._team, each.ctypes.data, len(each)) for each in plans), 0.0
+    def run(self, schedule: Sequence[str], extent: object, rounds: int = 1) -> tuple[float, float]:
+        return sum(self._replay(self._entries[entry][0], rounds) for entry in schedule), 0.0
+
+    def run_timed(self, entry: str) -> list[float | None]:
+        """One launch at a time, and the seconds of each that is not skipped."""
+        seconds: list[float | None] = []
+        for launch in self._entries[entry][0][:, None]:
+            is_due, started = ctypes.c_int32.from_address(int(launch[0, 2])).value, time.perf_counter()
+            self._replay(launch)
+            seconds.append(time.perf_counter() - started if is_due else None)
+        return seconds
+
+    def bandwidth(self) -> float:
+        """Bytes a second, as these threads read the weights once and do nothing else."""
+        words = np.array([self._weights.ctypes.data, len(self._weights), 1], np.int64)
+        kernel = ctypes.cast(self._library.specc_stream, _ADDRESS).value
+        launch = np.array([[kernel, words.ctypes.data, words[2:].ctypes.data, True]], np.int64)
+        return len(self._weights) / self._replay(launch)
 
     def close(self) -> None:
         if self._entries and self._process == os.getpid():
             self._library.specc_stop(self._team)
         self._entries = {}
         self._weights = self._scratch = np.empty(0, np.uint8)
+
+    def _replay(self, launches: NDArray[np.int64], rounds: int = 1) -> float:
+        if self._process != os.getpid():
+            self._start()  # threads do not survive a fork
+        return self._library.specc_replay(self._team, launches.ctypes.data, len(launches), rounds, self._rows)
 
     def _start(self) -> None:
         self._process = os.getpid()
@@ -94,7 +114,8 @@ def _open_library(path: Path) -> ctypes.CDLL:
         cause = str(error).replace(detour, "")
         raise SpeccError(f"cannot load the kernels: {cause}; compile the artifact on this machine") from error
     library.specc_start.argtypes, library.specc_start.restype = (_WORD, _ADDRESS, _WORD), _ADDRESS
-    library.specc_replay.argtypes, library.specc_replay.restype = (_ADDRESS, _ADDRESS, _WORD), ctypes.c_double
+    library.specc_replay.argtypes = _ADDRESS, _ADDRESS, _WORD, _WORD, _ADDRESS
+    library.specc_replay.restype = ctypes.c_double
     library.specc_stop.argtypes, library.specc_stop.restype = (_ADDRESS,), None
     return library
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -26,8 +26,11 @@ class Extent:
 
 
 class Executor(Protocol):
-    def run(self, schedule: Sequence[str], extent: Extent) -> tuple[float, float]:
-        """Calls the entry points. Returns the seconds spent drafting, and on set-up that will not recur."""
+    def run(self, schedule: Sequence[str], extent: Extent, rounds: int = 1) -> tuple[float, float]:
+        """Calls the entry points, again for each of `rounds` while there are rows.
+
+        Returns the seconds spent drafting, and on set-up that will not recur.
+        """
 
     def close(self) -> None: ...
 
@@ -62,11 +65,15 @@ class Rounds:
     """`seconds` and `drafting_seconds` are those of the last round."""
 
     def __init__(self, plan: dict[str, Any], memory: Memory, executor: Executor) -> None:
-        self.memory, self._executor = memory, executor
+        self.memory, self.executor = memory, executor
         self._fields, self._schedules = plan["fields"], plan["schedules"]
         self.page_size: int = plan["page_size"]
         self.max_rows, self.max_sequences = len(memory.buffers["rows"]), len(memory.buffers["sequences"])
         self.max_drafts: int = memory.buffers["committed"].shape[1] - 1
+        self._entry_width = 2 * self.max_drafts + 3  # of a round in the log
+        self.looped_rounds: int = (
+            memory.buffers["log"].shape[1] // self._entry_width if "log" in memory.buffers else 1
+        )
         self.seconds = self.drafting_seconds = 0.0
 
     def run(self, blocks: Sequence[Block]) -> list[Outcome]:
@@ -74,13 +81,26 @@ class Rounds:
         self._write(blocks)
         extent = self._extent(blocks)
         schedule = self._schedules["round" if extent.steps >= 0 else "plain"]
-        self.drafting_seconds, setup_seconds = self._executor.run(schedule, extent)
+        self.drafting_seconds, setup_seconds = self.executor.run(schedule, extent)
         outcomes = [self._read(number, block) for number, block in enumerate(blocks)]
         self.seconds = time.perf_counter() - started - setup_seconds
         return outcomes
 
+    def loop(self, blocks: Sequence[Block]) -> list[list[Outcome]]:
+        """Each block's outcomes over `looped_rounds`, or until any ends. Every draft is verified.
+
+        The blocks are chains with no masks and no log-probabilities, and have pages for every round.
+        """
+        self._write(blocks)
+        extent = self._extent(blocks)
+        rows = max(extent.rows, sum(block.draft_steps + 1 for block in blocks))
+        unread = min(extent.unread + rows * self.looped_rounds, 2 * self.max_rows)
+        extent = replace(extent, rows=rows, scored=rows, unread=unread)
+        self.drafting_seconds, _ = self.executor.run(self._schedules["loop"], extent, self.looped_rounds)
+        return [self._read_log(number, block) for number, block in enumerate(blocks)]
+
     def close(self) -> None:
-        self._executor.close()
+        self.executor.close()
 
     def _extent(self, blocks: Sequence[Block]) -> Extent:
         scored, last_input = sum(block.scored for block in blocks), ("page_table", len(blocks))
@@ -142,6 +162,7 @@ class Rounds:
             "draft_steps": block.draft_steps,
             "absorbed": block.absorbed,
             "min_survival": block.min_survival,
+            "round": 0,
         }
         buffers["sequences"][number] = [values[name] for name in self._fields["sequence"]]
         buffers["sampling"][number] = [values[name] for name in self._fields["sampling"]]
@@ -167,6 +188,15 @@ class Rounds:
         )
         confidences = [min(each, 1.0) if each > 0 else 0.0 for each in confidences]  # a drafter may give any
         return Outcome(committed, logprobs, outcome["absorbed"], drafts, parents, confidences)
+
+    def _read_log(self, number: int, block: Block) -> list[Outcome]:
+        last, (done, *log) = self._read(number, block), self.memory.buffers["log"][number].tolist()
+        outcomes = []
+        for start in range(0, (done - 1) * self._entry_width, self._entry_width):
+            count, drafted, *tokens = log[start : start + self._entry_width]
+            drafts = tokens[self.max_drafts + 1 :][:drafted]
+            outcomes.append(Outcome(tokens[:count], [], last.absorbed, drafts, [], []))
+        return [*outcomes, last]
 
 
 def _signed(value: int) -> int:

@@ -18,7 +18,7 @@ MAX_THREADS = 1024
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Check an artifact and load it. It holds native code: trust it as you would a program."""
-    return _load(path, _checked_threads(threads))
+    return _load(path, checked_threads(threads))
 
 
 def compile(
@@ -40,6 +40,10 @@ def compile(
     taps: Sequence[int] | None = None,
     slot_layout: str | None = None,
     draft_window: int | None = None,
+    passes: str | Sequence[Any] | None = None,
+    check_passes: bool = False,
+    dump_ir: str | os.PathLike[str] | None = None,
+    emit: str | None = None,
     trust_code: bool = False,
     threads: int | None = None,
     progress: Callable[[str, float], None] | None = None,
@@ -52,7 +56,7 @@ def compile(
     If `arch` or `isa` names hardware that this machine lacks, the Model says so when asked to generate.
     `progress` receives the name of a stage and the fraction done. The rest are as in `specc compile`.
     """
-    threads = _checked_threads(threads)
+    threads = checked_threads(threads)
     from specc.compiler import compile_artifact
 
     with ExitStack() as temporary:
@@ -76,6 +80,10 @@ def compile(
             taps=taps,
             slot_layout=slot_layout,
             draft_window=draft_window,
+            passes=passes,
+            check_passes=check_passes,
+            dump_ir=dump_ir,
+            emit=emit,
             trust_code=trust_code,
             progress=progress,
         )
@@ -116,5 +124,5 @@ def _load(
     return Model(artifact, engine, on_close=temporary.pop_all().close if temporary else None)
 
 
-def _checked_threads(threads: int | None) -> int | None:
+def checked_threads(threads: int | None) -> int | None:
     return None if threads is None else whole_number("threads", threads, 1, MAX_THREADS)

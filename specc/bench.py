@@ -42,7 +42,7 @@ def bench(
     options |= {"max_tokens": max_tokens, "seed": seed, "draft_tokens": draft_tokens}
     plain = options | {"draft_tokens": 0}
     model.encode([0], **options)  # so that a bad option is not blamed on the first prompt
-    encoded = [_encode(model, entry, options) for entry in prompts]
+    encoded = [encode_entry(model, entry, options) for entry in prompts]
 
     progress("Warming up", 0.0)
     for mode in (plain, options):
@@ -70,7 +70,7 @@ def bench(
     }
 
 
-def _encode(model: Model, entry: PromptEntry, options: dict[str, Any]) -> list[int]:
+def encode_entry(model: Model, entry: PromptEntry, options: dict[str, Any]) -> list[int]:
     try:
         return model.encode(entry.prompt, **options)
     except SpeccError as error:

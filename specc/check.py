@@ -39,7 +39,9 @@ class Check:
         memory = Memory(plan, pages=-(-len(self.tokens) // PAGE_SIZE) + 1)
         rounds = Rounds(plan, memory, TorchExecutor(plan, memory, _ExactWeights(program.weights())))
         return self.run(
-            rounds, EXACT_TOLERANCE, "this is a fault in specc's passes, so please report the model"
+            rounds,
+            EXACT_TOLERANCE,
+            "a pass is at fault: --check-passes names it, and please report one of specc's own",
         )
 
     def run(self, rounds: Rounds, tolerance: float, way_out: str) -> float:
@@ -59,7 +61,7 @@ class Check:
         return worst
 
     def _logits(self, rounds: Rounds) -> Tensor:
-        # With log-probabilities, since a GPU does not store the logits of a plainly greedy row.
+        # With log-probabilities, since the logits of a plainly greedy row are not stored.
         request, pages = Request(self.tokens, max_tokens=1, top_logprobs=0), range(rounds.memory.pages)[:2]
         pages = pages[: rounds.memory.buffers["page_table"].shape[1]]
         parts, start = [], 0

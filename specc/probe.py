@@ -11,7 +11,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model
 from specc.runtime.result import Result
 
-_PROMPTS = (
+PROMPTS = (
     "Write a Python function that returns the n-th Fibonacci number.",
     "A train covers 180 km in 2.5 hours. What is its average speed? Explain each step.",
     "Describe the water cycle in a few sentences.",
@@ -52,7 +52,7 @@ def probe(model: Model, trained_for: str | None) -> dict[str, Any] | None:
 
 def _trial(model: Model, **options: Any) -> _Trial | None:
     manifest, chooser = model.artifact.manifest, random.Random(0)
-    prompts: list[Any] = list(_PROMPTS)
+    prompts: list[Any] = list(PROMPTS)
     if not model.has_tokenizer:
         prompts = [[chooser.randrange(manifest["target"]["vocabulary"]) for _ in range(8)] for _ in prompts]
     drafts = manifest["options"]["max_draft_tokens"]
@@ -118,7 +118,7 @@ def _template_cause(model: Model) -> tuple[float, str]:
         ),
         ({"raw": True}, "--raw"),
     ):
-        is_different = model.encode(_PROMPTS[0], **options) != model.encode(_PROMPTS[0])
+        is_different = model.encode(PROMPTS[0], **options) != model.encode(PROMPTS[0])
         if is_different and (trial := _trial(model, **options)) and trial.first >= _TELLING:
             return 3, f"the chat template (run with {flag}, which gets {trial.first:.0%})"
     return 0.2, "the chat template (--tokenizer, or run with --chat-template-kwargs)"

@@ -1,6 +1,8 @@
 """From a target and a drafter to one program: capture, rewrite and fuse."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch.fx import Graph
@@ -13,10 +15,12 @@ from specc.ir.exported import Exported
 from specc.ir.graph import arguments, calls, outputs, type_of, weight_of
 from specc.ir.program import Program
 from specc.ir.signature import Signature
+from specc.ir.weights import WeightTable
 from specc.passes.driver import Driver
-from specc.passes.fuse_round import STRATEGIES
+from specc.passes.fuse_round import STRATEGIES, Stages
 from specc.passes.incremental import Site, make_incremental, residual_stream
-from specc.passes.pipelines import MODEL_PASSES, STAGE_PASSES
+from specc.passes.pipelines import Pipeline
+from specc.passes.rules import DRAFT, MODEL, PLAIN, VERIFY
 from specc.passes.stages import accept_stage, verify_stage
 
 
@@ -27,6 +31,9 @@ class IncrementalTarget:
     graph: Graph
     site: Site
     driver: Driver
+    # What its drafters have needed so far, for the next program to reuse.
+    draft_weights: WeightTable
+    captures: dict[object, Any] = field(default_factory=dict)
 
     @property
     def layers(self) -> int:
@@ -39,7 +46,7 @@ def rewrite_target(exported: Exported, context: int, dtype: str) -> IncrementalT
     site = Site("target", signature, context, driver.weights, dtype)
     graph = make_incremental(exported, site, {"tokens": signature.types()["tokens"]})
     driver.count("make_incremental", len(calls(graph, ops.attention)), preserves_bits=False)
-    return IncrementalTarget(graph, site, driver)
+    return IncrementalTarget(graph, site, driver, WeightTable(driver.weights))
 
 
 def build_program(
@@ -49,11 +56,14 @@ def build_program(
     draft_dtype: str,
     fusion: str,
     *,
+    pipeline: Pipeline | None = None,
+    driver: Driver | None = None,
     window: int = 0,
     observed: bool = False,
 ) -> Program:
     """With `observed`, the drafter's logits are kept for the host to read."""
-    driver, signature = target.driver, replace(target.site.signature, max_drafts=drafts)
+    driver, pipeline = driver or target.driver, pipeline or STRATEGIES[fusion].pipeline
+    signature = replace(target.site.signature, max_drafts=drafts)
     if drafter.target_layers not in (None, target.layers):
         raise CompileError(
             f"the drafter was trained for a target of {drafter.target_layers} layers, not {target.layers}; "
@@ -66,13 +76,17 @@ def build_program(
         )
     graph = _tapped(target.graph, drafter.choose_taps(target.layers))
     view = _view(graph, signature)
-    verify = driver.run(STAGE_PASSES, verify_stage(driver.run(MODEL_PASSES, graph), signature))
+    graph = driver.run(pipeline.on(MODEL), graph, "the target")
+    verify = driver.run(pipeline.on(VERIFY), verify_stage(graph, signature), "the verify stage")
     accept = accept_stage(verify, signature)
+    rewrite_plain = partial(driver.run, pipeline.on(PLAIN), name="the plain round")
 
     site = Site(
-        "drafter", signature, signature.context + signature.slack, driver.weights, draft_dtype, True, window
+        "drafter", signature, signature.context + signature.slack, target.draft_weights, draft_dtype, window
     )
-    stage = Stage(drafter, view, type_of(outputs(accept)["outcome"]), site, driver)
+    driver = replace(driver, weights=site.weights)
+    rewrite = partial(driver.run, pipeline.on(MODEL))
+    stage = Stage(drafter, view, type_of(outputs(accept)["outcome"]), site, rewrite, target.captures)
     with torch.no_grad():
         drafter.absorb(stage)
         drafter.propose(stage, drafts)
@@ -80,11 +94,11 @@ def build_program(
         raise CompileError(
             f"the drafter proposed {len(stage.logits)} tokens, not {drafts}; draft once a step"
         )
-    draft = driver.run(STAGE_PASSES, stage.finish(observed))
+    draft = driver.run(pipeline.on(DRAFT), stage.finish(observed), "the draft stage")
     for node in draft.nodes:
         node.meta["drafting"] = True
 
-    program = STRATEGIES[fusion](verify, accept, draft)
+    program = STRATEGIES[fusion].stitch(Stages(verify, accept, draft, signature, rewrite_plain))
     driver.count("fuse_round", 3 - len(program.schedules["round"]), preserves_bits=True)
     return program
 

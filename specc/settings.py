@@ -2,14 +2,18 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from specc.codegen.gpu_plan import ARCHITECTURES
+from specc.codegen.portable.emit import FORMATS
 from specc.codegen.tvm.isa import ISAS
 from specc.drafters.protocol import SLOT_LAYOUTS
 from specc.ir.fields import MAX_END_IDS
 from specc.ir.signature import MAX_DRAFTS
 from specc.passes.fuse_round import STRATEGIES
+from specc.passes.pipelines import Pipeline
+from specc.passes.rules import Pass
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import whole_number
 
@@ -35,6 +39,8 @@ class Settings:
     taps: Sequence[int] | None = None
     slot_layout: str | None = None
     draft_window: int | None = None
+    passes: str | Sequence[str | Pass] | None = None
+    emit: str | None = None
 
     def __post_init__(self) -> None:
         _choose("device", self.device, _BACKENDS)
@@ -63,6 +69,20 @@ class Settings:
             raise SpeccError("only TVM on a CPU has an instruction set to choose; leave isa out")
         if self.arch and self.device != "cuda":
             raise SpeccError("arch names a GPU; add --device cuda, or leave it out")
+        for name in self.formats:
+            _choose("emit", name, FORMATS)
+        _ = self.pipeline  # so that a bad one is refused now
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        default = STRATEGIES[self.fusion].pipeline
+        return default if self.passes is None else default.changed(self.passes)
+
+    @property
+    def formats(self) -> list[str]:
+        if not isinstance(self.emit, str | None):
+            raise SpeccError("emit must be text: mlir, onnx, or both with a comma between")
+        return [] if self.emit is None else list(dict.fromkeys(map(str.strip, self.emit.split(","))))
 
     @property
     def chosen_backend(self) -> str:

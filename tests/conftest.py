@@ -108,6 +108,12 @@ def capture_once(captures, monkeypatch):
         key = method.__qualname__, settings, weights(owner), shapes
         return once(key, capture_function, owner, method, examples)
 
-    monkeypatch.setattr("specc.compiler.capture_model", model)
+    monkeypatch.setattr("specc.building.capture_model", model)
     monkeypatch.setattr("specc.drafters.stage.capture_model", model)
     monkeypatch.setattr("specc.drafters.stage.capture_function", function)
+
+
+@pytest.fixture
+def no_probe(monkeypatch):
+    """It is slow on the reference back end and under emulation."""
+    monkeypatch.setattr("specc.compiler.probe", lambda *_: None)

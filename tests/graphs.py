@@ -9,7 +9,7 @@ from torch.fx import Graph
 
 from specc.codegen.torch.executor import TorchExecutor, map_weights
 from specc.codegen.weight_file import WeightFile
-from specc.ir.graph import add_input, add_weight, call
+from specc.ir.graph import add_input, add_weight, call, inputs, type_of
 from specc.ir.op import Op
 from specc.ir.program import Program
 from specc.ir.types import Type
@@ -106,3 +106,20 @@ class Runner:
     def __del__(self):
         if hasattr(self, "_executor"):
             self._executor.close()
+
+
+def apply(passes, graph, driver):
+    """The ops that are left, once the results are seen to be unchanged."""
+    generator = np.random.default_rng(0)
+    values = {
+        name: generator.normal(size=(5, type_.width))
+        if type_.dtype == "float32"
+        else np.full((5, type_.width), 3)
+        for name, type_ in ((name, type_of(node)) for name, node in inputs(graph).items())
+    }
+    before = Runner(graph)(**values)
+    after = Runner(driver.run(passes, graph))(**values)
+    assert before
+    for name in before:
+        np.testing.assert_allclose(after[name], before[name], rtol=1e-5, atol=1e-5)
+    return op_names(graph)

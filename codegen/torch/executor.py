@@ -35,8 +35,12 @@ class TorchExecutor:
     def __init__(self, plan: dict[str, Any], memory: Any, weights: "SupportsGetItem[str, Tensor]") -> None:
         self._plan, self._memory, self._weights = plan, memory, weights
 
-    def run(self, schedule: Sequence[str], extent: object) -> tuple[float, float]:
-        return sum(map(self._run, schedule)), 0.0
+    def run(self, schedule: Sequence[str], extent: object, rounds: int = 1) -> tuple[float, float]:
+        drafting = sum(map(self._run, schedule))
+        for _ in range(rounds - 1):
+            if self._memory.counts["rows"][0]:
+                drafting += sum(map(self._run, schedule))
+        return drafting, 0.0
 
     @torch.no_grad()
     def _run(self, entry: str) -> float:

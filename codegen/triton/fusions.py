@@ -5,8 +5,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from specc.ir import ops
-from specc.ir.graph import arguments, calls, inputs, is_call, outputs
-from specc.ir.program import Program
+from specc.ir.graph import arguments, calls, inputs, is_call
 
 # For a node whose launch changes: the node to launch in its place, and that kernel's arguments.
 Fusions = dict[Node, tuple[Node, tuple[Any, ...]] | None]
@@ -28,19 +27,10 @@ def rope_into_cache(graph: Graph) -> Fusions:
     return fusions
 
 
-def head_into_pick(program: Program) -> Fusions:
+def head_into_pick(pairs: list[tuple[Node, Node]]) -> Fusions:
     """The head finds each tile's best token, and stores a row's logits only if its options read them."""
-    graphs = program.entries.values()
-    picks = [node for graph in graphs for node in calls(graph, ops.pick) if arguments(node)[-1] is not None]
-    heads = [outputs(graph)["logits"] for graph in graphs if "logits" in outputs(graph)]
-    if not heads or not all(is_call(head, ops.linear) for head in heads):
-        return {}
-    fusions: Fusions = {pick: (pick, (*pick.args, True)) for pick in picks}
-    for head in heads:
-        # In a stage of its own, the head reads the tables from where the next stage has them.
-        named = inputs(picks[0].graph) | inputs(head.graph)
-        fusions[head] = (
-            head,
-            (*head.args, *(named[name] for name in ("scored", "rows", "sequences", "sampling"))),
-        )
+    fusions: Fusions = {}
+    for head, pick in pairs:
+        tables = (inputs(head.graph)[name] for name in ("scored", "rows", "sequences", "sampling"))
+        fusions |= {head: (head, (*head.args, *tables)), pick: (pick, (*pick.args, True))}
     return fusions

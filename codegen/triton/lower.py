@@ -7,6 +7,7 @@ from typing import Any
 
 import specc.codegen.triton.writers  # noqa: F401  (fills WRITERS)
 from specc.codegen.calls import Placement, bind
+from specc.codegen.composites import split_composites
 from specc.codegen.gpu_plan import GpuKernel, GpuPlan
 from specc.codegen.lowered import Lowered
 from specc.codegen.triton.assemble import SOURCE_FILE, assemble
@@ -17,6 +18,7 @@ from specc.ir.program import Program
 
 
 def lower(program: Program, architecture: str, folder: Path, weights: WeightFile) -> Lowered:
+    program, heads = split_composites(program)
     placement = Placement(program, weights, in_panels=False)
     plan, sources = GpuPlan(placement), list[Source]()
 
@@ -27,9 +29,8 @@ def lower(program: Program, architecture: str, folder: Path, weights: WeightFile
         sources.extend(written)
         return [source.kernel for source in written]
 
-    head_fusions = head_into_pick(program)
     for entry, graph in program.entries.items():
-        fusions = head_fusions | rope_into_cache(graph)
+        fusions = head_into_pick(heads) | rope_into_cache(graph)
         for step in placement.steps(graph):
             if launched := fusions.get(step, (step, step.args)):
                 node: Any = launched[0]

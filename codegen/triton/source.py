@@ -13,7 +13,8 @@ from specc.ir.formulas import Formula
 HEADER = """import triton
 import triton.language as tl
 
-from specc.codegen.triton.kernels import attention, bookkeeping, common, matmul, rowwise, sampling, scores
+from specc.codegen.triton.kernels import attention, bookkeeping, common, looping, matmul, rowwise
+from specc.codegen.triton.kernels import sampling, scores
 """
 _POINTERS = {"float32": "*fp32", "bfloat16": "*bf16", "float16": "*fp16", "int32": "*i32"}
 _SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}

@@ -54,7 +54,8 @@ class Library:
 
     def written(self, name: str) -> Function:
         parameters, write = self.routines[name]
-        write(function := Function(name, parameters), *function.parameters)
+        function = Function(name, parameters)
+        write(function, *function.parameters)
         return function
 
 
@@ -81,6 +82,15 @@ class Kernel(Function):
         self._private_bytes += round_up(elements * ITEM_BYTES[dtype], ALIGNMENT) + ALIGNMENT
         self.library.private_bytes = max(self.library.private_bytes, self._private_bytes)
         return pointer
+
+    def visible(self, elements: int, dtype: str) -> tuple[Pointer, Callable[[Expr], Pointer]]:
+        """As `private`, and where each thread has its own, to be read after a barrier."""
+        start = self._worker[_PRIVATE] + self._private_bytes
+        # The threads' scratch lies in order, and the shared scratch after it.
+        pitch = div(self._worker[_SHARED] - self._worker[_PRIVATE], self.threads - self.thread)
+        return self.private(elements, dtype), lambda thread: self.pointer(
+            start + (thread - self.thread) * pitch, dtype
+        )
 
     def shared(self, size: int) -> Expr:
         """The address of scratch that all threads see."""
@@ -122,11 +132,14 @@ class Emitter:
 
     write: Callable[..., None]
     is_serial: bool
+    changes_gate: bool
 
 
 EMITTERS: dict[Op, Emitter] = {}
 
 
-def kernel(op: Op, *, serial: bool = False) -> Callable[[Callable[..., None]], Any]:
-    """A `serial` kernel runs on thread 0 alone."""
-    return lambda write: EMITTERS.setdefault(op, Emitter(write, serial)).write
+def kernel(
+    op: Op, *, serial: bool = False, changes_gate: bool = False
+) -> Callable[[Callable[..., None]], Any]:
+    """A `serial` kernel runs on thread 0 alone. One that `changes_gate` recounts the rows that it reads."""
+    return lambda write: EMITTERS.setdefault(op, Emitter(write, serial, changes_gate)).write

@@ -41,6 +41,8 @@ def kernel_object(op: Op, shapes: tuple[Hashable, ...], isa: Isa, spelling: str)
     library = Library(isa)
     kernel = Kernel(f"{op.__name__}_{xxhash.xxh3_64_hexdigest(spelling.encode())}", library)
     operands = bind(shapes, kernel.operand)
+    if EMITTERS[op].changes_gate:
+        kernel.barrier()  # every thread must have seen the old count, or some would skip the launch
     with kernel.when(equal(kernel.thread, 0)) if EMITTERS[op].is_serial else nullcontext():
         EMITTERS[op].write(kernel, *operands)
     return _compiled(kernel, library, library.private_bytes, library.shared_bytes)

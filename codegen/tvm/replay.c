@@ -41,7 +41,8 @@ struct team {
     _Alignas(LINE) atomic_uint_fast64_t arrivals;
     _Alignas(LINE) atomic_uint_fast64_t calls;
     const struct launch *launches; /* NULL tells the threads to end */
-    int64_t launch_count, started;
+    const int32_t *rows;           /* a count: once a round leaves it 0, no more follow */
+    int64_t launch_count, rounds, started;
     pthread_mutex_t lock;
     pthread_cond_t called;
     struct worker workers[];
@@ -94,15 +95,10 @@ int32_t specc_take(struct worker *self) {
     return -1;
 }
 
-/* Returns when drafting began, or 0. */
-static double walk(struct worker *self) {
+/* Returns the seconds spent drafting. */
+static double one_round(struct worker *self) {
     const struct launch *launch = self->team->launches, *end = launch + self->team->launch_count;
     double drafting_began = 0;
-#ifdef __x86_64__
-    /* One rounding mode on every thread, and no slow subnormals. */
-    unsigned callers_mode = _mm_getcsr();
-    _mm_setcsr(0x9FC0);
-#endif
     for (; launch < end; launch++) {
         if (launch->drafting && !drafting_began) drafting_began = now();
         if (*launch->gate) {
@@ -110,11 +106,22 @@ static double walk(struct worker *self) {
             specc_barrier(self);
         }
     }
+    return drafting_began ? now() - drafting_began : 0;
+}
+
+static double walk(struct worker *self) {
+#ifdef __x86_64__
+    /* One rounding mode on every thread, and no slow subnormals. */
+    unsigned callers_mode = _mm_getcsr();
+    _mm_setcsr(0x9FC0);
+#endif
+    double drafting = one_round(self);
+    for (int64_t done = 1; done < self->team->rounds && *self->team->rows; done++) drafting += one_round(self);
     specc_barrier(self); /* nobody is still reading gates when the host rewrites them */
 #ifdef __x86_64__
     _mm_setcsr(callers_mode);
 #endif
-    return drafting_began;
+    return drafting;
 }
 
 static void await_call(struct team *team, uint64_t served) {
@@ -147,10 +154,25 @@ static void announce(struct team *team, const struct launch *launches, int64_t c
 }
 
 /* Returns the seconds spent drafting. */
-double specc_replay(struct team *team, const struct launch *launches, int64_t count) {
+double specc_replay(struct team *team, const struct launch *launches, int64_t count, int64_t rounds,
+                    const int32_t *rows) {
+    team->rounds = rounds;
+    team->rows = rows;
     announce(team, launches, count);
-    double drafting_began = walk(team->workers);
-    return drafting_began ? now() - drafting_began : 0;
+    return walk(team->workers);
+}
+
+/* A launch that only reads the `operands[1]` bytes at `operands[0]`: the roofline for decoding. */
+int32_t specc_stream(const int64_t *operands, struct worker *self) {
+    enum { STREAMS = 2, AHEAD = 4096 };
+    int64_t part = operands[1] / self->threads / STREAMS / LINE * LINE;
+    const char *own = (const char *)operands[0] + self->thread * STREAMS * part;
+    for (int64_t at = 0; at < part; at += LINE)
+        for (int stream = 0; stream < STREAMS; stream++) {
+            __builtin_prefetch(own + stream * part + at + AHEAD, 0, 2);
+            (void)*(const volatile char *)(own + stream * part + at);
+        }
+    return 0;
 }
 
 void specc_stop(struct team *team) {

@@ -131,8 +131,7 @@ class Arithmetic:
         return self.pointwise(("div", operand(0), operand(1)), powers, total)
 
     def _matrix(self, matrix: Tensor) -> Node:
-        site = self._site
-        return add_weight(self._graph, site.weights.add(matrix, dtype=site.dtype, any_precision=site.borrows))
+        return add_weight(self._graph, self._site.weights.add(matrix, dtype=self._site.dtype))
 
 
 def _vectors(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:

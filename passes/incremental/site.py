@@ -13,5 +13,4 @@ class Site:
     length: int  # positions to tabulate, and at which masks are read
     weights: WeightTable
     dtype: str  # of its matrices and caches
-    borrows: bool = False  # whether a matrix already in the table is shared, whatever its precision
     window: int = 0  # if not 0, the window of every layer

@@ -1,7 +1,16 @@
 """The artifact format: a folder of files and a manifest that vouches for them. See docs/artifact.md."""
 
-from specc.runtime.artifact.manifest import FORMAT_VERSION, MANIFEST, WEIGHTS_FILE, seal
+from specc.runtime.artifact.manifest import FORMAT_VERSION, GRAPH_FILE, MANIFEST, WEIGHTS_FILE, seal
 from specc.runtime.artifact.opening import Artifact, open_artifact
 from specc.runtime.artifact.staging import staged
 
-__all__ = ["FORMAT_VERSION", "MANIFEST", "WEIGHTS_FILE", "Artifact", "open_artifact", "seal", "staged"]
+__all__ = [
+    "FORMAT_VERSION",
+    "GRAPH_FILE",
+    "MANIFEST",
+    "WEIGHTS_FILE",
+    "Artifact",
+    "open_artifact",
+    "seal",
+    "staged",
+]

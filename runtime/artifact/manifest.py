@@ -15,6 +15,7 @@ from specc.runtime.version import __version__
 
 MANIFEST = "manifest.json"
 WEIGHTS_FILE = "weights.bin"
+GRAPH_FILE = "graph.json"
 FORMAT = "specc-artifact"
 FORMAT_VERSION = 1
 

@@ -16,6 +16,11 @@ class Artifact:
     path: Path
     manifest: dict[str, Any]
 
+    @classmethod
+    def unsealed(cls, folder: Path, manifest: dict[str, Any]) -> "Artifact":
+        """One that this process has just written."""
+        return cls(folder, manifest | {"files": [path.name for path in folder.iterdir()]})
+
 
 def open_artifact(path: str | os.PathLike[str]) -> Artifact:
     """Check every file against the manifest. The result's path is absolute."""

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from specc.cli.bench import bench
+from specc.cli.compare import compare
 from specc.cli.compile import compile_
 from specc.cli.inspect import inspect
 from specc.cli.run import run
@@ -28,6 +29,7 @@ app = typer.Typer(
 app.command("compile")(compile_)
 app.command()(run)
 app.command()(bench)
+app.command()(compare)
 app.command()(train)
 app.command()(inspect)
 

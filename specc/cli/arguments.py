@@ -37,6 +37,10 @@ TrustCode = Annotated[
 _WHOLE_NUMBER = re.compile(r"-?[0-9]{1,18}")
 
 
+def in_panel(panel: str, metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel)
+
+
 def parse_ids(text: str, name: str) -> list[int]:
     """`1,2,3`, also with spaces or inside brackets, as Python and JSON print lists."""
     inner = text.strip().removeprefix("[").removesuffix("]").strip().removesuffix(",").strip()

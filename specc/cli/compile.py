@@ -37,7 +37,10 @@ def compile_(
         typer.Option(metavar="tvm|triton|torch", help="By default, tvm on a CPU and triton on CUDA."),
     ] = None,
     fusion: Annotated[
-        str, typer.Option(metavar="fused|separate", help="One call a round, or one for each of its stages.")
+        str,
+        typer.Option(
+            metavar="fused|separate|looped", help="One call a round, three, or one for several rounds."
+        ),
     ] = "fused",
     weights: Annotated[
         str | None,
@@ -80,6 +83,24 @@ def compile_(
         int | None,
         typer.Option(metavar="N", help="How far back the drafter attends, in place of its own windows."),
     ] = None,
+    passes: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LIST",
+            help="Passes in order: NAME, default, -NAME, or FILE.py:NAME, which runs that file.",
+        ),
+    ] = None,
+    check_passes: Annotated[
+        bool, typer.Option("--check-passes", help="Run each graph after each pass, and compare the numbers.")
+    ] = False,
+    dump_ir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Write each graph as text, after each pass that changes it."),
+    ] = None,
+    emit: Annotated[
+        str | None,
+        typer.Option(metavar="mlir|onnx", help="Also write prefill and the round for other toolchains."),
+    ] = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Compile a model and its drafter into an artifact."""
@@ -107,6 +128,10 @@ def compile_(
             taps=None if taps is None else parse_ids(taps, "--taps"),
             slot_layout=slot_layout,
             draft_window=draft_window,
+            passes=passes,
+            check_passes=check_passes,
+            dump_ir=dump_ir,
+            emit=emit,
             trust_code=trust_code,
             progress=progress,
         )

@@ -1,19 +1,72 @@
 """`specc inspect`."""
 
-from typing import Any
+import sys
+from typing import Annotated, Any
 
-from specc.cli.arguments import ArtifactPath, AsJson
+import typer
+
+from specc.api import checked_threads
+from specc.cli.arguments import ArtifactPath, AsJson, Threads
 from specc.cli.terminal import write, write_fields, write_json, write_table
 from specc.runtime.artifact import Artifact, open_artifact
+from specc.runtime.errors import SpeccError
 
 
-def inspect(path: ArtifactPath, as_json: AsJson = False) -> None:
+def inspect(
+    path: ArtifactPath,
+    graph: Annotated[bool, typer.Option("--graph", help="Print a drawing of the round, as SVG.")] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Run some rounds, and time each kernel.")
+    ] = False,
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
     """Check an artifact and show what is in it."""
+    if graph and (profile or as_json):
+        raise SpeccError("--graph prints an SVG and nothing else; leave --profile and --json out")
     artifact = open_artifact(path)
+    if graph:
+        _write_drawing(artifact)
+    elif profile:
+        from specc.inspection.profile import profile as measure
+
+        (write_json if as_json else _write_profile)(measure(artifact, checked_threads(threads)))
+    elif as_json:
+        write_json(artifact.manifest)
+    else:
+        _write_contents(artifact)
+
+
+def _write_drawing(artifact: Artifact) -> None:
+    from specc.inspection.calls import schedules
+    from specc.inspection.drawing import draw
+
+    if sys.stdout.isatty():
+        raise SpeccError("the drawing is an SVG; send it to a file, as in `--graph > round.svg`")
+    manifest, kinds = artifact.manifest, schedules(artifact)
+    title = f"{manifest['target']['name']} with {manifest['drafter']['name']}"
+    write(draw(title, kinds.get("loop", kinds["round"])).encode("ascii", "xmlcharrefreplace").decode())
+
+
+def _write_profile(profile: dict[str, Any]) -> None:
+    total = sum(each["seconds"] for each in profile["kernels"])
+    rows = [
+        (
+            each["kernel"],
+            "drafter" if each["drafting"] else "target",
+            str(each["launches"]),
+            f"{each['seconds'] * 1e3:.3f}",
+            f"{each['seconds'] / total:.1%}",
+            f"{each['weight_bytes'] / each['seconds'] / 1e9:.1f}" if each["weight_bytes"] else "",
+        )
+        for each in profile["kernels"]
+    ]
+    write_table(("Kernel", "Of", "Launches", "ms", "Share", "Weights, GB/s"), rows)
+    write(f"\n{total * 1e3:.2f} ms a round, after {profile['prompt_tokens']} random ids.\n")
+
+
+def _write_contents(artifact: Artifact) -> None:
     manifest = artifact.manifest
-    if as_json:
-        write_json(manifest)
-        return
     made_by = f"specc {manifest['specc_version']}, artifact format {manifest['format_version']}"
     write_fields([*summary_fields(artifact), ("Made by", made_by)])
     entries = [

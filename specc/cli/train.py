@@ -3,17 +3,14 @@
 import os
 import shlex
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from specc.cli import arguments
+from specc.cli.arguments import in_panel
 from specc.cli.terminal import note, progress_bar, write_json
 from specc.training.options import TrainingOptions
-
-
-def _in(panel: str, metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel)
 
 
 def train(
@@ -41,68 +38,81 @@ def train(
     trust_code: arguments.TrustCode = False,
     as_json: arguments.AsJson = False,
     prompts: Annotated[
-        list[Path] | None, _in("Data", "FILE", "Text, JSON Lines, CSV, or a folder of them. May be repeated.")
+        list[Path] | None,
+        in_panel("Data", "FILE", "Text, JSON Lines, CSV, or a folder of them. May be repeated."),
     ] = None,
     invent: Annotated[
         int | None,
-        _in("Data", "N", "Prompts that the target writes. By default 20000, or none with --prompts."),
+        in_panel("Data", "N", "Prompts that the target writes. By default 20000, or none with --prompts."),
     ] = None,
     regenerate: Annotated[
         bool,
         typer.Option("--regenerate", help="Ignore the answers that the data has.", rich_help_panel="Data"),
     ] = False,
     writer: Annotated[
-        str, _in("Data", "specc|transformers", "What runs the target as it writes.")
+        str, in_panel("Data", "specc|transformers", "What runs the target as it writes.")
     ] = TrainingOptions.writer,
     temperature: Annotated[
-        float, _in("Data", "T", "Of every other answer; the rest are greedy.")
+        float, in_panel("Data", "T", "Of every other answer; the rest are greedy.")
     ] = TrainingOptions.temperature,
     answer_tokens: Annotated[
-        int, _in("Data", "N", "The most tokens in a written answer.")
+        int, in_panel("Data", "N", "The most tokens in a written answer.")
     ] = TrainingOptions.answer_tokens,
     max_length: Annotated[
-        int, _in("Data", "N", "The most tokens in a prompt and its answer.")
+        int, in_panel("Data", "N", "The most tokens in a prompt and its answer.")
     ] = TrainingOptions.max_length,
     held_out: Annotated[
-        int, _in("Data", "N", "Prompts kept for validation, at most a fifth.")
+        int, in_panel("Data", "N", "Prompts kept for validation, at most a fifth.")
     ] = TrainingOptions.held_out,
     chat_template_kwargs: arguments.TemplateKwargs = None,
     layers: Annotated[
-        int | None, _in("Shape", "N", "By default a tenth of the target's, and 1 for eagle3.")
+        int | None, in_panel("Shape", "N", "By default a tenth of the target's, and 1 for eagle3.")
     ] = None,
     width: Annotated[
-        int | None, _in("Shape", "N", "Of each layer's MLP. By default, twice the hidden size.")
+        int | None, in_panel("Shape", "N", "Of each layer's MLP. By default, twice the hidden size.")
     ] = None,
-    block: Annotated[int | None, _in("Shape", "K", "Drafts a round. By default, 7.")] = None,
+    block: Annotated[int | None, in_panel("Shape", "K", "Drafts a round. By default, 7.")] = None,
     vocabulary: Annotated[
-        int | None, _in("Shape", "N", "Tokens that it can draft. By default, a quarter.")
+        int | None, in_panel("Shape", "N", "Tokens that it can draft. By default, a quarter.")
     ] = None,
-    markov_rank: Annotated[int | None, _in("Shape", "N", "The width of dspark's serial head.")] = None,
-    window: Annotated[int | None, _in("Shape", "N", "How far back it attends. By default, 1024.")] = None,
+    markov_rank: Annotated[int | None, in_panel("Shape", "N", "The width of dspark's serial head.")] = None,
+    window: Annotated[
+        int | None, in_panel("Shape", "N", "How far back it attends. By default, 1024.")
+    ] = None,
     taps: Annotated[
-        str | None, _in("Shape", "2,10,18", "The states it reads: each after that many layers.")
+        str | None, in_panel("Shape", "2,10,18", "The states it reads: each after that many layers.")
     ] = None,
     start: Annotated[
-        str | None, _in("Shape", "copying|random", "The first weights. By default peagle starts out copying.")
+        str | None,
+        in_panel("Shape", "copying|random", "The first weights. By default peagle starts out copying."),
     ] = None,
+    slim: Annotated[
+        bool,
+        typer.Option(
+            "--slim", help="Store a peagle without the target's embedding.", rich_help_panel="Shape"
+        ),
+    ] = False,
     loss: Annotated[
-        str, _in("Steps", "kl|ce|mixed|tv", "The target's distribution, its pick, both, or DSpark's.")
+        str, in_panel("Steps", "kl|ce|mixed|tv", "The target's distribution, its pick, both, or DSpark's.")
     ] = TrainingOptions.loss,
     position_weights: Annotated[
-        str, _in("Steps", "decay|survival", "A fixed decay, or the tokens that hang on each draft.")
+        str, in_panel("Steps", "decay|survival", "A fixed decay, or the tokens that hang on each draft.")
     ] = TrainingOptions.position_weights,
     optimizer: Annotated[
-        str, _in("Steps", "muon|adamw", "For the layers' matrices.")
+        str, in_panel("Steps", "muon|adamw", "For the layers' matrices.")
     ] = TrainingOptions.optimizer,
-    learning_rate: Annotated[float | None, _in("Steps", "R", "By default, from the hidden size.")] = None,
+    learning_rate: Annotated[
+        float | None, in_panel("Steps", "R", "By default, from the hidden size.")
+    ] = None,
     anchors: Annotated[
-        int, _in("Steps", "N", "The most anchors in one text in a step.")
+        int, in_panel("Steps", "N", "The most anchors in one text in a step.")
     ] = TrainingOptions.anchors,
     batch: Annotated[
-        int | None, _in("Steps", "N", "Anchors a step in each process. By default 256, or 2048 on a GPU.")
+        int | None,
+        in_panel("Steps", "N", "Anchors a step in each process. By default 256, or 2048 on a GPU."),
     ] = None,
     cache_gb: Annotated[
-        float, _in("Steps", "GB", "Disk, or a GPU's memory, for keeping the target's states.")
+        float, in_panel("Steps", "GB", "Disk, or a GPU's memory, for keeping the target's states.")
     ] = TrainingOptions.cache_gb,
 ) -> None:
     """Train a drafter for a target. Run the same command again to resume."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from specc.drafters.formats import checkpoint
 from specc.drafters.formats.config import Config
-from specc.drafters.formats.recognise import named_target, reader_for
+from specc.drafters.formats.recognise import named_target, reader_for, skeleton
 from specc.drafters.ngram import Ngram
 from specc.drafters.protocol import Drafter
 from specc.drafters.small_model import SmallModel
@@ -16,6 +16,7 @@ from specc.sources import Source, check_same_tokenizer, load_source, locate
 from specc.sources.files import read_optional_json
 from specc.sources.location import public_name
 from specc.sources.messages import one_line, refusal
+from specc.sources.stand_ins import stand_in_source, with_stand_ins
 
 _NAME_BOTH = "name both: specc compile TARGET --draft DRAFTER"
 
@@ -57,6 +58,19 @@ def read_released(draft: Any) -> Drafter | None:
         raise config.unsupported("a DSpark that is built into its target")
     reader = reader_for(config)
     return checkpoint.load(reader, config, locate(draft)) if reader else None
+
+
+def read_drafter(draft: Any, target: Source, trust_code: bool) -> Drafter:
+    return read_released(draft) or _other_drafter(draft, target, trust_code)
+
+
+def stand_in_drafter(draft: str) -> Drafter:
+    """From its config alone, with random weights."""
+    if _is_ngram(draft) or (config := _config(draft)) is None:
+        return Ngram()
+    if reader := reader_for(config):
+        return with_stand_ins(skeleton(reader, config, stored=()))
+    return SmallModel(stand_in_source(draft))
 
 
 def _other_drafter(draft: Any, target: Source, trust_code: bool) -> Drafter:

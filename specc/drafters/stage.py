@@ -22,9 +22,7 @@ from specc.ir.graph import add_input, add_weight, call, inline, remove_dead_node
 from specc.ir.signature import MAX_ROWS, MAX_SEQUENCES
 from specc.ir.types import Type, paged
 from specc.ir.weights import Weight, dtype_name
-from specc.passes.driver import Driver
 from specc.passes.incremental import Site, longest_length, make_incremental
-from specc.passes.pipelines import MODEL_PASSES
 
 
 @dataclass(frozen=True)
@@ -38,12 +36,19 @@ class TargetView:
 
 class Stage:
     def __init__(
-        self, drafter: nn.Module, target: TargetView, outcome: Type, site: Site, driver: Driver
+        self,
+        drafter: nn.Module,
+        target: TargetView,
+        outcome: Type,
+        site: Site,
+        rewrite: Callable[[Graph, str], Graph],
+        captures: dict[object, Any],
     ) -> None:
-        self._drafter, self._target, self._site, self._driver = drafter, target, site, driver
+        """`rewrite` runs the passes on a captured graph. `captures` may outlive the stage."""
+        self._drafter, self._target, self._site, self._rewrite = drafter, target, site, rewrite
+        self._captures = captures
         self._graph = Graph()
-        self._captured: dict[object, Graph] = {}
-        self._returns_list: set[object] = set()
+        self._translated: dict[object, Graph] = {}
         self._state = {
             "outcome": add_input(self._graph, "outcome", outcome),
             "history": self._input("history"),
@@ -128,23 +133,23 @@ class Stage:
         """
         types = {f"value{i}": type_of(value) for i, value in enumerate(values)}
         key = (function, *((type_.dtype, type_.width) for type_ in types.values()))
-        if key not in self._captured:
+        if key not in self._captures:
             examples = {"positions": torch.arange(EXAMPLE_LENGTH)[None]}
             examples |= {name: _example(type_) for name, type_ in types.items()}
-            exported, returns_list = capture_function(self._drafter, function, examples)
-            self._captured[key] = self._translate(exported, types)
-            self._returns_list |= {key} if returns_list else set()
-        results = self._inline(self._captured[key], rows, dict(zip(types, values, strict=True)))
-        return results if key in self._returns_list else results[0]
+            self._captures[key] = capture_function(self._drafter, function, examples)
+        exported, returns_list = self._captures[key]
+        results = self._inline(
+            self._translate(key, exported, types), rows, dict(zip(types, values, strict=True))
+        )
+        return results if returns_list else results[0]
 
     def run_model(self, model: nn.Module | ExportedProgram, name: str, rows: Node) -> Node:
         """The logits of a whole causal language model, which gets a cache of its own."""
         tokens = self.tokens(rows)
-        if id(model) not in self._captured:
-            self._captured[id(model)] = self._translate(
-                capture_model(model, name), {"tokens": type_of(tokens)}
-            )
-        return self._inline(self._captured[id(model)], rows, {"tokens": tokens})[0]
+        if model not in self._captures:
+            self._captures[model] = capture_model(model, name)
+        graph = self._translate(model, self._captures[model], {"tokens": type_of(tokens)})
+        return self._inline(graph, rows, {"tokens": tokens})[0]
 
     def match_history(self, rows: Node) -> tuple[Node, Node]:
         """The token that followed the longest earlier copy of the text before each row, and a confidence."""
@@ -235,12 +240,15 @@ class Stage:
             )
         return add_weight(self._graph, weight)
 
-    def _translate(self, exported: Exported, types: Mapping[str, Type]) -> Graph:
+    def _translate(self, key: object, exported: Exported, types: Mapping[str, Type]) -> Graph:
+        if key in self._translated:
+            return self._translated[key]
         # Past the end of its tables a drafter repeats their last entry, which costs only acceptance.
         site = replace(self._site, length=longest_length(exported, self._site.length))
         rows = site.signature.types()["rows"]
         per_row = {name: replace(rows, width=type_.width, dtype=type_.dtype) for name, type_ in types.items()}
-        return self._driver.run(MODEL_PASSES, make_incremental(exported, site, per_row))
+        self._translated[key] = self._rewrite(make_incremental(exported, site, per_row), exported.name)
+        return self._translated[key]
 
     def _inline(self, graph: Graph, rows: Node, values: dict[str, Node]) -> list[Node]:
         _require_rows(rows, *values.values())

@@ -44,6 +44,7 @@ class Sequence(IntEnum):
     TOP_LOGPROBS = 14  # -1: no log-probabilities
     DRAFT_STEPS = 15  # -1: leave the drafter alone; 0: absorb only
     ABSORBED = 16  # positions in the drafter's cache
+    ROUND = 17  # those that this call has run
 
 
 class Sampling(IntEnum):

@@ -1,4 +1,4 @@
-"""The weight table. Equal tensors are one entry, whichever model they came from."""
+"""A model's table of weights, in which equal tensors are one entry."""
 
 from dataclasses import dataclass
 
@@ -32,20 +32,25 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 class WeightTable:
-    def __init__(self) -> None:
+    def __init__(self, target: "WeightTable | None" = None) -> None:
+        """A drafter's table knows its `target`'s."""
+        self.target, self._count = target, 0
         self._by_fingerprint: dict[object, list[Weight]] = {}
-        self._count = 0
 
-    def add(self, *parts: Tensor, dtype: str = "float32", any_precision: bool = False) -> Weight:
-        """With `any_precision`, an equal entry is shared even if it is stored as another type."""
+    def add(self, *parts: Tensor, dtype: str = "float32") -> Weight:
         parts = tuple(part.detach() for part in parts)
-        candidates = self._by_fingerprint.setdefault(tuple(_fingerprint(part) for part in parts), [])
-        for known in candidates:
-            if (any_precision or known.dtype == dtype) and all(map(_same, known.parts, parts)):
+        if (weight := self.find(parts, dtype)) is None:
+            self._count += 1
+            weight = Weight(f"{'draft_' if self.target else ''}weight{self._count}", parts, dtype)
+            self._by_fingerprint.setdefault(tuple(map(_fingerprint, parts)), []).append(weight)
+        return weight
+
+    def find(self, parts: tuple[Tensor, ...], dtype: str | None) -> Weight | None:
+        """With no `dtype`, the entry may be stored as any."""
+        for known in self._by_fingerprint.get(tuple(map(_fingerprint, parts)), []):
+            if dtype in (None, known.dtype) and all(map(_same, known.parts, parts)):
                 return known
-        self._count += 1
-        candidates.append(Weight(f"weight{self._count}", parts, dtype))
-        return candidates[-1]
+        return None
 
 
 def _fingerprint(matrix: Tensor) -> object:

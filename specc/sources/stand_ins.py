@@ -1,6 +1,7 @@
 """Models of real sizes without their weights, for studying memory and cost. What they generate is noise."""
 
 import zlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -10,8 +11,19 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from specc.sources.architecture import resolve_architecture
 from specc.sources.config import read_config
+from specc.sources.load import load_source
+from specc.sources.location import locate, public_name
+from specc.sources.source import Source
 
 Module = TypeVar("Module", bound=nn.Module)
+
+
+def stand_in_source(name: str, tokenizer: str | None = None) -> Source:
+    """A Hub id or a folder, of which only the config and any tokenizer are read."""
+    path = locate(name, weights=False)
+    folder = path if path.is_dir() else path.parent
+    own = folder if (folder / "tokenizer.json").exists() else None
+    return replace(load_source(stand_in_model(folder), tokenizer=tokenizer or own), name=public_name(name))
 
 
 def stand_in_model(folder: Path) -> nn.Module:

@@ -94,6 +94,7 @@ def test_norms_rope_reductions_and_column_moves(isa):
         "joined": g(ops.concat, [g(ops.slice_columns, x, 3, 21), view, x]),
         "gathered": g(ops.gather_columns, x, g.weight(torch.randint(120, (1, 33)).int(), "int32")),
         "taken": g(ops.take_rows, view, chosen),
+        "taken_together": g(ops.take_and_concat, [view, x], chosen),
         "looked_up": g(ops.lookup, g.weight(torch.randn(3, 19), "bfloat16"), chosen, 0),
     }
     batches = (
@@ -154,6 +155,13 @@ def test_picks_with_random_options(isa):
     picks, _ = g(ops.pick, *common, scored, masks)
     drafts, confidences = g(ops.pick, *common, None, None)
     values, ids = g(ops.logprobs, logits, picks, scored, rows, sequences)
+    _, joined = g(
+        ops.head_and_pick, logits, [g.weight(torch.eye(vocabulary))], X, [], *common[1:], scored, masks
+    )
+    kept = g.weight(torch.arange(1, 70, 2).int()[None], "int32")
+    few, chances = g(
+        ops.pick_among, g(ops.slice_columns, logits, 16, 35), kept, vocabulary, *common[1:], None, None
+    )
 
     def batch():
         fields, options = np.zeros((16, len(Sequence)), np.int32), np.zeros((16, len(Sampling)))
@@ -173,10 +181,13 @@ def test_picks_with_random_options(isa):
             (options, Sampling.PRESENCE_PENALTY, [0, -1]),
         ):
             table[:, column] = generator.choice(choices, 16)
+        fields[:6:2], options[:6:2] = 0, [0, 1, 0, 1, 0, 0, 0]  # plainly greedy
+        fields[:6:2, Sequence.TOP_LOGPROBS] = -1
         return {
             "logits": generator.integers(-12, 12, (16, vocabulary)) / 4,  # with many ties
             "rows": [[i, i + 2, i + 2, -1] for i in range(16)],
             "scored": [[i, i % 2] for i in range(16)],
+            "asked": [[i] for i in range(5, 16)],
             "masks": generator.integers(-(2**31), 2**31, (16, 3)),
             "history": generator.integers(vocabulary + 5, size=(4, 32), dtype=np.int32),
             "page_table": generator.integers(4, size=(16, 1)),
@@ -187,7 +198,11 @@ def test_picks_with_random_options(isa):
             "end_ids": generator.integers(vocabulary + 5, size=(16, 32)),
         }
 
-    graph = g.finish(picks=picks, drafts=drafts, confidences=confidences, values=values, ids=ids)
+    # Those that ask for no log-probabilities are left unwritten.
+    asked = g.input("asked", 1, "int32", "asked")
+    values, ids = (g(ops.take_rows, each, asked) for each in (values, ids))
+    results = {"joined": joined, "few": few, "chances": chances, "values": values, "ids": ids}
+    graph = g.finish(picks=picks, drafts=drafts, confidences=confidences, **results)
     assert_agree(graph, isa, (batch() for _ in range(25 if isa in ISAS else 3)))
 
 

@@ -18,7 +18,7 @@ def assert_close(found, expected):
 def follow_upstream(model, expected):
     prompt, (count, drafts) = expected["prompt"].tolist(), expected["draft_tokens"].shape
     assert model.artifact.manifest["options"]["max_draft_tokens"] >= drafts
-    request, memory = Request(prompt, 100, draft_tokens=drafts), rounds_of(model).memory
+    request, memory = Request(prompt, 100, draft_tokens=drafts, top_logprobs=0), rounds_of(model).memory
     model._engine.submit(request)
     model._engine.step()
     if "tap0" in memory.buffers:
@@ -80,8 +80,7 @@ def test_the_fused_kernels(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_reference_back_end_and_the_taps(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("specc.compiler.probe", lambda *_: None)  # slow there, and tested above
+def test_the_reference_back_end_and_the_taps(name, tmp_path, no_probe):
     expected, target = expected_of(name)
     with observed(target, FIXTURES / name, tmp_path / "out", backend="torch", fusion="separate") as model:
         assert "tap0" in rounds_of(model).memory.buffers

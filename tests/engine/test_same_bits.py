@@ -94,7 +94,7 @@ def test_a_tree_equals_its_branches_and_commits_the_winner(model, seed):
 
     rounds, pages = rounds_of(model), (9, 7, 8, 6, 5)
     rounds.run([block(text, 0, 27, pages)])
-    tree = Block(Request(prompt, max_tokens=50), pages, 27, drafts, len(drafts), parents)
+    tree = Block(Request(prompt, max_tokens=50, top_logprobs=0), pages, 27, drafts, len(drafts), parents)
     _, outcome = rounds.run([block(TEXT, 0, 3, PAGES, scored=0), tree])
     assert np.array_equal(rounds.memory.live("logits"), np.stack(branches))
     assert outcome.committed == plain[1:7]

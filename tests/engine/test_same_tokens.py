@@ -91,7 +91,7 @@ def test_other_builds_give_the_same_rounds(half_right, target, near_miss, varian
 
 
 def test_a_fused_round_is_one_call(half_right, monkeypatch):
-    library, calls = rounds_of(half_right)._executor._library, []
+    library, calls = rounds_of(half_right).executor._library, []
     replay = library.specc_replay
     monkeypatch.setattr(library, "specc_replay", lambda *arguments: calls.append(1) or replay(*arguments))
     result = half_right.generate(PROMPT, max_tokens=30, draft_tokens=5)

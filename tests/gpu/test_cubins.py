@@ -29,6 +29,7 @@ from specc.toolchain import toolchain
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 LAYER = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 LAYER |= {"head_dim": 128, "vocab_size": 151936}
+SIMPLE_OPS = OPS.keys() - {"head_and_pick", "pick_among"}
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +50,7 @@ def program():
     }
     drafter_config = Config("dflash", LAYER | block)
     drafter = with_stand_ins(skeleton(reader_for(drafter_config), drafter_config, ()))
-    graph = build_program(target, drafter, 2, "bfloat16", "fused").entries["round"]
+    graph = build_program(target, drafter, 2, "bfloat16", "looped").entries["loop"]
     rest = build_program(target, Ngram(), 2, "bfloat16", "separate").entries["draft"]
     results, named = outputs(rest), inputs(rest)
     with rest.inserting_before(rest.output_node()):
@@ -68,6 +69,7 @@ def program():
         half = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:64, :4096], dtype="float16"))
         results["d"] = call(rest, ops.linear, x, [half], ("operand", 0), [])
         full = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:, :4096]))
+        results["f"] = call(rest, ops.concat, [x, x])
         results["e"] = call(rest, ops.linear, x, [full], ("operand", 0), [])
     rest.output_node().args = (results,)
     return Program({"round": graph, "rest": rest}, {})
@@ -76,7 +78,7 @@ def program():
 def test_every_op_has_a_triton_kernel():
     import specc.codegen.triton.writers  # noqa: F401
 
-    assert WRITERS.keys() == OPS.keys()
+    assert WRITERS.keys() == SIMPLE_OPS
 
 
 @pytest.mark.parametrize(
@@ -92,7 +94,7 @@ def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, bac
         .plan
     )
     kinds = {re.sub(r"(_\d+)+$", "", name) for name in plan["kernels"]}
-    assert kinds == OPS.keys()
+    assert kinds == SIMPLE_OPS
     assert max(kernel["shared"] for kernel in plan["kernels"].values()) <= MAX_SHARED_BYTES
     hot = [name for name in plan["kernels"] if re.match("linear|routed_linear|attention", name)]
     for name in hot:

@@ -57,7 +57,7 @@ def test_the_logits_of_a_greedy_row_are_never_stored(emulator):
 
 def test_rope_has_no_launch_of_its_own_for_the_keys(emulator):
     with specc.compile(tiny(num_hidden_layers=1), device="cuda", context=4) as model:
-        kernels = [each["kernel"] for each in rounds_of(model)._executor._plan["entries"]["plain"]]
+        kernels = [each["kernel"] for each in rounds_of(model).executor._plan["entries"]["plain"]]
     assert [sum(name.startswith(kind) for name in kernels) for kind in ("rope", "write_cache")] == [1, 1]
 
 
@@ -70,7 +70,7 @@ def test_another_architecture_is_refused(emulator, tmp_path):
 def test_a_model_that_does_not_fit_is_told_so_before_anything_is_loaded(emulator, tmp_path):
     emulator.capability.value = 86
     with compiled(output=tmp_path / "out", arch="sm_80") as model:
-        plan = rounds_of(model)._executor._plan
+        plan = rounds_of(model).executor._plan
         assert rounds_of(model).memory.pages == 16
         fixed = (
             (512 << 20)

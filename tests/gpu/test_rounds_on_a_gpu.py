@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
 from decoders import Decoder
 from kit import VOCABULARY, block, drafted, logits_through, rounds_of, tiny, tokens
+from random_drafters import RELEASED, drafter_of, small_target
 
 import specc
-from specc.drafters.formats.config import Config
-from specc.drafters.formats.recognise import reader_for, skeleton
 from specc.runtime.request import Request, Sampling
 from specc.runtime.rounds import Block
 
@@ -18,37 +16,6 @@ pytestmark = [
 ]
 
 SEEDED = {"temperature": 0.8, "seed": 3, "top_k": 30, "frequency_penalty": 0.5}
-LAYER = {"vocab_size": VOCABULARY, "hidden_size": 48, "intermediate_size": 32, "num_hidden_layers": 1}
-LAYER |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-SLIDING = LAYER | {"layer_types": ["sliding_attention"], "sliding_window": 4}
-BLOCK = {"block_size": 3, "mask_token_id": 100, "aux_hidden_state_layer_ids": [0, 1]}
-EAGLE = {"eagle_aux_hidden_state_layer_ids": [0, 1], "draft_vocab_size": 40, "mask_token_id": 100}
-RELEASED = {
-    "dflash": BLOCK | {"transformer_layer_config": SLIDING},
-    "dflash2": BLOCK | {"selector_rank": 6, "selector_top_k": 5},
-    "dspark": BLOCK | {"markov_rank": 6, "markov_head_type": "rnn", "enable_confidence_head": True},
-    "eagle3": EAGLE,
-    "peagle": EAGLE,
-}
-
-
-def small_target():
-    return tiny(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
-
-
-def drafter_of(kind):
-    if kind not in RELEASED:
-        return {"ngram": "ngram", "small model": small_target()}[kind]
-    config = Config(
-        kind, {"speculators_model_type": kind, "transformer_layer_config": LAYER} | RELEASED[kind]
-    )
-    drafter = skeleton(reader_for(config), config, ()).to_empty(device="cpu")
-    torch.manual_seed(0)
-    for parameter in drafter.parameters():
-        parameter.data.normal_(float(parameter.ndim == 1), 0.2)
-    if drafter.d2t is not None:
-        drafter.d2t.copy_(torch.arange(40))
-    return drafter
 
 
 @pytest.mark.parametrize("kind", ["ngram", "small model", *RELEASED])
@@ -112,3 +79,13 @@ def test_masks_bias_and_logprobs_beside_a_greedy_row(gpu_backend, fusion):
                 assert (ours.committed, ours.drafts) == (theirs.committed, theirs.drafts)
                 for our, their in zip(ours.logprobs, theirs.logprobs, strict=True):
                     np.testing.assert_allclose(our.top, their.top, atol=1e-4)
+
+
+def test_looped_rounds_give_the_reference_s_ids_and_drafts(gpu_backend):
+    options = {"draft": drafter_of("small model"), "max_draft_tokens": 2, "context": 14}
+    with specc.compile(
+        small_target(), device="cuda", backend=gpu_backend, fusion="looped", **options
+    ) as model:
+        reference, prompts = specc.compile(small_target(), backend="torch", **options), [[4] * 9, [7]]
+        ours, theirs = (each.generate(prompts, max_tokens=8, draft_tokens=2) for each in (model, reference))
+        assert [(x.token_ids, drafted(x)) for x in ours] == [(x.token_ids, drafted(x)) for x in theirs]

@@ -4,47 +4,34 @@ import numpy as np
 import pytest
 import torch
 from decoders import Decoder
-from graphs import Builder, Runner, op_names
+from graphs import Builder, Runner, apply, op_names
 from kit import tiny, tokens
 from torch import nn
 
 from specc.capture import capture_function, capture_model
 from specc.ir import ops
+from specc.ir.errors import CompileError
 from specc.ir.formulas import operand
-from specc.ir.graph import add_input, inputs, type_of, verify
+from specc.ir.graph import add_input, inputs, verify
 from specc.ir.signature import Signature
 from specc.ir.types import Type, paged
-from specc.passes.driver import Driver, graph_pass
+from specc.passes.driver import Driver
 from specc.passes.fold_epilogues import fold_into_linear, fold_into_norm
 from specc.passes.fuse_pointwise import fuse_pointwise
+from specc.passes.fuse_round import STRATEGIES
 from specc.passes.incremental import Site, make_incremental
 from specc.passes.merge_projections import merge_projections
-from specc.passes.pipelines import MODEL_PASSES, STAGE_PASSES
 from specc.passes.raise_norm import raise_norm
 from specc.passes.raise_rope import raise_rope
+from specc.passes.rules import MODEL, PLAIN, VERIFY, graph_pass
 from specc.passes.select_rows_early import select_rows_early
 from specc.passes.share_duplicates import share_duplicates
 from specc.program import _tapped, rewrite_target
 
 A, B = torch.randn(2, 6, 8, generator=torch.Generator().manual_seed(0))
 X = operand(0)
-
-
-def apply(passes, graph, driver):
-    """The ops that are left, once the results are seen to be unchanged."""
-    generator = np.random.default_rng(0)
-    values = {
-        name: generator.normal(size=(5, type_.width))
-        if type_.dtype == "float32"
-        else np.full((5, type_.width), 3)
-        for name, type_ in ((name, type_of(node)) for name, node in inputs(graph).items())
-    }
-    before = Runner(graph)(**values)
-    after = Runner(driver.run(passes, graph))(**values)
-    assert before
-    for name in before:
-        np.testing.assert_allclose(after[name], before[name], rtol=1e-5, atol=1e-5)
-    return op_names(graph)
+PIPELINE = STRATEGIES["fused"].pipeline
+MODEL_PASSES, STAGE_PASSES = PIPELINE.on(MODEL), PIPELINE.on(VERIFY) + PIPELINE.on(PLAIN)
 
 
 def rewritten(function, *passes):
@@ -165,8 +152,8 @@ def test_taps_are_the_residual_stream(kind):
         np.testing.assert_allclose(found[f"tap{i}"], seen[i], atol=1e-4)
 
 
-def test_passes_on_the_stages_of_a_round_preserve_bits():
-    assert all(each.preserves_bits for each in STAGE_PASSES)
+def test_passes_on_the_target_s_stages_preserve_bits():
+    assert STAGE_PASSES and all(each.preserves_bits for each in STAGE_PASSES)
 
 
 def test_reading_a_superseded_value_is_invalid():
@@ -188,5 +175,5 @@ def test_a_pass_that_breaks_the_graph_is_named():
         return 1
 
     g = Builder()
-    with pytest.raises(ValueError, match="in the pass widen, after share_duplicates"):
+    with pytest.raises(CompileError, match="the pass widen failed on a graph, after share_duplicates"):
         Driver().run([share_duplicates, widen], g.finish(y=g(ops.pointwise, X, [g.input("x", 8)])))

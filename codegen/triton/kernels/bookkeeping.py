@@ -94,7 +94,7 @@ def accept(
 
 
 @triton.jit
-def _of_each(outcome: tl.tensor, sequences: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+def of_each(outcome: tl.tensor, sequences: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     """-1 in the lanes that have no sequence."""
     lanes = tl.arange(0, _SEQUENCES)
     return tl.load(outcome + lanes * _OUTCOME + FIELD, lanes < tl.load(sequences), -1)
@@ -109,12 +109,12 @@ def _set_each(outcome: tl.tensor, values: tl.tensor, mask: tl.tensor, FIELD: tl.
 @triton.jit
 def _drafts_wanted(outcome: tl.tensor, sequences: tl.tensor) -> tl.tensor:
     return tl.where(
-        _of_each(outcome, sequences, _COUNT) > 0, tl.maximum(_of_each(outcome, sequences, _STEPS), 0), 0
+        of_each(outcome, sequences, _COUNT) > 0, tl.maximum(of_each(outcome, sequences, _STEPS), 0), 0
     )
 
 
 @triton.jit
-def _store_chains(rows: tl.tensor, count: tl.tensor, firsts: tl.tensor, lengths: tl.tensor) -> tl.tensor:
+def store_chains(rows: tl.tensor, count: tl.tensor, firsts: tl.tensor, lengths: tl.tensor) -> tl.tensor:
     """A chain for each sequence. Returns the row at which each starts."""
     starts = tl.cumsum(lengths, 0) - lengths
     for base in range(0, tl.max(lengths), 16):
@@ -150,7 +150,7 @@ def _ancestors(rows: tl.tensor, row: tl.tensor, MISPLACED_ONLY: tl.constexpr) ->
 def misplaced_rows(
     moves: tl.tensor, count: tl.tensor, rows: tl.tensor, outcome: tl.tensor, sequences: tl.tensor
 ) -> None:
-    row = _of_each(outcome, sequences, _LAST_ROW)
+    row = of_each(outcome, sequences, _LAST_ROW)
     lengths = _ancestors(rows, row, True)
     ends = tl.cumsum(lengths, 0)
     for back in range(tl.max(lengths)):
@@ -171,10 +171,10 @@ def accepted_rows(
     sequences: tl.tensor,
     rows: tl.tensor,
 ) -> None:
-    is_drafting, anchors = _of_each(outcome, sequences, _STEPS) >= 0, _of_each(outcome, sequences, _ANCHOR)
-    row = tl.where(is_drafting, _of_each(outcome, sequences, _LAST_ROW), -1)
+    is_drafting, anchors = of_each(outcome, sequences, _STEPS) >= 0, of_each(outcome, sequences, _ANCHOR)
+    row = tl.where(is_drafting, of_each(outcome, sequences, _LAST_ROW), -1)
     lengths = _ancestors(rows, row, False)
-    ends = _store_chains(accepted, count, anchors - lengths, lengths) + lengths
+    ends = store_chains(accepted, count, anchors - lengths, lengths) + lengths
     for back in range(tl.max(lengths)):
         tl.store(origins + ends - 1 - back, row, back < lengths)
         row = _parent(rows, row)
@@ -185,11 +185,11 @@ def accepted_rows(
 def unread_rows(
     rows: tl.tensor, count: tl.tensor, outcome: tl.tensor, sequences: tl.tensor, MOST: tl.constexpr
 ) -> None:
-    is_drafting, absorbed = _of_each(outcome, sequences, _STEPS) > 0, _of_each(outcome, sequences, _ABSORBED)
-    backlogs = tl.where(is_drafting, _of_each(outcome, sequences, _ANCHOR) + 1 - absorbed, 0)
+    is_drafting, absorbed = of_each(outcome, sequences, _STEPS) > 0, of_each(outcome, sequences, _ABSORBED)
+    backlogs = tl.where(is_drafting, of_each(outcome, sequences, _ANCHOR) + 1 - absorbed, 0)
     ends = tl.cumsum(backlogs, 0)
     lengths = tl.minimum(ends, MOST) - tl.minimum(ends - backlogs, MOST)
-    _store_chains(rows, count, absorbed, lengths)
+    store_chains(rows, count, absorbed, lengths)
     _set_each(outcome, absorbed + lengths, is_drafting, _ABSORBED)
     _set_each(outcome, lengths * 0, lengths < backlogs, _STEPS)
 
@@ -208,9 +208,9 @@ def block_rows(
     FILLER: tl.constexpr,
     LONGEST: tl.constexpr,
 ) -> None:
-    wanted, anchors = _drafts_wanted(outcome, sequences), _of_each(outcome, sequences, _ANCHOR)
+    wanted, anchors = _drafts_wanted(outcome, sequences), of_each(outcome, sequences, _ANCHOR)
     lengths, steps = tl.where(wanted > 0, wanted + SPARE, 0), tl.arange(0, LONGEST)[None, :]
-    starts = _store_chains(rows, count, anchors, lengths)
+    starts = store_chains(rows, count, anchors, lengths)
     newest = tl.load(
         history + places(page_table + tl.arange(0, _SEQUENCES) * PAGES, anchors, wanted > 0), wanted > 0, 0
     )
@@ -235,8 +235,8 @@ def extended_rows(
         row = base + tl.arange(0, 32)
         owners = tl.load(accepted + row * ROW_WIDTH + SEQUENCE, row < tl.load(accepted_count), -1)
         lengths += tl.sum((owners[None, :] == tl.arange(0, _SEQUENCES)[:, None]).to(tl.int32), 1)
-    firsts = _of_each(outcome, sequences, _ANCHOR) - lengths
-    _store_chains(rows, count, firsts, lengths + tl.maximum(_drafts_wanted(outcome, sequences) - 1, 0))
+    firsts = of_each(outcome, sequences, _ANCHOR) - lengths
+    store_chains(rows, count, firsts, lengths + tl.maximum(_drafts_wanted(outcome, sequences) - 1, 0))
 
 
 @triton.jit
@@ -251,11 +251,11 @@ def step_rows(
     STEP: tl.constexpr,
 ) -> None:
     lanes, survival = tl.arange(0, _SEQUENCES), tl.full([_SEQUENCES], 1, tl.float32)
-    is_due = (_drafts_wanted(outcome, sequences) > STEP) & (_of_each(outcome, sequences, _DRAFTED) == STEP)
+    is_due = (_drafts_wanted(outcome, sequences) > STEP) & (of_each(outcome, sequences, _DRAFTED) == STEP)
     for step in range(STEP):
         survival *= tl.load(confidences + lanes * PITCH + step, is_due, 0.0)
     is_due &= ~(survival < tl.load(sampling + lanes * _OPTIONS + _MIN_SURVIVAL, is_due, 0.0))
-    _store_chains(rows, count, _of_each(outcome, sequences, _ANCHOR) + STEP, is_due.to(tl.int32))
+    store_chains(rows, count, of_each(outcome, sequences, _ANCHOR) + STEP, is_due.to(tl.int32))
 
 
 @triton.jit

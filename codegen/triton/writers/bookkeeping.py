@@ -2,6 +2,7 @@
 
 from specc.codegen.triton.source import Matrix, Source, power_of_two, writes
 from specc.codegen.triton.writers.rowwise import each_element
+from specc.ir.ops.looping import entry_width
 
 
 def _token_at(history: Matrix, rows: Matrix, page_table: Matrix, offset: int) -> str:
@@ -174,3 +175,21 @@ def match_history(
         page_table.width,
         power_of_two(32 * page_table.width, most=2048),
     )
+
+
+@writes("advance")
+def advance(
+    s: Source,
+    rows: Matrix,
+    tokens: Matrix,
+    scored: Matrix,
+    sequences: Matrix,
+    log: Matrix,
+    outcome: Matrix,
+    committed: Matrix,
+    drafts: Matrix,
+) -> None:
+    s.one_block()
+    tables = (rows, rows.count, tokens, scored, scored.count, sequences, sequences.count)
+    sizes = (drafts.width, log.width, entry_width(drafts.width), power_of_two(committed.width))
+    s.call("looping.advance", *tables, log, outcome, committed, drafts, *sizes)

@@ -98,12 +98,13 @@ def gather_columns(s: Source, out: Matrix, x: Matrix, columns: Matrix) -> None:
 
 
 @writes("concat")
-def concat(s: Source, out: Matrix, parts: Sequence[Matrix]) -> None:
+@writes("take_and_concat")
+def concat(s: Source, out: Matrix, parts: Sequence[Matrix], indices: Matrix | None = None) -> None:
     each_element(s, out, max(part.width for part in parts))
-    start = 0
+    start, row = 0, f"tl.maximum(tl.load({indices['row']}), 0)" if indices else "row"
     for part in parts:
         mask = f"columns < {part.width}"
-        s.call("tl.store", f"{out['row']} + {start} + columns", part.load("row", mask=mask), mask)
+        s.call("tl.store", f"{out['row']} + {start} + columns", part.load(row, mask=mask), mask)
         start += part.width
 
 

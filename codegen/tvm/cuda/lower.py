@@ -11,6 +11,7 @@ import tvm
 
 import specc.codegen.tvm.kernels  # noqa: F401  (fills EMITTERS)
 from specc.codegen.calls import Placement, bind
+from specc.codegen.composites import split_composites
 from specc.codegen.gpu_plan import GpuKernel, GpuPlan
 from specc.codegen.lowered import Lowered
 from specc.codegen.tvm.builder import lanes_as_threads
@@ -33,6 +34,7 @@ def nvcc() -> str:
 
 
 def lower(program: Program, architecture: str, folder: Path, weights: WeightFile) -> Lowered:
+    program, _ = split_composites(program)
     placement = Placement(program, weights, in_panels=False)
     plan, functions, binaries = GpuPlan(placement), {}, {}
     target = tvm.target.Target({"kind": "cuda", "arch": architecture})

@@ -4,11 +4,24 @@ from specc.codegen.tvm.kernels import (
     acceptance,
     attention,
     cache,
+    composites,
     drafting,
+    looping,
     matmul,
     routing,
     rowwise,
     sampling,
 )
 
-__all__ = ["acceptance", "attention", "cache", "drafting", "matmul", "routing", "rowwise", "sampling"]
+__all__ = [
+    "acceptance",
+    "attention",
+    "cache",
+    "composites",
+    "drafting",
+    "looping",
+    "matmul",
+    "routing",
+    "rowwise",
+    "sampling",
+]

@@ -21,7 +21,7 @@ from specc.ir.fields import Outcome, Row, Sampling
 from specc.ir.ops.drafting import LONGEST_MATCH
 
 
-def _add_chain(k: Kernel, rows: Matrix, count: Cell, sequence: Expr, first: Expr, length: Expr) -> None:
+def add_chain(k: Kernel, rows: Matrix, count: Cell, sequence: Expr, first: Expr, length: Expr) -> None:
     start = count.get()
     with k.loop(0, length) as i:
         row = rows[start + i]
@@ -41,7 +41,7 @@ def accepted_rows(k: Kernel, accepted: Matrix, origins: Matrix, outcome: Matrix,
             first.add(-1)
         with lineage(k, rows, last) as row:
             origins[count.get() + rows[row][Row.POSITION] - first.get()][0] = row
-        _add_chain(k, accepted, count, sequence, first.get(), anchor - first.get())
+        add_chain(k, accepted, count, sequence, first.get(), anchor - first.get())
         outcome[sequence][Outcome.ABSORBED] = anchor
     accepted.set_count(count.get())
 
@@ -54,7 +54,7 @@ def unread_rows(k: Kernel, rows: Matrix, outcome: Matrix, capacity: int) -> None
         absorbed = fields[Outcome.ABSORBED]
         backlog = k.let(fields[Outcome.ANCHOR] + 1 - absorbed)
         length = k.let(smaller(backlog, index(capacity) - count.get()))
-        _add_chain(k, rows, count, sequence, absorbed, length)
+        add_chain(k, rows, count, sequence, absorbed, length)
         fields[Outcome.ABSORBED] = absorbed + length
         with k.when(length < backlog):
             fields[Outcome.DRAFT_STEPS] = 0
@@ -84,7 +84,7 @@ def block_rows(
             tokens[count.get()][0] = token_at(history, pages[sequence], anchor)[0]
             with k.loop(1, wanted + spare) as i:
                 tokens[count.get() + i][0] = filler
-            _add_chain(k, rows, count, sequence, anchor, wanted + spare)
+            add_chain(k, rows, count, sequence, anchor, wanted + spare)
     rows.set_count(count.get())
 
 
@@ -94,7 +94,7 @@ def extended_rows(k: Kernel, rows: Matrix, accepted: Matrix, outcome: Matrix, mo
     with k.loop(0, accepted.count) as row, k.when(accepted[row][Row.PARENT] < 0):
         sequence, first = accepted[row][Row.SEQUENCE], accepted[row][Row.POSITION]
         end = outcome[sequence][Outcome.ANCHOR] + larger(_drafts_wanted(k, outcome[sequence]) - 1, 0)
-        _add_chain(k, rows, count, sequence, first, end - first)
+        add_chain(k, rows, count, sequence, first, end - first)
     rows.set_count(count.get())
 
 
@@ -118,7 +118,7 @@ def step_rows(
             with k.loop(0, step) as i:
                 survival.set(survival.peek() * confidences[sequence][i])
             length = k.let(select(survival.get() < least, 0, 1))
-            _add_chain(k, rows, count, sequence, fields[Outcome.ANCHOR] + step, length)
+            add_chain(k, rows, count, sequence, fields[Outcome.ANCHOR] + step, length)
     rows.set_count(count.get())
 
 

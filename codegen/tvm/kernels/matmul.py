@@ -3,10 +3,11 @@
 Split   threads pack the rows, meet, and then each takes a run of panels: one long stream of weights
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from specc.codegen.layout import PANEL
-from specc.codegen.tvm.builder import LANES, index
+from specc.codegen.tvm.builder import LANES, Expr, index
 from specc.codegen.tvm.formulas import emit_formula
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.panels import LINE, Panels
@@ -19,6 +20,15 @@ from specc.ir.formulas import Formula
 def linear(
     k: Kernel, out: Matrix, x: Matrix, weights: Sequence[Matrix], epilogue: Formula, extras: Sequence[Matrix]
 ) -> None:
+    with products(k, x, weights, epilogue, extras) as (row, column, values):
+        out[row].set_vector(column, values)
+
+
+@contextmanager
+def products(
+    k: Kernel, x: Matrix, weights: Sequence[Matrix], epilogue: Formula, extras: Sequence[Matrix]
+) -> Iterator[tuple[Expr, Expr, Expr]]:
+    """Loops over this thread's vectors of the result."""
     rows, columns = x.count, weights[0].shape.pitch
     routines = [Panels(k.library, each.shape.dtype) for each in weights]
     # A drafter may gate a borrowed matrix with one of its own, in another precision.
@@ -31,7 +41,7 @@ def linear(
         k.call(each.packer(), *source, packed[size], *k.share_of(rows), columns // size)
 
     sums = [k.private(x.shape.capacity * PANEL) for _ in weights]
-    with k.meet_and_balance(index(-(-out.width // PANEL))) as panel:
+    with k.meet_and_balance(index(-(-weights[0].shape.capacity // PANEL))) as panel:
         for each, weight, total in zip(routines, weights, sums, strict=True):
             size, start = each.block_columns, (weight.data + panel * PANEL * columns).address()
             k.call(each.multiplier(), packed[size], rows, columns // size, start, total.address())
@@ -39,4 +49,4 @@ def linear(
             column = panel * PANEL + lane
             operands = [total.vector(row * PANEL + lane) for total in sums]
             operands += [floats(extra[row], column) for extra in extras]
-            out[row].set_vector(column, emit_formula(k, epilogue, operands))
+            yield row, column, emit_formula(k, epilogue, operands)

@@ -7,7 +7,7 @@ Why     an expert is read once however many rows chose it, and not at all if non
 import math
 
 from specc.codegen.layout import PANEL
-from specc.codegen.tvm.builder import both, div, equal, larger, mod, smaller, splat
+from specc.codegen.tvm.builder import Pointer, both, div, equal, larger, mod, smaller, splat
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.panels import LINE, Panels
 from specc.codegen.tvm.kernels.rowwise import copy
@@ -26,12 +26,16 @@ def top_k(k: Kernel, values: Matrix, columns: Matrix, x: Matrix, count: int) -> 
 @kernel(ops.spread)
 def spread(k: Kernel, out: Matrix, values: Matrix, columns: Matrix, width: int) -> None:
     with k.split(out.count) as row:
-        for at, lanes in k.spans(width):
-            out[row].set_vector(at, splat(-math.inf), lanes)
-        with k.each(values.width) as i:
-            column = columns[row][i]
-            with k.when(both(column >= 0, column < width)):
-                out[row][column] = values[row][i]
+        spread_row(k, out[row], values[row], columns[row], values.width, width)
+
+
+def spread_row(k: Kernel, out: Pointer, values: Pointer, columns: Pointer, count: int, width: int) -> None:
+    for at, lanes in k.spans(width):
+        out.set_vector(at, splat(-math.inf), lanes)
+    with k.each(count) as i:
+        column = columns[i]
+        with k.when(both(column >= 0, column < width)):
+            out[column] = values[i]
 
 
 @kernel(ops.routed_linear)

@@ -124,10 +124,19 @@ def gather_columns(k: Kernel, out: Matrix, x: Matrix, columns: Matrix) -> None:
 @kernel(ops.concat)
 def concat(k: Kernel, out: Matrix, parts: Sequence[Matrix]) -> None:
     with k.split(out.count) as row:
-        start = 0
-        for part in parts:
-            copy(k, out[row] + start, part[row], part.width)
-            start += part.width
+        _join(k, out[row], parts, row)
+
+
+@kernel(ops.take_and_concat)
+def take_and_concat(k: Kernel, out: Matrix, parts: Sequence[Matrix], indices: Matrix) -> None:
+    with k.split(out.count) as row:
+        _join(k, out[row], parts, k.let(larger(indices[row][0], 0)))
+
+
+def _join(k: Kernel, destination: Pointer, parts: Sequence[Matrix], row: Expr) -> None:
+    for part in parts:
+        copy(k, destination, part[row], part.width)
+        destination += part.width
 
 
 @kernel(ops.take_rows)

@@ -4,18 +4,20 @@ References: ops.sampling.
 """
 
 import math
+from dataclasses import dataclass
+from typing import Any
 
 from specc.codegen.tvm import maths
 from specc.codegen.tvm.builder import (
     Expr,
     Pointer,
+    both,
     cast,
     differs,
     div,
     either,
     equal,
     lane_numbers,
-    like,
     own_lane,
     select,
     smaller,
@@ -29,58 +31,81 @@ from specc.ir import ops
 from specc.ir.fields import Row, Sampling, Scored, Sequence
 
 
-@kernel(ops.pick)
-def pick(
-    k: Kernel,
-    tokens: Matrix,
-    confidences: Matrix,
-    logits: Matrix,
-    rows: Matrix,
-    history: Matrix,
-    page_table: Matrix,
-    sequences: Matrix,
-    sampling: Matrix,
-    bias_ids: Matrix,
-    bias_values: Matrix,
-    end_ids: Matrix,
-    scored: Matrix | None,
-    masks: Matrix | None,
-) -> None:
-    with k.split(logits.count) as i:
-        row = i if scored is None else scored[i][Scored.ROW]
-        sequence, chosen = rows[row][Row.SEQUENCE], rows[row][Row.POSITION] + 1
-        fields, options = sequences[sequence], sampling[sequence]
-        scores = Scores(k, logits[i], logits.width)
+@dataclass(frozen=True)
+class Picker:
+    """The tables that `pick` reads. `i` numbers a row of logits."""
+
+    k: Kernel
+    rows: Matrix
+    history: Matrix
+    page_table: Matrix
+    sequences: Matrix
+    sampling: Matrix
+    bias_ids: Matrix
+    bias_values: Matrix
+    end_ids: Matrix
+    scored: Matrix | None
+    masks: Matrix | None
+
+    def needs_logits(self, i: Expr) -> Expr:
+        """Whether more of them matters than which is the largest."""
+        _, sequence, chosen = self._place(i)
+        fields, options = self.sequences[sequence], self.sampling[sequence]
+        reasons = [options[Sampling.TEMPERATURE] > 0.0, _is_penalised(options)]
+        reasons += [fields[Sequence.BIAS_COUNT] > 0]
+        reasons += [both(chosen < fields[Sequence.MIN_LENGTH], fields[Sequence.END_COUNT] > 0)]
+        if self.scored is not None:
+            reasons += [differs(self.scored[i][Scored.MASKED], 0), fields[Sequence.TOP_LOGPROBS] >= 0]
+        return either(*reasons)
+
+    def choose(self, i: Expr, scores: Scores) -> Expr:
+        """The token. It leaves in `scores` those that it was drawn from."""
+        k, (row, sequence, chosen), masks = self.k, self._place(i), self.masks
+        fields, options, picked = self.sequences[sequence], self.sampling[sequence], k.cell(0)
         with k.loop(0, fields[Sequence.BIAS_COUNT]) as j:
-            scores.add(bias_ids[sequence][j], bias_values[sequence][j])
-        is_penalised = either(
-            differs(options[Sampling.REPETITION_PENALTY], 1.0),
-            differs(options[Sampling.FREQUENCY_PENALTY], 0.0),
-            differs(options[Sampling.PRESENCE_PENALTY], 0.0),
-        )
-        with k.when(is_penalised):
-            text = branch_tokens(k, history, rows, page_table, row)
+            scores.add(self.bias_ids[sequence][j], self.bias_values[sequence][j])
+        with k.when(_is_penalised(options)):
+            text = branch_tokens(k, self.history, self.rows, self.page_table, row)
             scores.penalise(text, chosen, fields[Sequence.PROMPT_LENGTH], options)
         with k.when(chosen < fields[Sequence.MIN_LENGTH]), k.loop(0, fields[Sequence.END_COUNT]) as j:
-            scores.add(end_ids[sequence][j], -math.inf)
-        if scored is not None and masks is not None:
-            with k.when(differs(scored[i][Scored.MASKED], 0)):
+            scores.add(self.end_ids[sequence][j], -math.inf)
+        if self.scored is not None and masks is not None:
+            with k.when(differs(self.scored[i][Scored.MASKED], 0)):
                 scores.update(lambda token, values: _masked(masks[i], token, values))
 
         temperature = options[Sampling.TEMPERATURE]
         with k.when(temperature <= 0.0):
-            tokens[i][0] = scores.best()
+            picked.set(scores.best())
         with k.when(temperature > 0.0):
             peak = scores.peak()
             scores.update(lambda _, values: (values - splat(peak)) / splat(temperature))
             scores.truncate(fields[Sequence.TOP_K], options)
             seed = [fields[each] for each in (Sequence.SEED_LOW, Sequence.SEED_HIGH, Sequence.CHOICE)]
             keys = noise_keys(k, [*seed, chosen])
-            tokens[i][0] = scores.best(lambda token: gumbel(k, keys, token))
-        confidences[i][0] = 0.0
-        if scored is None:
-            total = scores.total(scores.values[tokens[i][0]])
-            confidences[i][0] = select(total >= 1.0, like(total, 1.0) / total, 0.0)
+            picked.set(scores.best(lambda token: gumbel(k, keys, token)))
+        return picked.get()
+
+    def _place(self, i: Expr) -> tuple[Expr, Expr, Expr]:
+        """Its row, its sequence, and the position being chosen."""
+        row = i if self.scored is None else self.scored[i][Scored.ROW]
+        return row, self.rows[row][Row.SEQUENCE], self.rows[row][Row.POSITION] + 1
+
+
+@kernel(ops.pick)
+def pick(k: Kernel, tokens: Matrix, confidences: Matrix, logits: Matrix, *tables: Any) -> None:
+    picker = Picker(k, *tables)
+    with k.split(logits.count) as i:
+        scores = Scores(k, logits[i], logits.width)
+        tokens[i][0] = token = picker.choose(i, scores)
+        confidences[i][0] = scores.chance(token) if picker.scored is None else 0.0
+
+
+def _is_penalised(options: Pointer) -> Expr:
+    return either(
+        differs(options[Sampling.REPETITION_PENALTY], 1.0),
+        differs(options[Sampling.FREQUENCY_PENALTY], 0.0),
+        differs(options[Sampling.PRESENCE_PENALTY], 0.0),
+    )
 
 
 def _masked(mask: Pointer, token: Expr, scores: Expr) -> Expr:

@@ -63,6 +63,10 @@ class Scores:
             total.add(maths.exp(self._k, scores - splat(peak)))
         return maths.lane_sum(self._k, total.get())
 
+    def chance(self, token: Expr) -> Expr:
+        total = self.total(self.values[token])
+        return select(total >= 1.0, like(total, 1.0) / total, 0.0)
+
     def best(self, noise: Callable[[Expr], Expr] | None = None) -> Expr:
         """The lowest of the best tokens. With `noise`, the peak must be 0."""
         k = self._k

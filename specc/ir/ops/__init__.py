@@ -2,6 +2,7 @@
 
 from specc.ir.ops.acceptance import accept, misplaced_rows
 from specc.ir.ops.cache import attention, move_entries, read_history, record, write_cache
+from specc.ir.ops.composites import head_and_pick, pick_among
 from specc.ir.ops.drafting import (
     accepted_rows,
     append_draft,
@@ -14,6 +15,7 @@ from specc.ir.ops.drafting import (
     step_rows,
     unread_rows,
 )
+from specc.ir.ops.looping import advance
 from specc.ir.ops.routing import routed_linear, spread, top_k
 from specc.ir.ops.rowwise import (
     concat,
@@ -25,6 +27,7 @@ from specc.ir.ops.rowwise import (
     reduce,
     rope,
     slice_columns,
+    take_and_concat,
     take_rows,
     take_rows_or,
 )
@@ -33,6 +36,7 @@ from specc.ir.ops.sampling import logprobs, pick
 __all__ = [
     "accept",
     "accepted_rows",
+    "advance",
     "append_draft",
     "attention",
     "block_rows",
@@ -41,6 +45,7 @@ __all__ = [
     "extended_rows",
     "find_rows",
     "gather_columns",
+    "head_and_pick",
     "linear",
     "logprobs",
     "lookup",
@@ -49,6 +54,7 @@ __all__ = [
     "move_entries",
     "norm",
     "pick",
+    "pick_among",
     "pointwise",
     "read_history",
     "record",
@@ -59,6 +65,7 @@ __all__ = [
     "slice_columns",
     "spread",
     "step_rows",
+    "take_and_concat",
     "take_rows",
     "take_rows_or",
     "top_k",

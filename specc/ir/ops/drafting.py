@@ -21,7 +21,7 @@ def _rows_type(extent: str, capacity: int) -> Type:
     return Type(extent, capacity, len(Row), "int32")
 
 
-def _chains(spans: Iterable[tuple[int, int, int]]) -> Tensor:
+def chains(spans: Iterable[tuple[int, int, int]]) -> Tensor:
     """Rows for each (sequence, first position, count)."""
     rows: list[list[int]] = []
     for sequence, first, count in spans:
@@ -49,7 +49,7 @@ def accepted_rows(outcome: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor
             spans.append((sequence, fields[Outcome.ANCHOR] - len(path), len(path)))
             origins += path
             outcome[sequence, Outcome.ABSORBED] = fields[Outcome.ANCHOR]
-    return outcome, _chains(spans), _column(origins)
+    return outcome, chains(spans), _column(origins)
 
 
 @op(lambda outcome, capacity: (outcome, _rows_type("unread", capacity)), updates={0: 0})
@@ -68,7 +68,7 @@ def unread_rows(outcome: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
             outcome[sequence, Outcome.ABSORBED] += count
             if count < backlog:
                 outcome[sequence, Outcome.DRAFT_STEPS] = 0
-    return outcome, _chains(spans)
+    return outcome, chains(spans)
 
 
 def _block_type(
@@ -87,7 +87,7 @@ def block_rows(
     outcome: Tensor, history: Tensor, page_table: Tensor, most: int, spare: int, filler: int
 ) -> tuple[Tensor, Tensor]:
     """A row for each draft wanted and `spare` more, and their tokens: the anchor, then `filler`."""
-    rows = _chains(
+    rows = chains(
         (sequence, fields[Outcome.ANCHOR], _drafts_wanted(fields) + spare)
         for sequence, fields in enumerate(outcome.tolist())
         if _drafts_wanted(fields)
@@ -106,7 +106,7 @@ def extended_rows(accepted: Tensor, outcome: Tensor, most: int) -> Tensor:
     for sequence, first, _, _ in accepted[accepted[:, Row.PARENT] < 0].tolist():
         fields = outcome[sequence].tolist()
         spans.append((sequence, first, fields[Outcome.ANCHOR] - first + max(_drafts_wanted(fields) - 1, 0)))
-    return _chains(spans)
+    return chains(spans)
 
 
 @op(lambda rows, offset: rows)
@@ -119,7 +119,7 @@ def shifted_rows(rows: Tensor, offset: int) -> Tensor:
 @op(lambda outcome, confidences, sampling, step: _rows_type(f"step{step}", outcome.capacity))
 def step_rows(outcome: Tensor, confidences: Tensor, sampling: Tensor, step: int) -> Tensor:
     """For each sequence that wants another draft, a row at its newest token: the anchor or a draft."""
-    return _chains(
+    return chains(
         (sequence, fields[Outcome.ANCHOR] + step, 1)
         for sequence, fields in enumerate(outcome.tolist())
         if fields[Outcome.COUNT]

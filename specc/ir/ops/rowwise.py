@@ -82,6 +82,11 @@ def take_rows(x: Tensor, indices: Tensor) -> Tensor:
     return x[indices[:, 0].long().clamp(min=0)]
 
 
+@op(lambda parts, indices: indices.floats(sum(part.width for part in parts)))
+def take_and_concat(parts: Sequence[Tensor], indices: Tensor) -> Tensor:
+    return torch.cat([take_rows(part, indices) for part in parts], 1)
+
+
 @op(lambda x, indices, default: indices.floats(x.width))
 def take_rows_or(x: Tensor, indices: Tensor, default: Tensor) -> Tensor:
     """As `take_rows`, with the one row of `default` for an index of -1."""

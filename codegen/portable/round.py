@@ -1,0 +1,128 @@
+"""Runs a program's round on one sequence, in a form that `torch.export` can trace."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from specc.codegen.portable import tensors
+from specc.codegen.portable.chain import Chain
+from specc.ir import ops
+from specc.ir.graph import is_weight, outputs, weight_of
+from specc.ir.op import Op
+
+_REWRITTEN: dict[Op, Callable[..., Any]] = {
+    ops.linear: tensors.linear,
+    ops.routed_linear: tensors.routed_linear,
+    ops.top_k: tensors.top_k,
+    ops.take_rows_or: tensors.take_rows_or,
+    ops.find_rows: tensors.find_rows,
+    ops.shifted_rows: tensors.shifted_rows,
+    ops.write_cache: tensors.write_cache,
+    ops.record: tensors.record,
+    ops.read_history: tensors.read_history,
+    ops.attention: tensors.attention,
+    ops.match_history: tensors.match_history,
+    # A chain has nothing to move, and there are no log-probabilities.
+    ops.misplaced_rows: lambda *_: None,
+    ops.move_entries: lambda cache, *_: cache,
+    ops.logprobs: lambda *_: (None, None),
+}
+
+
+class Round:
+    """The ops that read the round's tables are its methods, and it holds what they would have written there.
+
+    `given` has the inputs and the weights, by name. With a `next_token`, the rows are a chunk of a prompt.
+    """
+
+    def __init__(self, given: Mapping[str, Tensor]) -> None:
+        self._given, self._is_prefill = given, "next_token" in given
+        self._tokens = tokens = given["tokens" if self._is_prefill else "block"]
+        count = given["length"] if self._is_prefill else torch.full([1], len(tokens))
+        self._rows = Chain(given["position"], count, len(tokens))
+        self._scored = 1 if self._is_prefill else len(tokens)
+        scored = (count - self._scored + torch.arange(self._scored)).clamp(0, len(tokens) - 1)
+        self.values: dict[str, Any] = {
+            **given,
+            "rows": self._rows,
+            "tokens": tokens[:, None],
+            "scored": scored[:, None],
+        }
+        self._is_drafting = (given["next_token"] < 0).long() if self._is_prefill else torch.full([1], 1)
+        self._block: list[Tensor] = []
+
+    def run(self, graph: Graph) -> None:
+        made: dict[Node, Any] = {}
+        for node in graph.nodes:
+            if is_weight(node):
+                made[node] = self._given[weight_of(node).name]
+            elif node.op == "placeholder":
+                made[node] = self.values.get(str(node.target))
+            elif node.op == "call_function":
+                made[node] = self._call(node.target, *map_arg(node.args, made.__getitem__))
+        self.values |= {name: made[node] for name, node in outputs(graph).items()}
+        self.values["block"] = torch.cat(self._block) if self._block else self.values["block"]
+
+    def _call(self, op: Any, *arguments: Any) -> Any:
+        if own := _REWRITTEN.get(op) or getattr(self, op.__name__, None):
+            return own(*arguments)
+        return op(*(each.table() if isinstance(each, Chain) else each for each in arguments))
+
+    def pick(self, logits: Tensor, rows: Chain, *tables: Any) -> tuple[Tensor, None]:
+        scored = tables[-2]
+        positions = rows.positions if scored is None else rows.first + scored[:, 0]
+        return tensors.choose(logits, positions + 1, self._given["temperature"], self._given["seed"]), None
+
+    def head_and_pick(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        logits = tensors.linear(*arguments[:4])
+        return logits, self.pick(logits, *arguments[4:])[0]
+
+    def pick_among(self, *arguments: Any) -> tuple[Tensor, None]:
+        return self.pick(ops.spread(*arguments[:3]), *arguments[3:])
+
+    def accept(self, history: Tensor, picks: Tensor, *_: Any) -> tuple[Tensor, None, Tensor, None]:
+        picks = picks[:, 0]
+        if self._is_prefill:
+            kept, count = self._rows.count, self._is_drafting
+            newest = torch.where(count > 0, picks, self._given["next_token"])
+        else:
+            kept = count = tensors.leading((picks[:-1] == self._tokens[1:])[None]) + 1
+            newest = picks.index_select(0, count - 1)
+        self._accepted, self._anchor = Chain(self._rows.first, kept, self._rows.size), self._rows.first + kept
+        self._block = [newest]
+        absorbed = torch.minimum(self._given["absorbed"], self._anchor)
+        self.values |= {"count": count, "position": self._anchor, "absorbed": absorbed}
+        return Chain(self._anchor, torch.full([1], 1), 1).written(history, newest[:, None]), None, picks, None
+
+    def accepted_rows(self, *_: Any) -> tuple[None, Chain, Tensor]:
+        return None, self._accepted, torch.arange(self._accepted.size)[:, None]
+
+    def unread_rows(self, *_: Any) -> tuple[None, Chain]:
+        first, self.values["absorbed"] = self.values["absorbed"], self._anchor + 1
+        return None, Chain(first, self._anchor + 1 - first, self._rows.size + 1)
+
+    def block_rows(self, *arguments: Any) -> tuple[Chain, Tensor]:
+        most, spare, filler = arguments[-3:]
+        rows = Chain(self._anchor, self._is_drafting * (most + spare), most + spare)
+        return rows, torch.where(torch.arange(rows.size) == 0, self._block[0], filler)[:, None]
+
+    def extended_rows(self, accepted: Chain, outcome: None, most: int) -> Chain:
+        count = accepted.count + self._is_drafting * (most - 1)
+        return Chain(accepted.first, count, accepted.size + most - 1)
+
+    def step_rows(self, outcome: None, confidences: None, sampling: None, step: int) -> Chain:
+        return Chain(self._anchor + step, self._is_drafting, 1)
+
+    def empty_drafts(self, *_: Any) -> tuple[None, None, None]:
+        return None, None, None
+
+    def append_draft(self, *arguments: Any) -> tuple[None, None, None, None]:
+        rows, tokens, _, is_absorbed = arguments[-4:]
+        self._block.append(tokens[:, 0].long())
+        if is_absorbed:
+            self.values["absorbed"] = torch.where(rows.count > 0, rows.first + 1, self.values["absorbed"])
+        return None, None, None, None

@@ -1,0 +1,133 @@
+"""The ops whose definitions loop or branch on data, as tensor expressions. References: specc.ir.ops."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from specc.codegen.portable.chain import Chain
+from specc.ir import formulas
+from specc.ir.formulas import Formula
+from specc.ir.ops.drafting import LONGEST_MATCH
+from specc.ir.ops.noise import KEY_SALTS, MIX_LAST_SHIFT, MIX_STEPS
+from specc.ir.ops.routing import expert_rows
+
+_WORD = 0xFFFFFFFF
+
+
+def linear(x: Tensor, weights: Sequence[Tensor], epilogue: Formula, extras: Sequence[Tensor]) -> Tensor:
+    return formulas.evaluate(epilogue, [*(functional.linear(x, each) for each in weights), *extras])
+
+
+def routed_linear(x: Tensor, experts: Tensor, ids: Tensor, outputs: int) -> Tensor:
+    matrices = experts.unflatten(0, (-1, expert_rows(outputs)))
+    chosen = matrices.index_select(0, ids.long().clamp(0, len(matrices) - 1).flatten())[:, :outputs]
+    inputs = x.unflatten(1, (-1, experts.shape[1])).expand(*ids.shape, -1)
+    return torch.bmm(chosen, inputs.reshape(len(chosen), -1, 1)).reshape(len(x), -1)
+
+
+def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    values, columns = x.topk(count)
+    return values, columns
+
+
+def take_rows_or(x: Tensor, indices: Tensor, default: Tensor) -> Tensor:
+    return torch.where(indices[:, :1] < 0, default, x.index_select(0, indices[:, 0].clamp(min=0)))
+
+
+def find_rows(wanted: Chain, among: Chain, offset: int) -> Tensor:
+    numbers = wanted.positions + offset - among.first
+    return torch.where((numbers >= 0) & (numbers < among.count), numbers, -1)[:, None]
+
+
+def shifted_rows(rows: Chain, offset: int) -> Chain:
+    return Chain(rows.first + offset, rows.count, rows.size)
+
+
+def write_cache(cache: Tensor, keys: Tensor, values: Tensor, rows: Chain, *_: Any) -> Tensor:
+    return rows.written(cache, torch.cat([keys, values], 1))
+
+
+def record(history: Tensor, tokens: Tensor, rows: Chain, page_table: None, offset: int) -> Tensor:
+    return rows.written(history, tokens.long(), offset)
+
+
+def read_history(history: Tensor, rows: Chain, page_table: None, offset: int) -> Tensor:
+    return rows.read(history, offset)
+
+
+def attention(
+    queries: Tensor,
+    cache: Tensor,
+    rows: Chain,
+    page_table: None,
+    heads: int,
+    scale: float,
+    window: int,
+    causal: bool,
+    softcap: float,
+    anchored: bool,
+) -> Tensor:
+    keys, values = cache.unflatten(1, (2, heads, -1)).unbind(1)
+    slots, own = torch.arange(len(cache))[None], rows.positions[:, None]
+    is_seen = slots <= own if causal else (slots < rows.first + rows.count).expand(rows.size, -1)
+    if window and anchored:
+        is_seen = is_seen & (slots >= rows.first - window)
+    elif window:
+        is_seen = is_seen & (slots > own - window) & (slots < own + window)
+    grouped = queries.reshape(rows.size, heads, -1, keys.shape[2]).permute(1, 2, 0, 3)
+    scores = torch.bmm(grouped.flatten(1, 2), keys.permute(1, 2, 0)) * scale
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    # Not -inf: a row that is not real may see nothing.
+    weights = torch.where(is_seen, scores.unflatten(1, (-1, rows.size)), -1e30).softmax(-1)
+    mixed = torch.bmm(weights.flatten(1, 2), values.transpose(0, 1))
+    return mixed.unflatten(1, (-1, rows.size)).permute(2, 0, 1, 3).flatten(1)
+
+
+def match_history(history: Tensor, rows: Chain, page_table: None) -> tuple[Tensor, None]:
+    ends, back = torch.arange(len(history)), torch.arange(LONGEST_MATCH)
+
+    def before(places: Tensor) -> Tensor:
+        earlier = (places[:, None] - back).clamp(0, len(history) - 1)
+        return history[:, 0].index_select(0, earlier.flatten()).view_as(earlier)
+
+    own = rows.positions[:, None]
+    is_same = (before(ends) == before(rows.positions)[:, None]) & (ends[:, None] >= back)
+    lengths = leading(is_same) * (ends < own).long()
+    best = (lengths * len(history) + ends).argmax(1, keepdim=True)
+    places = torch.where(lengths.gather(1, best) > 0, best + 1, own).clamp(max=len(history) - 1)
+    return history.index_select(0, places[:, 0]), None
+
+
+def leading(is_true: Tensor) -> Tensor:
+    """How many are true before the first false. ONNX has no cumulative product."""
+    return ((1 - is_true.long()).cumsum(-1) == 0).long().sum(-1)
+
+
+def choose(logits: Tensor, positions: Tensor, temperature: Tensor, seed: Tensor) -> Tensor:
+    """The token for each of `positions`."""
+    scaled = (logits - logits.amax(1, keepdim=True)) / temperature.clamp(min=1e-6)
+    noisy = scaled + gumbel(seed, positions, logits.shape[1])
+    return torch.where(temperature > 0, noisy, logits).argmax(1, keepdim=True)
+
+
+def gumbel(seed: Tensor, positions: Tensor, tokens: int) -> Tensor:
+    """Words are kept in int64, since MLIR's and ONNX's unsigned ops are patchy."""
+    keys = []
+    for salt in KEY_SALTS:
+        key = _mix(_mix(_mix(seed[:1] ^ torch.full([1], salt)) ^ seed[1:]))  # the last word is choice 0
+        keys.append(_mix(key ^ positions)[:, None])
+    bits = _mix((_mix(torch.arange(tokens) ^ keys[0]) + keys[1]) & _WORD)
+    uniform = (((bits >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
+    # The winning draws are those near 0, where `1 - uniform` would lose their bits.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return -torch.where(uniform < 0.03, series, -(1 - uniform).log()).log()
+
+
+def _mix(word: Tensor) -> Tensor:
+    for shift, multiplier in MIX_STEPS:
+        word = (word ^ (word >> shift)) * (multiplier - (1 << 32)) & _WORD  # so that it cannot overflow
+    return word ^ (word >> MIX_LAST_SHIFT)

@@ -1,0 +1,1 @@
+"""`specc compare`: variants of one target, built together and timed in turns."""

@@ -1,0 +1,1 @@
+"""Looking inside an artifact's round. Like running one, this needs no torch."""
