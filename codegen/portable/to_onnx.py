@@ -36,9 +36,19 @@ def write(step: Step, weights: Sequence[str], weights_file: Path) -> None:
             weights_file.name, *spans[value.name], value.dtype, shape=value.shape, name=value.name
         )
         model.graph.register_initializer(value)
+    _name_the_casts(model.graph)
     common.RemoveUnusedNodesPass()(model)
     common.ClearMetadataAndDocStringPass()(model)  # it holds stack traces, with this machine's paths
     onnx_ir.save(model, weights_file.with_name(f"{step.name}.onnx"))
+
+
+def _name_the_casts(graph: onnx_ir.Graph) -> None:
+    """ONNX Runtime prints a warning for each CastLike of a constant."""
+    for node in graph:
+        if node.op_type == "CastLike" and (like := node.inputs[1]) and like.dtype:
+            node.op_type = "Cast"
+            node.attributes.add(onnx_ir.AttrInt64("to", like.dtype))
+            node.resize_inputs(1)
 
 
 def _spans(path: Path) -> dict[str, tuple[int, int]]:

@@ -147,7 +147,8 @@ def test_the_example_needs_only_onnx_runtime(emitted):
     program += "runpy.run_path(sys.argv[0])"
     prompt = " ".join(f"w{each}" for each in tokens(37))
     command = [sys.executable, "-c", program, ROOT / "examples" / "onnx_generate.py", folder, prompt]
-    assert subprocess.check_output(command, text=True) == model.generate(prompt).text + "\n"
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert done.stdout == model.generate(prompt).text + "\n" and done.stderr.count("\n") == 1
 
 
 def test_the_noise_is_the_kernels():
