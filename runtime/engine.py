@@ -8,6 +8,8 @@ from specc.runtime.pages import Pages
 from specc.runtime.request import Request, Verification
 from specc.runtime.rounds import Block, Outcome, Rounds
 
+_BLOCK_GROWTH = 2
+
 
 @dataclass
 class _Sequence:
@@ -121,6 +123,9 @@ class Engine:
         block = Block(request, sequence.pages, sequence.cached, tokens, scored, absorbed=sequence.absorbed)
         if is_auto:
             block.draft_steps = 0 if sequence.account.paused_for else self.rounds.max_drafts
+            if self.rounds.drafts_in_blocks and sequence.is_decoding:
+                # A block cannot stop early, and one that is much longer than this one is seldom verified.
+                block.draft_steps = min(block.draft_steps, len(tokens) - 1 + _BLOCK_GROWTH)
             block.min_survival = self._pacer.min_survival()
         elif request.draft_tokens:
             block.draft_steps = request.draft_tokens

@@ -18,7 +18,7 @@ class Generation:
         self.request, self._options = request, options
         self.unread: deque[str] = deque()  # pieces that no stream has taken yet
         self.result: Result | None = None
-        self.abandoned = False
+        self.abandoned = self.is_streamed = self._has_token = False
         self._detokenizer = Detokenizer(tokenizer) if tokenizer else None
         self._stops = StopStrings(options.stop)
         self._pieces: list[str] = []
@@ -31,8 +31,10 @@ class Generation:
     def catch_up(self) -> None:
         """Take in what the last round added. Sets `result` if the output has ended."""
         request, now = self.request, time.perf_counter()
-        if self._count == 0:
-            self._first_token_at = now
+        if not self._has_token:
+            self._first_token_at, self._has_token = now, bool(request.token_ids)
+        if not (self.is_streamed or self._options.stop or request.finish_reason):
+            return  # between rounds the tokenizer is out of the caches, and nobody waits for the text
         text = ""
         while self._count < len(request.token_ids) and not self._stops.found:
             token = request.token_ids[self._count]

@@ -2,7 +2,8 @@
 
 import mmap
 import sys
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -43,14 +44,29 @@ class Memory:
         self.arena, self.pool = allocate(plan["arena_bytes"]), allocate(self.pages * plan["page_bytes"])
         self.counts = {name: self.arena[at : at + 4].view(np.int32) for name, at in plan["counts"].items()}
         self.buffers: dict[str, NDArray[Any]] = {}
+        self._flat: dict[str, tuple[Any, int]] = {}
+        self._words = self.arena.data.cast("i")
         for name, entry in plan["buffers"].items():
             flat = self.arena[entry["offset"] :][: entry["capacity"] * entry["pitch"] * 4]
             self.buffers[name] = flat.view(entry["dtype"]).reshape(-1, entry["pitch"])[:, : entry["width"]]
+            self._flat[name] = flat.view(entry["dtype"]).data, entry["pitch"]
         starts = [entry["offset"] * self.pages for entry in plan["state"].values()]
         arrays = np.split(self.pool[:-OVERREAD], starts)[1:]
         self.state = {
             name: each.reshape(self.pages, -1) for name, each in zip(plan["state"], arrays, strict=True)
         }
+
+    def put(self, name: str, row: int, values: Sequence[float]) -> None:
+        """From the start of a row on. A round leaves the caches cold, and then numpy's indexing is slow."""
+        flat, pitch = self._flat[name]
+        flat[row * pitch : row * pitch + len(values)] = array(flat.format, values)
+
+    def get(self, name: str, row: int, count: int) -> list[Any]:
+        flat, pitch = self._flat[name]
+        return flat[row * pitch : row * pitch + count].tolist()
+
+    def set_count(self, extent: str, count: int) -> None:
+        self._words[self._plan["counts"][extent] // 4] = count
 
     def live(self, name: str) -> NDArray[Any]:
         """The rows of a buffer that the last round used."""

@@ -78,6 +78,7 @@ class Model:
         if as_batch(prompt) is not None:
             raise SpeccError("stream takes one prompt; give a list of prompts to generate")
         generation = self._prepare(prompt, parse_options(options, self._encoder.limits))
+        generation.is_streamed = True
         return Stream(generation, self._pieces(generation))
 
     def close(self) -> None:

@@ -27,18 +27,19 @@ class NativeExecutor:
         self._threads, self._private_bytes = threads, plan["private_bytes"]
         self._scratch = allocate(threads * self._private_bytes + plan["shared_bytes"])
         self._entries = {name: self._resolve(launches) for name, launches in plan["entries"].items()}
+        self._spans = {name: (table.ctypes.data, len(table)) for name, (table, _) in self._entries.items()}
         self._rows = memory.arena.ctypes.data + plan["counts"].get("rows", 0)
         self._start()
 
     def run(self, schedule: Sequence[str], extent: object, rounds: int = 1) -> tuple[float, float]:
-        return sum(self._replay(self._entries[entry][0], rounds) for entry in schedule), 0.0
+        return sum(self._replay(*self._spans[entry], rounds) for entry in schedule), 0.0
 
     def run_timed(self, entry: str) -> list[float | None]:
         """One launch at a time, and the seconds of each that is not skipped."""
         seconds: list[float | None] = []
         for launch in self._entries[entry][0][:, None]:
             is_due, started = ctypes.c_int32.from_address(int(launch[0, 2])).value, time.perf_counter()
-            self._replay(launch)
+            self._replay(launch.ctypes.data, 1)
             seconds.append(time.perf_counter() - started if is_due else None)
         return seconds
 
@@ -47,18 +48,18 @@ class NativeExecutor:
         words = np.array([self._weights.ctypes.data, len(self._weights), 1], np.int64)
         kernel = ctypes.cast(self._library.specc_stream, _ADDRESS).value
         launch = np.array([[kernel, words.ctypes.data, words[2:].ctypes.data, True]], np.int64)
-        return len(self._weights) / self._replay(launch)
+        return len(self._weights) / self._replay(launch.ctypes.data, 1)
 
     def close(self) -> None:
         if self._entries and self._process == os.getpid():
             self._library.specc_stop(self._team)
-        self._entries = {}
+        self._entries, self._spans = {}, {}
         self._weights = self._scratch = np.empty(0, np.uint8)
 
-    def _replay(self, launches: NDArray[np.int64], rounds: int = 1) -> float:
+    def _replay(self, launches: int, count: int, rounds: int = 1) -> float:
         if self._process != os.getpid():
             self._start()  # threads do not survive a fork
-        return self._library.specc_replay(self._team, launches.ctypes.data, len(launches), rounds, self._rows)
+        return self._library.specc_replay(self._team, launches, count, rounds, self._rows)
 
     def _start(self) -> None:
         self._process = os.getpid()

@@ -74,6 +74,7 @@ class Rounds:
         self.looped_rounds: int = (
             memory.buffers["log"].shape[1] // self._entry_width if "log" in memory.buffers else 1
         )
+        self.drafts_in_blocks = any(extent.startswith("block") for extent in plan["counts"])
         self.seconds = self.drafting_seconds = 0.0
 
     def run(self, blocks: Sequence[Block]) -> list[Outcome]:
@@ -122,28 +123,27 @@ class Rounds:
         )
 
     def _write(self, blocks: Sequence[Block]) -> None:
-        buffers = self.memory.buffers
+        memory = self.memory
         rows: list[tuple[int, int, int, int]] = []
         scored: list[tuple[int, int]] = []
         for number, block in enumerate(blocks):
             first, count = len(rows), len(block.tokens)
             self._write_sequence(number, block, first, len(scored))
-            buffers["tokens"][first : first + count, 0] = block.tokens
+            memory.put("tokens", first, block.tokens)
             for i, parent in enumerate(block.parents or range(-1, count - 1)):
                 position = block.start if parent < 0 else rows[first + parent][1] + 1
                 rows.append((number, position, block.start + i, -1 if parent < 0 else first + parent))
             for i, allowed in block.masks.items():
                 bits = np.packbits(allowed, bitorder="little")
-                buffers["masks"][len(scored) + i].view(np.uint8)[: len(bits)] = bits
+                memory.buffers["masks"][len(scored) + i].view(np.uint8)[: len(bits)] = bits
             scored += [(len(rows) - block.scored + i, i in block.masks) for i in range(block.scored)]
-        buffers["rows"][: len(rows)] = rows
-        if scored:
-            buffers["scored"][: len(scored)] = scored
+        memory.put("rows", 0, [value for row in rows for value in row])
+        memory.put("scored", 0, [value for row in scored for value in row])
         for extent, table in (("rows", rows), ("scored", scored), ("sequences", blocks)):
-            self.memory.counts[extent][0] = len(table)
+            memory.set_count(extent, len(table))
 
     def _write_sequence(self, number: int, block: Block, first_row: int, first_scored: int) -> None:
-        buffers, request = self.memory.buffers, block.request
+        put, request = self.memory.put, block.request
         sampling, prompt = request.sampling, request.prompt
         values = vars(sampling) | {
             "first_row": first_row,
@@ -164,27 +164,26 @@ class Rounds:
             "min_survival": block.min_survival,
             "round": 0,
         }
-        buffers["sequences"][number] = [values[name] for name in self._fields["sequence"]]
-        buffers["sampling"][number] = [values[name] for name in self._fields["sampling"]]
-        buffers["page_table"][number, : len(block.pages)] = block.pages
-        buffers["end_ids"][number, : len(request.end_ids)] = request.end_ids
+        put("sequences", number, [values[name] for name in self._fields["sequence"]])
+        put("sampling", number, [values[name] for name in self._fields["sampling"]])
+        put("page_table", number, block.pages)
+        put("end_ids", number, request.end_ids)
         if bias := sampling.logit_bias:
-            buffers["bias_ids"][number, : len(bias)] = list(bias)
-            buffers["bias_values"][number, : len(bias)] = list(bias.values())
+            put("bias_ids", number, list(bias))
+            put("bias_values", number, list(bias.values()))
 
     def _read(self, number: int, block: Block) -> Outcome:
-        buffers = self.memory.buffers
-        outcome = dict(zip(self._fields["outcome"], buffers["outcome"][number].tolist(), strict=True))
-        committed = buffers["committed"][number, : outcome["count"]].tolist()
+        get, names = self.memory.get, self._fields["outcome"]
+        outcome = dict(zip(names, get("outcome", number, len(names)), strict=True))
+        committed = get("committed", number, outcome["count"])
         logprobs = []
         if (top := block.request.top_logprobs) is not None:
-            for token, source in zip(committed, buffers["sources"][number].tolist(), strict=False):
-                own, *best = buffers["logprobs"][source, : 1 + top].tolist()
-                ids = buffers["top_ids"][source, :top].tolist()
+            for token, source in zip(committed, get("sources", number, len(committed)), strict=True):
+                own, *best = get("logprobs", source, 1 + top)
+                ids = get("top_ids", source, top)
                 logprobs.append(TokenLogprobs(token, own, list(zip(ids, best, strict=True))))
         drafts, parents, confidences = (
-            buffers[name][number, : outcome["drafted"]].tolist()
-            for name in ("drafts", "draft_parents", "confidences")
+            get(name, number, outcome["drafted"]) for name in ("drafts", "draft_parents", "confidences")
         )
         confidences = [min(each, 1.0) if each > 0 else 0.0 for each in confidences]  # a drafter may give any
         return Outcome(committed, logprobs, outcome["absorbed"], drafts, parents, confidences)

@@ -3,8 +3,11 @@
 import random
 
 import pytest
+from random_drafters import drafter_of, small_target
 
+import specc
 from specc.runtime.pacing import Account, Pacer
+from specc.runtime.request import Request
 
 
 def speedup(acceptance, confidence, step_cost, row_cost, fixed=None, most=7):
@@ -44,3 +47,12 @@ def test_auto_is_near_the_best_fixed_length(machine):
 def test_a_drafter_that_does_not_pay_costs_little(machine):
     assert speedup(*machine, fixed=3) < 0.8
     assert speedup(*machine) > 0.96
+
+
+def test_a_block_drafter_is_asked_for_a_little_more_than_was_just_verified(no_probe):
+    with specc.compile(small_target(), draft=drafter_of("peagle"), backend="torch") as model:
+        model._engine.submit(Request([3, 4], 12))
+        prefill, *rounds = (block for (block,) in iter(model._engine.step, []))
+    assert prefill.draft_steps == 7 and rounds
+    assert all(each.draft_steps in (0, min(len(each.tokens) + 1, 7)) for each in rounds)
+    assert 2 in {each.draft_steps for each in rounds}
