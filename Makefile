@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
-DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+DRAFT ?= examples/smollm2-135m-peagle
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.specc-installed

@@ -1,6 +1,7 @@
 """Drafters for one target on real text, beside plain decoding and n-gram lookup, taking turns by prompt."""
 
 import argparse
+import itertools
 import random
 import statistics
 from collections.abc import Sequence
@@ -109,7 +110,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True, help="for the artifacts, and the plots")
     parser.add_argument("--limit", type=int)
     parser.add_argument("--max-tokens", type=int, default=128)
-    parser.add_argument("--draft-tokens", type=int, help="by default, auto")
+    parser.add_argument("--draft-tokens", nargs="+", default=["auto"], help="numbers, or auto")
     parser.add_argument("--temperatures", type=float, nargs="+", default=[0.0, 0.7])
     arguments = parser.parse_args()
     entries = read_prompts(arguments.prompts)[: arguments.limit]
@@ -118,10 +119,9 @@ def main() -> None:
         for each in ("ngram", *arguments.drafters)
     }
     # N-gram lookup is always at its best, so that it is a fair rival.
-    contenders = {PLAIN: (models["ngram"], 0)} | {
-        name: (model, arguments.draft_tokens or "auto") for name, model in models.items()
-    }
-    contenders["ngram"] = models["ngram"], "auto"
+    contenders = {PLAIN: (models["ngram"], 0), "ngram, auto": (models.pop("ngram"), "auto")}
+    for name, length in itertools.product(models, arguments.draft_tokens):
+        contenders[f"{name}, {length}"] = models[name], length if length == "auto" else int(length)
     for model, drafts in contenders.values():
         model.generate(entries[-1].prompt, max_tokens=64, draft_tokens=drafts)
 
