@@ -31,10 +31,11 @@ class Steps:
         self._program, self._context = program, context
         self._block = program.buffers()["committed"].width
         length = context + CHUNK + 2 * self._block  # with room for rows that are not real
+        # Only their shapes are read.
         self.state = {"position": _whole(1), "absorbed": _whole(1), "block": _whole(self._block)} | {
             name: _whole(length, 1)
             if type_.dtype == "int32"
-            else torch.zeros(length, type_.width // PAGE_SIZE)
+            else torch.empty(length, type_.width // PAGE_SIZE)
             for name, type_ in program.state().items()
         }
         graphs = {name: program.entries[name] for name in program.schedules["round"]}
