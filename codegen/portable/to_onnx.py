@@ -45,9 +45,12 @@ def write(step: Step, weights: Sequence[str], weights_file: Path) -> None:
 def _name_the_casts(graph: onnx_ir.Graph) -> None:
     """ONNX Runtime prints a warning for each CastLike of a constant."""
     for node in graph:
-        if node.op_type == "CastLike" and (like := node.inputs[1]) and like.dtype:
+        if node.op_type != "CastLike" or (like := node.inputs[1]) is None:
+            continue
+        constant = onnx_ir.convenience.get_const_tensor(like)
+        if dtype := like.dtype if constant is None else constant.dtype:
             node.op_type = "Cast"
-            node.attributes.add(onnx_ir.AttrInt64("to", like.dtype))
+            node.attributes.add(onnx_ir.AttrInt64("to", dtype))
             node.resize_inputs(1)
 
 

@@ -8,12 +8,13 @@ from kit import tiny
 
 import specc
 
+# With log-probabilities, or the logits would never be stored.
 FULL_BATCH = """
 import re, sys, specc, specc.loading
 def peak():
     return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
 before = peak()
-specc.load(sys.argv[1]).generate([[1, 2]] * 16, max_tokens=62, draft_tokens=int(sys.argv[2]))
+specc.load(sys.argv[1]).generate([[1, 2]] * 16, max_tokens=62, draft_tokens=int(sys.argv[2]), logprobs=True)
 print(peak() - before)
 """
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import specc
 from specc.capture import REEXPORT
-from specc.codegen.tvm import formulas
+from specc.codegen.tvm import formulas, objects
 from specc.passes.incremental import elementwise
 
 
@@ -106,6 +106,8 @@ def test_a_wrong_rewrite_is_caught_and_the_last_artifact_kept(tmp_path, monkeypa
 
 def test_a_wrong_kernel_is_caught(monkeypatch):
     monkeypatch.setitem(formulas._FUNCTIONS, "erf", formulas._FUNCTIONS["tanh"])
+    # Past the cache, which would hide the fault or hand it on to later tests.
+    monkeypatch.setattr("specc.codegen.tvm.lower.kernel_object", objects.kernel_object.__wrapped__)
     assert "fault in specc's kernels" in refusal(Decoder(layers=1))
 
 

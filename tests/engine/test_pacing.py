@@ -49,10 +49,11 @@ def test_a_drafter_that_does_not_pay_costs_little(machine):
     assert speedup(*machine) > 0.96
 
 
-def test_a_block_drafter_is_asked_for_a_little_more_than_was_just_verified(no_probe):
+def test_a_block_drafter_is_asked_for_a_little_more_than_was_just_verified(no_probe, monkeypatch):
+    counts = iter([0, 1, 3, 4, 6])
+    monkeypatch.setattr(Pacer, "worth_verifying", lambda *_: next(counts))
+    monkeypatch.setattr(Pacer, "settle", lambda *_: None)
+    monkeypatch.setattr(Pacer, "min_survival", lambda _: 0.0)
     with specc.compile(small_target(), draft=drafter_of("peagle"), backend="torch") as model:
-        model._engine.submit(Request([3, 4], 12))
-        prefill, *rounds = (block for (block,) in iter(model._engine.step, []))
-    assert prefill.draft_steps == 7 and rounds
-    assert all(each.draft_steps in (0, min(len(each.tokens) + 1, 7)) for each in rounds)
-    assert 2 in {each.draft_steps for each in rounds}
+        model._engine.submit(Request([3, 4], 30))
+        assert [model._engine.step()[0].draft_steps for _ in range(6)] == [7, 2, 3, 5, 6, 7]
