@@ -64,8 +64,13 @@ class GpuPlan:
             (each, call, gate) for each in self._written[kind, call.shapes]
         )
 
-    def finish(self, architecture: str, binaries: dict[str, dict[str, Any]]) -> Lowered:
-        """`binaries` has each kernel's `file`, `threads`, `shared` bytes and number of `parameters`."""
+    def finish(
+        self, architecture: str, binaries: dict[str, dict[str, Any]], starts_early: bool = False
+    ) -> Lowered:
+        """`binaries` has each kernel's `file`, `threads`, `shared` bytes and number of `parameters`.
+
+        With `starts_early`, each kernel itself waits for the one before, and so may be launched sooner.
+        """
         sizes: dict[str, int] = {}
         for kernel in (each for kernels in self._written.values() for each in kernels):
             sizes |= {name: max(size, sizes.get(name, 0)) for name, size in kernel.scratch.items()}
@@ -102,6 +107,7 @@ class GpuPlan:
         gpu = {
             "architecture": architecture,
             "kernels": binaries,
+            "starts_early": starts_early,
             "scratch_bytes": scratch_bytes,
             "bounds": bounds,
         }

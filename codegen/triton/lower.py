@@ -21,16 +21,17 @@ def lower(program: Program, architecture: str, folder: Path, weights: WeightFile
     program, heads = split_composites(program)
     placement = Placement(program, weights, in_panels=False)
     plan, sources = GpuPlan(placement), list[Source]()
+    starts_early, picks = architecture == "sm_90", head_into_pick(heads)
 
     def write(kind: str, name: str, shapes: tuple[Hashable, ...]) -> list[GpuKernel]:
-        written = [Source(GpuKernel(f"{name}_{i}")) for i in range(len(WRITERS[kind]))]
+        written = [Source(GpuKernel(f"{name}_{i}"), starts_early) for i in range(len(WRITERS[kind]))]
         for source, writer in zip(written, WRITERS[kind], strict=True):
             writer(source, *bind(shapes, source.operand))
         sources.extend(written)
         return [source.kernel for source in written]
 
     for entry, graph in program.entries.items():
-        fusions = head_into_pick(heads) | rope_into_cache(graph)
+        fusions = picks | rope_into_cache(graph)
         for step in placement.steps(graph):
             if launched := fusions.get(step, (step, step.args)):
                 node: Any = launched[0]
@@ -41,4 +42,4 @@ def lower(program: Program, architecture: str, folder: Path, weights: WeightFile
     requests = {
         each.kernel.name: {"signature": each.signature, "options": each.options()} for each in sources
     }
-    return plan.finish(architecture, assemble(folder, requests, architecture))
+    return plan.finish(architecture, assemble(folder, requests, architecture), starts_early)

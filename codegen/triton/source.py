@@ -37,10 +37,12 @@ class Source:
     """Naming an operand or a region of scratch makes it a parameter."""
 
     kernel: GpuKernel
+    starts_early: bool  # before the previous kernel has ended
     warps: int = 4
     stages: int = 1
     registers: int | None = None
     signature: dict[str, str] = field(default_factory=dict)
+    while_waiting: list[str] = field(default_factory=list)  # lines that read only weights
     _lines: list[str] = field(default_factory=list)
     _depth: int = 1
     _operands: int = 0
@@ -108,9 +110,9 @@ class Source:
         }
 
     def text(self) -> str:
-        return "\n".join(
-            ["@triton.jit", f"def {self.kernel.name}({', '.join(self.signature)}):", *self._lines]
-        )
+        opening = ["common.let_next_start()", *self.while_waiting, "common.wait_for_previous()"]
+        lines = [f"    {line}" for line in opening if self.starts_early] + self._lines
+        return "\n".join(["@triton.jit", f"def {self.kernel.name}({', '.join(self.signature)}):", *lines])
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,13 @@ LIBRARY = "libcuda.so.1"
 # Values from cuda.h.
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MAX_DYNAMIC_SHARED = 75, 76, 8
 _NON_BLOCKING, _RECORD_EXTERNAL = 1, 1
+_PROGRAMMATIC_SERIALIZATION, _FIRST_VERSION_TO_CAPTURE_IT = 6, 12030
 _CAPTURE_RELAXED = 2  # the garbage collector may free another model during a capture
 # Each function's arguments, where `out` is a pointer to a result.
 _out = c_void_p
 SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuInit": (c_uint,),
+    "cuDriverGetVersion": (_out,),
     "cuGetErrorString": (c_int, _out),
     "cuDeviceGet": (_out, c_int),
     "cuDeviceGetAttribute": (_out, c_int, c_int),
@@ -40,7 +42,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuModuleUnload": (c_void_p,),
     "cuModuleGetFunction": (_out, c_void_p, c_char_p),
     "cuFuncSetAttribute": (c_void_p, c_int, c_int),
-    "cuLaunchKernel": (c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p),
+    "cuLaunchKernelEx": (c_void_p, c_void_p, c_void_p, c_void_p),
     "cuEventCreate": (_out, c_uint),
     "cuEventDestroy_v2": (c_void_p,),
     "cuEventRecordWithFlags": (c_void_p, c_void_p, c_uint),
@@ -65,6 +67,22 @@ class Launch:
     threads: int
     shared: int
     arguments: Sequence[int]
+    starts_early: bool = False
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("value", c_uint64 * 8))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
 
 
 class Device:
@@ -86,6 +104,7 @@ class Device:
         self.major, self.minor = (
             self._result(c_int, "cuDeviceGetAttribute", each, device) for each in attributes
         )
+        self._can_overlap = self._result(c_int, "cuDriverGetVersion") >= _FIRST_VERSION_TO_CAPTURE_IT
         self._made, self._modules = ExitStack(), dict[Path, int]()
         self._context = self._result(c_void_p, "cuDevicePrimaryCtxRetain", device)
         self._made.callback(self._library.cuDevicePrimaryCtxRelease_v2, device)
@@ -128,8 +147,8 @@ class Device:
         self._call("cuStreamBeginCapture_v2", self._stream, _CAPTURE_RELAXED)
         try:
             for launches, mark in zip((untimed, timed), self._marks, strict=True):
-                for launch in launches:
-                    self._launch(launch)
+                for number, launch in enumerate(launches):
+                    self._launch(launch, number > 0 and launch.starts_early and self._can_overlap)
                 if timed:
                     self._call("cuEventRecordWithFlags", mark, self._stream, _RECORD_EXTERNAL)
         finally:
@@ -150,21 +169,15 @@ class Device:
         self._library.cuCtxSetCurrent(self._context)
         self._made.close()
 
-    def _launch(self, launch: Launch) -> None:
+    def _launch(self, launch: Launch, starts_early: bool) -> None:
         count = len(launch.arguments)
         values = (c_uint64 * count)(*launch.arguments)
         pointers = (c_void_p * count)(*(ctypes.addressof(values) + 8 * i for i in range(count)))
-        block = (launch.threads, 1, 1)
-        self._call(
-            "cuLaunchKernel",
-            launch.function,
-            *launch.grid,
-            *block,
-            launch.shared,
-            self._stream,
-            pointers,
-            None,
+        early = ctypes.pointer(_LaunchAttribute(_PROGRAMMATIC_SERIALIZATION, (1,)))
+        config = _LaunchConfig(
+            launch.grid, (launch.threads, 1, 1), launch.shared, self._stream, early, starts_early
         )
+        self._call("cuLaunchKernelEx", byref(config), launch.function, pointers, None)
 
     def _call(self, name: str, *arguments: Any) -> None:
         if status := getattr(self._library, name)(*arguments):

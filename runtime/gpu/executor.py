@@ -111,7 +111,12 @@ class GpuExecutor:
         across = min(-(-rows * grid["per_row"] // grid["rows_per_block"]), grid["most"])
         function = self._functions[launch["kernel"]]
         return Launch(
-            function, (across, grid["y"], grid["z"]), kernel["threads"], kernel["shared"], addresses
+            function,
+            (across, grid["y"], grid["z"]),
+            kernel["threads"],
+            kernel["shared"],
+            addresses,
+            self._plan["starts_early"],
         )
 
 

@@ -31,8 +31,9 @@ class Emulator:
             ["g++", "-shared", "-fPIC", "-I", CUDA_HEADERS, HERE / "driver.cpp", "-o", self.path], check=True
         )
         library = ctypes.CDLL(self.path)
-        self.capability, self.live_allocations = (
-            c_int.in_dll(library, each) for each in ("capability", "live_allocations")
+        self.capability, self.driver_version, self.live_allocations, self.early_launches = (
+            c_int.in_dll(library, each)
+            for each in ("capability", "driver_version", "live_allocations", "early_launches")
         )
         self.free_memory = c_size_t.in_dll(library, "free_memory")
         self._callbacks = {
@@ -47,6 +48,7 @@ class Emulator:
 
     def install(self, monkeypatch):
         self.capability.value, self.free_memory.value = 90, 64 << 30
+        self.driver_version.value, self.early_launches.value = 13000, 0
         monkeypatch.setattr("specc.runtime.gpu.driver.LIBRARY", self.path)
         monkeypatch.setattr("specc.codegen.triton.lower.assemble", self._assemble_triton)
         if importlib.util.find_spec("tvm"):

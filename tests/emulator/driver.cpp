@@ -23,7 +23,7 @@ int (*count_parameters)(const char *image, const char *name);
 int (*run_kernel)(const char *image, const char *name, const unsigned *grid, unsigned threads, const uint64_t *);
 void (*log_call)(const char *name);
 size_t free_memory;
-int capability, live_allocations;
+int capability, driver_version, live_allocations, early_launches;
 }
 
 #define OUTSIDE_CAPTURE() log_call(__func__); if (capturing) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
@@ -31,6 +31,7 @@ int capability, live_allocations;
 
 extern "C" {
 CUresult cuInit(unsigned) { return capability ? CUDA_SUCCESS : CUDA_ERROR_NO_DEVICE; }
+CUresult cuDriverGetVersion(int *version) { *version = driver_version; DONE; }
 CUresult cuGetErrorString(CUresult status, const char **text) { *text = status == CUDA_ERROR_NO_DEVICE ? "no device" : "failed"; DONE; }
 CUresult cuDeviceGet(CUdevice *device, int) { *device = 0; DONE; }
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute which, CUdevice) {
@@ -66,10 +67,15 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute which, int) {
     return which == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
-CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
-                        unsigned threads_z, unsigned, CUstream stream, void **parameters, void **extra) {
-    if (!capturing || !x || !y || !z || y > 65535 || z > 65535 || threads_y * threads_z != 1 || stream != (CUstream)16 || extra)
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters, void **extra) {
+    unsigned x = config->gridDimX, y = config->gridDimY, z = config->gridDimZ, threads = config->blockDimX;
+    if (!capturing || !x || !y || !z || y > 65535 || z > 65535 || config->blockDimY * config->blockDimZ != 1 || config->hStream != (CUstream)16 || extra)
         return CUDA_ERROR_INVALID_VALUE;
+    if (config->numAttrs) {
+        if (config->attrs->id != CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION || config->attrs->value.programmaticStreamSerializationAllowed != 1)
+            return CUDA_ERROR_INVALID_VALUE;
+        early_launches++;
+    }
     Launch launch{function, {x, y, z}, threads};
     for (int i = 0, count = count_parameters(function->image.c_str(), function->name.c_str()); i < count; i++)
         launch.arguments.push_back(*(uint64_t *)parameters[i]);

@@ -12,6 +12,7 @@ from graphs import Builder, Runner
 from kit import block, rounds_of, tiny, tokens
 
 import specc
+from specc.codegen.triton.assemble import SOURCE_FILE
 from specc.ir import ops
 from specc.ir.graph import add_input, add_weight
 from specc.ir.types import paged
@@ -44,6 +45,27 @@ def test_a_round_is_two_copies_and_a_graph_that_no_data_can_change(emulator, fus
         result = model.generate([8, 1, 5], max_tokens=4, draft_tokens=2, temperature=1.0, seed=0)
         assert emulator.calls == [UP, *middle, DOWN, WAIT] * (1 + len(result.stats.rounds))
     assert emulator.live_allocations.value == held_by_others
+
+
+@pytest.mark.parametrize(
+    ("backend", "capability", "driver", "expected"),
+    [
+        ("triton", 90, 12030, True),
+        ("triton", 90, 12020, False),
+        ("triton", 89, 13000, False),
+        ("tvm", 90, 13000, False),
+    ],
+)
+def test_a_kernel_starts_early_only_if_it_waits_for_the_one_before(
+    emulator, tmp_path, backend, capability, driver, expected
+):
+    emulator.capability.value, emulator.driver_version.value = capability, driver
+    with compiled(backend=backend, output=tmp_path / "out", draft=None):
+        assert (emulator.early_launches.value > 0) == expected
+    if expected:
+        kernels = (tmp_path / "out" / SOURCE_FILE).read_text().split("@triton.jit")[1:]
+        waits = [each.partition("    common.wait_for_previous()") for each in kernels]
+        assert all(wait and "tl.load" not in before for before, wait, _ in waits)
 
 
 def test_the_logits_of_a_greedy_row_are_never_stored(emulator):

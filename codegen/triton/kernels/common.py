@@ -4,6 +4,7 @@ import os
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 from specc.ir import fields, types
 
@@ -13,6 +14,19 @@ PAGE = tl.constexpr(types.PAGE_SIZE)
 HIDDEN = tl.constexpr(float("-inf"))
 ROW_WIDTH = tl.constexpr(len(fields.Row))
 SEQUENCE, POSITION, SLOT, PARENT = (tl.constexpr(int(each)) for each in fields.Row)
+
+
+@triton.jit
+def let_next_start() -> None:
+    if not INTERPRETED:
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_previous() -> None:
+    """Every block must: a kernel then ends only after all those before it."""
+    if not INTERPRETED:
+        cuda.gdc_wait()
 
 
 @triton.jit

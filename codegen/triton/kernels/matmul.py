@@ -8,7 +8,7 @@ Why     a narrow matrix has too few tiles to fill a GPU, so its sums are split. 
 import triton
 import triton.language as tl
 
-from specc.codegen.triton.kernels.common import dot
+from specc.codegen.triton.kernels.common import INTERPRETED, dot
 
 
 @triton.jit
@@ -35,6 +35,26 @@ def product(
         )
         total = dot(x, stored, total)
     return total
+
+
+@triton.jit
+def prefetch(
+    weights: tl.tensor,
+    first: tl.tensor,
+    start: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    PITCH: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    LINES: tl.constexpr,
+) -> None:
+    """Starts the first lines of a tile's weights on their way to L2."""
+    if not INTERPRETED:
+        columns = tl.minimum(first + tl.arange(0, COLUMNS), OUTPUTS - 1).to(tl.int64)
+        inner = start + tl.arange(0, LINES) * (1024 // weights.dtype.element_ty.primitive_bitwidth)
+        lines = weights + columns[:, None] * PITCH + tl.minimum(inner, PITCH - 1)[None, :]
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1
+        )
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from specc.ir.ops.routing import expert_rows
 FEW_ROWS, MANY_ROWS = 16, 32
 _BLOCKS_TO_FILL_A_GPU = 256
 _MOST_PARTS = 8
+_PREFETCHED_LINES = 8
 
 
 def tile_columns(outputs: int) -> int:
@@ -41,6 +42,11 @@ def _linear(
     s.kernel.rows = (1, FEW_ROWS) if height == FEW_ROWS else (FEW_ROWS + 1, s.kernel.rows[1])
     if any(each.shape.dtype == "float32" for each in weights):
         s.registers = 255  # its tiles are multiplied in registers
+    if height == FEW_ROWS and _PREFETCHED_LINES:
+        place = f"tl.program_id(1) * {breadth}, tl.program_id(2) * {length}, {out.width}"
+        s.while_waiting.append(
+            f"matmul.prefetch({weights[0]}, {place}, {weights[0].pitch}, {breadth}, {_PREFETCHED_LINES})"
+        )
     s.write(f"count = tl.load({x.count})\nif tl.program_id(0) * {height} < count:")
     s.write(f"""
         rows = tl.program_id(0) * {height} + tl.arange(0, {height})
