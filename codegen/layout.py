@@ -5,14 +5,15 @@ from typing import Any
 
 from torch.fx import Node
 
+from specc.codegen.packing import PANEL, block_bytes
 from specc.ir import fields
 from specc.ir.graph import arguments, inputs, outputs, type_of
 from specc.ir.op import Op
 from specc.ir.program import Program
+from specc.ir.quantization import BITS, GROUP
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
 
 ALIGNMENT = 64
-PANEL = 32  # rows of floats are padded to this many columns, so that kernels store whole vectors
 COUNT_BYTES = ALIGNMENT  # a line for each count
 _RESULTS = (
     "outcome",
@@ -45,11 +46,14 @@ def round_up(size: int, unit: int) -> int:
 
 
 def pitch_of(type_: Type) -> int:
+    """Rows of floats are padded, so that kernels store whole vectors."""
     is_dense = type_.dtype == "int32" or type_.extent == "pages"
     return type_.width if is_dense else round_up(type_.width, PANEL)
 
 
 def bytes_of(type_: Type) -> int:
+    if type_.dtype in BITS:
+        return -(-type_.capacity // PANEL) * (pitch_of(type_) // GROUP) * block_bytes(type_.dtype)
     return round_up(type_.capacity * pitch_of(type_) * ITEM_BYTES[type_.dtype], ALIGNMENT)
 
 

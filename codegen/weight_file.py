@@ -3,17 +3,20 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from specc.codegen.layout import ALIGNMENT, PANEL, bytes_of, pitch_of, round_up
+from specc.codegen.packing import packed, unpacked
 from specc.ir.errors import CompileError
+from specc.ir.quantization import BITS
 from specc.ir.types import ITEM_BYTES
 from specc.ir.weights import Weight
 from specc.runtime.artifact import WEIGHTS_FILE
 
-_CHUNK_ELEMENTS = 1 << 20
+_CHUNK_ELEMENTS = 1 << 19
 
 
 class WeightFile:
@@ -28,6 +31,7 @@ class WeightFile:
         self.asked: set[tuple[Weight, bool]] = set()  # a program that shares the file may empty this first
 
     def offset(self, weight: Weight, in_panels: bool = False) -> int:
+        in_panels &= weight.dtype not in BITS  # those have a layout of their own
         if (weight, in_panels) not in self._offsets:
             self._offsets[weight, in_panels] = self.size
             self.size += stored_bytes(weight, in_panels)
@@ -43,6 +47,14 @@ class WeightFile:
                     file.write(stored.contiguous().view(torch.uint8).numpy().data)
                 progress(offset / self.size)
             file.truncate(self.size + 2 * ALIGNMENT)  # kernels read whole vectors
+
+    def read(self, folder: Path, weight: Weight) -> Tensor:
+        """The values that a quantized matrix has in the written file. Others are given unrounded."""
+        if weight.dtype not in BITS:
+            return weight.exact()
+        size, offset = bytes_of(type_ := weight.type), self._offsets[weight, False]
+        stored = torch.from_numpy(np.fromfile(folder / WEIGHTS_FILE, np.uint8, size, offset=offset))
+        return unpacked(stored, type_.capacity, type_.width, weight.dtype)
 
 
 def stored_bytes(weight: Weight, in_panels: bool) -> int:
@@ -63,6 +75,11 @@ def _chunks(weight: Weight) -> Iterator[Tensor]:
                 pieces.append(part[max(start - first, 0) : start + step - first])
             first += part.shape[0]
         exact = torch.cat(pieces)
+        if type_.dtype in BITS:
+            yield packed(
+                functional.pad(exact, (0, pitch_of(type_) - type_.width, 0, -len(exact) % PANEL)), type_.dtype
+            )
+            continue
         rows = exact.to(getattr(torch, type_.dtype))
         if type_.dtype == "float16" and (rows.isinf() & exact.isfinite()).any():
             raise CompileError("some weights are too large for f16; compile with bf16 or f32 weights")

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from specc.ir.errors import CompileError
 from specc.ir.exported import Exported
 from specc.ir.fields import MAX_END_IDS
 from specc.ir.program import Program
+from specc.ir.quantization import BITS
 from specc.ir.signature import MAX_DRAFTS
 from specc.ir.weights import dtype_name
 from specc.loading import open_rounds
@@ -159,9 +161,12 @@ class CapturedTarget:
                 f"{options['weights']} is too coarse for it, so compile with --weights f32",
             )
         )
+        check, expected = self._check_for(build), None
+        if options["weights"] in BITS:  # which moves logits too far for the source's to tell of a fault
+            expected = check.logits_with(build.program, partial(lowered.weights.read, folder))
         rounds = open_rounds(folder, lowered.plan, options["backend"])
         try:
-            self._check_for(build).run(rounds, tolerance, way_out)
+            check.run(rounds, tolerance, way_out, expected)
         finally:
             rounds.close()
 
@@ -214,7 +219,7 @@ def _parameters(tensors: Iterable[Tensor]) -> int:
 
 
 def _stored_precision(tensors: Iterable[Tensor], default: str = "f32") -> str:
-    names = {dtype: name for name, dtype in PRECISIONS.items()}
+    names = {dtype: name for name, dtype in PRECISIONS.items() if dtype not in BITS}
     elements: Counter[str] = Counter()
     for each in _distinct(tensors):
         elements[names.get(dtype_name(each), "f32")] += each.numel()

@@ -1,6 +1,7 @@
 """Compares compiled logits with the source model's, through prefill, decoding and verification."""
 
 import random
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -35,17 +36,18 @@ class Check:
 
     def rewrite(self, program: Program) -> float:
         """Runs the ops' definitions on unrounded weights and caches. Returns the largest error in a logit."""
-        plan = _with_float32_state(lower(program, WeightFile()).plan)
-        memory = Memory(plan, pages=-(-len(self.tokens) // PAGE_SIZE) + 1)
-        rounds = Rounds(plan, memory, TorchExecutor(plan, memory, _ExactWeights(program.weights())))
         return self.run(
-            rounds,
+            self._reference(program, Weight.exact),
             EXACT_TOLERANCE,
             "a pass is at fault: --check-passes names it, and please report one of specc's own",
         )
 
-    def run(self, rounds: Rounds, tolerance: float, way_out: str) -> float:
-        found, expected = self._logits(rounds), self._expected
+    def logits_with(self, program: Program, read: Callable[[Weight], Tensor]) -> Tensor:
+        """What the ops' definitions give on other values of the weights."""
+        return self._logits(self._reference(program, read), [len(self.tokens)])
+
+    def run(self, rounds: Rounds, tolerance: float, way_out: str, expected: Tensor | None = None) -> float:
+        found, expected = self._logits(rounds, _CHUNKS), self._expected if expected is None else expected
         counted = expected > -1e30  # a model may rule tokens out
         difference = torch.where(counted, found - expected, (found > -1e30).float())
         share = _spread(difference, counted) / _spread(expected, counted).clamp(min=1e-3)
@@ -60,12 +62,17 @@ class Check:
             )
         return worst
 
-    def _logits(self, rounds: Rounds) -> Tensor:
+    def _reference(self, program: Program, read: Callable[[Weight], Tensor]) -> Rounds:
+        plan = _with_float32_state(lower(program, WeightFile()).plan)
+        memory = Memory(plan, pages=-(-len(self.tokens) // PAGE_SIZE) + 1)
+        return Rounds(plan, memory, TorchExecutor(plan, memory, _LazyWeights(program.weights(), read)))
+
+    def _logits(self, rounds: Rounds, chunks: Sequence[int]) -> Tensor:
         # With log-probabilities, since the logits of a plainly greedy row are not stored.
         request, pages = Request(self.tokens, max_tokens=1, top_logprobs=0), range(rounds.memory.pages)[:2]
         pages = pages[: rounds.memory.buffers["page_table"].shape[1]]
         parts, start = [], 0
-        for size in _CHUNKS:
+        for size in chunks:
             if tokens := self.tokens[start : start + size]:
                 rounds.run([Block(request, pages, start, tokens, scored=len(tokens))])
                 parts.append(torch.tensor(rounds.memory.live("logits")))
@@ -73,14 +80,14 @@ class Check:
         return torch.cat(parts)
 
 
-class _ExactWeights:
-    """Joins a merged matrix only while it is being read."""
+class _LazyWeights:
+    """A matrix is whole in memory only while it is being read."""
 
-    def __init__(self, weights: dict[str, Weight]) -> None:
-        self._weights = weights
+    def __init__(self, weights: dict[str, Weight], read: Callable[[Weight], Tensor]) -> None:
+        self._weights, self._read = weights, read
 
     def __getitem__(self, name: str) -> Tensor:
-        return self._weights[name].exact()
+        return self._read(self._weights[name])
 
 
 def _spread(values: Tensor, counted: Tensor) -> Tensor:

@@ -14,12 +14,14 @@ from specc.ir.errors import CompileError
 from specc.ir.exported import Exported
 from specc.ir.graph import arguments, calls, outputs, type_of, weight_of
 from specc.ir.program import Program
+from specc.ir.quantization import BITS
 from specc.ir.signature import Signature
 from specc.ir.weights import WeightTable
 from specc.passes.driver import Driver
 from specc.passes.fuse_round import STRATEGIES, Stages
 from specc.passes.incremental import Site, make_incremental, residual_stream
 from specc.passes.pipelines import Pipeline
+from specc.passes.quantize import quantize_drafter, quantize_target
 from specc.passes.rules import DRAFT, MODEL, PLAIN, VERIFY
 from specc.passes.stages import accept_stage, verify_stage
 
@@ -43,9 +45,11 @@ class IncrementalTarget:
 def rewrite_target(exported: Exported, context: int, dtype: str) -> IncrementalTarget:
     signature = Signature(context, exported.shape_at(exported.results[0], 2)[-1], max_drafts=0)
     driver = Driver()
-    site = Site("target", signature, context, driver.weights, dtype)
+    site = Site("target", signature, context, driver.weights, _beside(dtype))
     graph = make_incremental(exported, site, {"tokens": signature.types()["tokens"]})
     driver.count("make_incremental", len(calls(graph, ops.attention)), preserves_bits=False)
+    if dtype in BITS:
+        driver.count("quantize", quantize_target(graph, driver.weights, dtype), preserves_bits=False)
     return IncrementalTarget(graph, site, driver, WeightTable(driver.weights))
 
 
@@ -82,7 +86,12 @@ def build_program(
     rewrite_plain = partial(driver.run, pipeline.on(PLAIN), name="the plain round")
 
     site = Site(
-        "drafter", signature, signature.context + signature.slack, target.draft_weights, draft_dtype, window
+        "drafter",
+        signature,
+        signature.context + signature.slack,
+        target.draft_weights,
+        _beside(draft_dtype),
+        window,
     )
     driver = replace(driver, weights=site.weights)
     rewrite = partial(driver.run, pipeline.on(MODEL))
@@ -95,12 +104,19 @@ def build_program(
             f"the drafter proposed {len(stage.logits)} tokens, not {drafts}; draft once a step"
         )
     draft = driver.run(pipeline.on(DRAFT), stage.finish(observed), "the draft stage")
+    if draft_dtype in BITS:
+        driver.count("quantize", quantize_drafter(draft, site.weights, draft_dtype), preserves_bits=False)
     for node in draft.nodes:
         node.meta["drafting"] = True
 
     program = STRATEGIES[fusion].stitch(Stages(verify, accept, draft, signature, rewrite_plain))
     driver.count("fuse_round", 3 - len(program.schedules["round"]), preserves_bits=True)
     return program
+
+
+def _beside(dtype: str) -> str:
+    """The precision of caches, and of matrices that are not quantized. bfloat16 would add to int8's error."""
+    return "float16" if dtype in BITS else dtype
 
 
 def _tapped(graph: Graph, taps: tuple[int, ...]) -> Graph:

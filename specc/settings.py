@@ -10,6 +10,7 @@ from specc.codegen.portable.emit import FORMATS
 from specc.codegen.tvm.isa import ISAS
 from specc.drafters.protocol import SLOT_LAYOUTS
 from specc.ir.fields import MAX_END_IDS
+from specc.ir.quantization import BITS
 from specc.ir.signature import MAX_DRAFTS
 from specc.passes.fuse_round import STRATEGIES
 from specc.passes.pipelines import Pipeline
@@ -17,7 +18,7 @@ from specc.passes.rules import Pass
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import whole_number
 
-PRECISIONS = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+PRECISIONS = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "int8": "int8", "int4": "int4"}
 MAX_CONTEXT = 1 << 20
 _BACKENDS = {"cpu": ("tvm", "torch"), "cuda": ("triton", "tvm")}  # the default first
 
@@ -67,6 +68,11 @@ class Settings:
             raise SpeccError(f"end_ids must be a list of up to {MAX_END_IDS} token ids")
         if self.isa and (self.backend == "torch" or self.device != "cpu"):
             raise SpeccError("only TVM on a CPU has an instruction set to choose; leave isa out")
+        if (self.device, self.backend) == ("cuda", "tvm") and BITS.keys() & {
+            self.weights,
+            self.draft_weights,
+        }:
+            raise SpeccError("TVM has no GPU kernels for int8 or int4; use --backend triton")
         if self.arch and self.device != "cuda":
             raise SpeccError("arch names a GPU; add --device cuda, or leave it out")
         for name in self.formats:

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 import specc.ir.ops  # noqa: F401  (fills OPS)
+from specc.codegen.packing import unpacked
 from specc.ir.op import OPS
+from specc.ir.quantization import BITS
 from specc.ir.types import ITEM_BYTES
 from specc.runtime.artifact import WEIGHTS_FILE
 
@@ -22,6 +24,8 @@ def map_weights(folder: Path, plan: dict[str, Any]) -> dict[str, Tensor]:
     file = torch.from_numpy(np.memmap(folder / WEIGHTS_FILE, np.uint8, "c"))
 
     def matrix(entry: dict[str, Any]) -> Tensor:
+        if entry["dtype"] in BITS:
+            return unpacked(file[entry["offset"] :], entry["capacity"], entry["width"], entry["dtype"])
         size = entry["capacity"] * entry["pitch"] * ITEM_BYTES[entry["dtype"]]
         flat = file[entry["offset"] : entry["offset"] + size].view(getattr(torch, entry["dtype"]))
         return flat.view(-1, entry["pitch"])[:, : entry["width"]]

@@ -79,7 +79,7 @@ def like(other: Expr, value: Expr) -> Expr:
     if isinstance(value, int | float):
         value = tirx.const(value, scalar_type)
     value = cast(value, scalar_type)
-    return splat(value) if lanes and "x" not in dtype_of(value) else value
+    return tirx.Broadcast(value, int(lanes)) if lanes and "x" not in dtype_of(value) else value
 
 
 def select(condition: Expr, chosen: Expr, other: Expr) -> Expr:
@@ -157,13 +157,14 @@ class Pointer:
         self.function.emit(tirx.BufferStore(self.buffer, value, [self.offset + index(at)]))
         self.function.synchronise()
 
-    def vector(self, at: Expr = 0) -> Expr:
-        return self.function.let(tirx.BufferLoad(self.buffer, [self._ramp(at)]))
+    def vector(self, at: Expr = 0, lanes: int = LANES) -> Expr:
+        return self.function.let(tirx.BufferLoad(self.buffer, [self._ramp(at, lanes)]))
 
     def set_vector(self, at: Expr, value: Expr, lanes: int | None = None) -> None:
         f = self.function
         if lanes is None or lanes == lane_count():
-            f.emit(tirx.BufferStore(self.buffer, value, [self._ramp(at)]))
+            own_lanes = int(dtype_of(value).partition("x")[2] or 1)
+            f.emit(tirx.BufferStore(self.buffer, value, [self._ramp(at, own_lanes)]))
         elif THREAD_BLOCK.get():
             with f.when(lanes_below(0, lanes)):
                 self.set_vector(at, value)
@@ -176,10 +177,10 @@ class Pointer:
     def address(self) -> Expr:
         return tirx.reinterpret("uint64", tirx.address_of(tirx.BufferLoad(self.buffer, [self.offset])))
 
-    def _ramp(self, at: Expr) -> Expr:
+    def _ramp(self, at: Expr, lanes: int) -> Expr:
         if block := THREAD_BLOCK.get():
             return self.offset + index(at) + index(block.lane)
-        return tirx.Ramp(self.offset + index(at), index(1), LANES)
+        return tirx.Ramp(self.offset + index(at), index(1), lanes)
 
 
 class Cell:

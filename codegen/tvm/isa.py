@@ -23,6 +23,14 @@ class Isa:
     def has_bf16_dot(self) -> bool:
         return "avx512_bf16" in self.features
 
+    @property
+    def has_vnni(self) -> bool:
+        return "avx512_vnni" in self.features
+
+    @property
+    def register_words(self) -> int:
+        return 16 if "avx512f" in self.features else 8 if "avx2" in self.features else 4
+
     def target(self) -> dict[str, Any]:
         if not _is_x86():
             return {"kind": "llvm"}
@@ -38,7 +46,8 @@ def _is_x86() -> bool:
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512_bf16", (*_AVX512, "avx512_bf16"), 24, "x86-64-v4"),
+        Isa("avx512_bf16", (*_AVX512, "avx512_vnni", "avx512_bf16"), 24, "x86-64-v4"),
+        Isa("avx512_vnni", (*_AVX512, "avx512_vnni"), 24, "x86-64-v4"),
         Isa("avx512", _AVX512, 24, "x86-64-v4"),
         Isa("avx2", _AVX2, 6, "x86-64-v3"),
         Isa("portable", (), 2, "x86-64"),

@@ -10,6 +10,7 @@ from specc.codegen.layout import ALIGNMENT, round_up
 from specc.codegen.tvm.builder import Expr, Function, Pointer, div
 from specc.codegen.tvm.isa import Isa
 from specc.ir.op import Op
+from specc.ir.quantization import BITS
 from specc.ir.types import ITEM_BYTES
 
 # The words of `struct worker` in replay.c.
@@ -123,7 +124,7 @@ class Kernel(Function):
 
 
 def storage_type(dtype: str) -> str:
-    return "uint16" if dtype == "bfloat16" else dtype
+    return "uint8" if dtype in BITS else "uint16" if dtype == "bfloat16" else dtype
 
 
 @dataclass(frozen=True)

@@ -91,14 +91,18 @@ def _polynomial(f: Function, x: Expr, terms: Sequence[float]) -> Expr:
     return total
 
 
+def rounded(f: Function, x: Expr) -> tuple[Expr, Expr]:
+    """The nearest whole number, as a float and as an int32. `x` must be within 2**22 of 0."""
+    # As bits, which the simplifier cannot cancel against the subtraction.
+    shifted = f.let(bits_as(x + like(x, _ROUNDER), "int32"))
+    return f.let(bits_as(shifted, "float32") - like(x, _ROUNDER)), f.let(shifted - like(shifted, 0x4B400000))
+
+
 def exp(f: Function, x: Expr) -> Expr:
     """Exactly 0 below -87, and so for a masked score."""
     x = f.let(x)
     limited = clamped(f, x, -87.0, 88.3)
-    # As bits, which the simplifier cannot cancel against the subtraction.
-    shifted = f.let(bits_as(limited * like(x, 1 / math.log(2)) + like(x, _ROUNDER), "int32"))
-    power = f.let(shifted - like(shifted, 0x4B400000))
-    whole = f.let(cast(power, "float32"))
+    whole, power = rounded(f, limited * like(x, 1 / math.log(2)))
     rest = f.let(whole * like(x, -_LN2_HIGH) + limited)
     rest = f.let(whole * like(x, _LN2_HIGH - math.log(2)) + rest)
     scale = bits_as((power + like(power, 127)) << like(power, 23), "float32")

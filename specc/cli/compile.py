@@ -44,10 +44,10 @@ def compile_(
     ] = "fused",
     weights: Annotated[
         str | None,
-        typer.Option(metavar="f32|bf16|f16", help="The target's precision. By default, as stored."),
+        typer.Option(metavar="f32|bf16|f16|int8|int4", help="The target's precision. By default, as stored."),
     ] = None,
     draft_weights: Annotated[
-        str | None, typer.Option(metavar="f32|bf16|f16", help="The drafter's precision.")
+        str | None, typer.Option(metavar="f32|bf16|f16|int8|int4", help="The drafter's precision.")
     ] = None,
     max_draft_tokens: Annotated[
         int | None, typer.Option(metavar="K", help="The most drafts that a round can verify.")

@@ -23,9 +23,6 @@ class Weight:
     def exact(self) -> Tensor:
         return self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts)
 
-    def stored(self) -> Tensor:
-        return self.exact().to(getattr(torch, self.dtype))
-
 
 def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
@@ -44,6 +41,9 @@ class WeightTable:
             weight = Weight(f"{'draft_' if self.target else ''}weight{self._count}", parts, dtype)
             self._by_fingerprint.setdefault(tuple(map(_fingerprint, parts)), []).append(weight)
         return weight
+
+    def holds(self, weight: Weight) -> bool:
+        return self.find(weight.parts, weight.dtype) is weight
 
     def find(self, parts: tuple[Tensor, ...], dtype: str | None) -> Weight | None:
         """With no `dtype`, the entry may be stored as any."""

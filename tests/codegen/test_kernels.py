@@ -65,6 +65,38 @@ def test_matmul_at_every_row_count(isa):
     assert_agree(g.finish(**results), isa, batches)
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int4"])
+def test_quantized_matmul_lookup_and_experts(isa, dtype):
+    if isa == "tvm":
+        pytest.skip("TVM has no quantized kernels for a GPU")
+    torch.manual_seed(0)
+    g = Builder()
+    x, residual, ids = g.input("x", 75), g.input("residual", 97), g.input("ids", 1, "int32")
+    gate, up = (g.weight(torch.randn(97, 75) / 8, dtype) for _ in range(2))
+    other = g.weight(torch.randn(97, 75) / 8, "int8" if dtype == "int4" else "float16")
+    long, experts = (
+        g.weight(torch.randn(rows, width) / 30, dtype) for rows, width in ((70, 1125), (192, 75))
+    )
+    results = {
+        "gated": g(ops.linear, x, [gate, up], ("add", ("mul", ("sigmoid", X), Y), Z), [residual]),
+        "mixed": g(ops.linear, x, [gate, other], ("sub", X, Y), []),
+        "long": g(ops.linear, g(ops.concat, [x] * 15), [long], X, []),
+        "routed": g(ops.routed_linear, x, experts, g(ops.top_k, g(ops.slice_columns, x, 1, 3), 2)[1], 45),
+        "looked_up": g(ops.lookup, gate, ids, 0),
+    }
+
+    def batch(rows):
+        """Activations that every kernel holds exactly, so that a wrong code cannot hide in their rounding."""
+        values = torch.randint(-127, 128, (rows, 75))
+        values[:, ::5] = 127
+        tables = {"residual": torch.randn(rows, 97), "ids": torch.randint(-2, 100, (rows, 1))}
+        return {name: each.numpy() for name, each in (tables | {"x": values / 128}).items()}
+
+    # Tensor cores round the weights to bfloat16.
+    tolerance = 2e-4 if isa in ISAS else 2e-2
+    assert_agree(g.finish(**results), isa, map(batch, (1, 2, 16, 17, 33, 40)), tolerance)
+
+
 def test_elementwise_functions(isa):
     g = Builder()
     x, y = g.input("x", 67), g.input("y", 67)

@@ -84,6 +84,12 @@ class Panels:
     def _tile_rows(self) -> int:
         return self._wide_rows if self._wide_rows >= 8 else self._isa.accumulators
 
+    def row_bytes(self, blocks: int) -> int:
+        return blocks * LINE
+
+    def panel_elements(self, pitch: int) -> int:
+        return PANEL * pitch
+
     def packer(self) -> str:
         """(x, pitch, width, rows, packed, first row, end row, blocks)"""
         return self.library.routine("pack_pairs" if self._uses_dot else "pack_floats", 8, self._pack)

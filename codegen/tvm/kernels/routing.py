@@ -9,7 +9,7 @@ import math
 from specc.codegen.layout import PANEL
 from specc.codegen.tvm.builder import Pointer, both, div, equal, larger, mod, smaller, splat
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
-from specc.codegen.tvm.kernels.panels import LINE, Panels
+from specc.codegen.tvm.kernels.quantized_panels import panels_for
 from specc.codegen.tvm.kernels.rowwise import copy
 from specc.codegen.tvm.kernels.scores import Scores
 from specc.ir import ops
@@ -40,7 +40,7 @@ def spread_row(k: Kernel, out: Pointer, values: Pointer, columns: Pointer, count
 
 @kernel(ops.routed_linear)
 def routed_linear(k: Kernel, out: Matrix, x: Matrix, experts: Matrix, ids: Matrix, outputs: int) -> None:
-    routines, shape = Panels(k.library, experts.shape.dtype), experts.shape
+    routines, shape = panels_for(k.library, experts.shape.dtype), experts.shape
     count, panels = shape.capacity // expert_rows(outputs), expert_rows(outputs) // PANEL
     blocks, most = shape.pitch // routines.block_columns, ids.shape.capacity * ids.width
     choices = k.let(ids.count * ids.width)
@@ -62,11 +62,12 @@ def routed_linear(k: Kernel, out: Matrix, x: Matrix, experts: Matrix, ids: Matri
     with k.loop(0, choices) as choice:
         order[starts[owners[choice]] + ranks[choice]] = choice
 
-    packed = k.shared(most * blocks * LINE)
+    row_bytes = routines.row_bytes(blocks)
+    packed = k.shared(most * row_bytes)
     with k.split(choices) as choice:
         expert, rank = owners[choice], ranks[choice]
         source = x[div(choice, ids.width)] + mod(choice, x.width // shape.width) * shape.width
-        tiles = packed + starts[expert] * blocks * LINE
+        tiles = packed + starts[expert] * row_bytes
         k.call(
             routines.packer(), source.address(), 0, shape.width, sizes[expert], tiles, rank, rank + 1, blocks
         )
@@ -75,10 +76,10 @@ def routed_linear(k: Kernel, out: Matrix, x: Matrix, experts: Matrix, ids: Matri
     with k.meet_and_balance(in_use.get() * panels) as item:
         expert, panel = used[div(item, panels)], k.let(mod(item, panels))
         first, size = starts[expert], sizes[expert]
-        weights = experts.data + (expert * panels + panel) * PANEL * shape.pitch
+        weights = experts.data + (expert * panels + panel) * routines.panel_elements(shape.pitch)
         k.call(
             routines.multiplier(),
-            packed + first * blocks * LINE,
+            packed + first * row_bytes,
             size,
             blocks,
             weights.address(),

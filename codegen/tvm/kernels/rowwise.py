@@ -7,9 +7,11 @@ from specc.codegen.layout import PANEL
 from specc.codegen.tvm.builder import Expr, Pointer, div, first_lanes, larger, like, mod, smaller, splat
 from specc.codegen.tvm.formulas import emit_formula
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
+from specc.codegen.tvm.kernels.quantized_panels import read_row
 from specc.codegen.tvm.maths import across_lanes, floats, intrinsic, lane_sum, widened
 from specc.ir import ops
 from specc.ir.formulas import Formula
+from specc.ir.quantization import BITS
 
 
 @kernel(ops.pointwise)
@@ -26,6 +28,9 @@ def lookup(k: Kernel, out: Matrix, table: Matrix, indices: Matrix, column: int) 
     shape = table.shape
     with k.split(out.count) as row:
         entry = k.let(smaller(larger(indices[row][column], 0), shape.capacity - 1))
+        if shape.dtype in BITS:
+            read_row(k, out[row], table, entry)
+            return
         if not shape.in_panels:
             for at, lanes in k.spans(out.width):
                 out[row].set_vector(at, floats(table[entry], at), lanes)

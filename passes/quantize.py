@@ -1,0 +1,61 @@
+"""Chooses which matrices are stored in 8 or 4 bits."""
+
+from torch.fx import Graph, Node
+
+from specc.ir import ops
+from specc.ir.graph import add_weight, arguments, calls, remove_dead_nodes, type_of, weight_of
+from specc.ir.quantization import BITS, GROUP
+from specc.ir.weights import WeightTable
+
+_MATMULS = (ops.linear, ops.routed_linear)
+
+
+def quantize_target(graph: Graph, weights: WeightTable, dtype: str) -> int:
+    """The embedding and the head get 8 bits even beside 4: their errors go straight into the logits."""
+    wanted = dict.fromkeys(_matrices(graph), dtype)
+    ends = [*_tables(graph), *(each for head in calls(graph, ops.linear)[-1:] for each in arguments(head)[1])]
+    return _store(graph, weights, wanted | dict.fromkeys(ends, "int8"))
+
+
+def quantize_drafter(graph: Graph, weights: WeightTable, dtype: str) -> int:
+    """A head that it borrows gets a cheaper copy. A borrowed embedding stays, since few rows are read."""
+    own = [each for each in _tables(graph) if weights.holds(weight_of(each))]
+    return _store(graph, weights, dict.fromkeys(own, "int8") | dict.fromkeys(_matrices(graph), dtype))
+
+
+def _matrices(graph: Graph) -> list[Node]:
+    dense = (arguments(node)[1] for node in calls(graph, ops.linear) if not _chooses_experts(node))
+    return [each for group in dense for each in group] + [
+        arguments(node)[1] for node in calls(graph, ops.routed_linear)
+    ]
+
+
+def _tables(graph: Graph) -> list[Node]:
+    """Those in float32 hold positions."""
+    tables = (arguments(node)[0] for node in calls(graph, ops.lookup))
+    return [each for each in tables if type_of(each).dtype not in ("float32", "int32")]
+
+
+def _chooses_experts(linear: Node) -> bool:
+    """A router is small, and an error in it changes the expert."""
+    width, pending, seen = type_of(linear).width, [linear], set[Node]()
+    while pending:
+        for reader in pending.pop().users.keys() - seen:
+            seen.add(reader)
+            if reader.target is ops.top_k:
+                return any(each.target is ops.routed_linear for part in reader.users for each in part.users)
+            if reader.target is ops.pointwise and type_of(reader).width == width:
+                pending.append(reader)
+    return False
+
+
+def _store(graph: Graph, weights: WeightTable, wanted: dict[Node, str]) -> int:
+    changed = set()
+    for node, dtype in wanted.items():
+        type_ = type_of(node)
+        if min(type_.capacity, type_.width) >= GROUP and BITS[dtype] < BITS.get(type_.dtype, 16):
+            changed.add(weight := weights.add(*weight_of(node).parts, dtype=dtype))
+            with graph.inserting_before(node):
+                node.replace_all_uses_with(add_weight(graph, weight))
+    remove_dead_nodes(graph)
+    return len(changed)

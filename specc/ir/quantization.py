@@ -1,0 +1,91 @@
+"""Weights in 8 or 4 bits. Each run of 32 columns of a row has a grid: value = step * (code - zero).
+
+A grid is 16 bits. The high 10 are the step, as a float with 5 bits of exponent and no sign, and the low 6
+are the zero, in 64ths of the range of codes. So a weight takes 8.5 or 4.5 bits.
+"""
+
+import torch
+from torch import Tensor
+
+from specc.ir.errors import CompileError
+
+BITS = {"int8": 8, "int4": 4}
+GROUP = 32
+ZERO_BITS, STEP_SHIFT = 6, 18
+LEAST_STEP = (127 - 24) << 23  # 2**-24, as the bits of a float32
+_MOST_STEP = (1 << 16 - ZERO_BITS) - 1
+# Codes by which a trial overshoots a group's range at each end: clipping an outlier buys a finer step.
+_OVERSHOOTS = ((-0.3, -0.3), (0.2, 0.2), (0.3, -0.3), (-0.3, 0.3))
+
+
+def quantize(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+    """Codes `[row, group, 32]` and grids `[row, group]`, for rows of whole groups."""
+    groups, top = rows.float().unflatten(1, (-1, GROUP)), (1 << BITS[dtype]) - 1
+    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+    if ((high - low) / top >= _steps(torch.tensor(_MOST_STEP))).any() or (high - low).isnan().any():
+        raise CompileError(f"some weights are too large for {dtype}, or not numbers; use bf16 or f32 weights")
+    if dtype == "int4":
+        step, zero = _best_fit(groups, low, high, top)
+        grids = _step_numbers(step, 0.5) << ZERO_BITS
+        centre = groups.mean(-1)
+        zero = zero + centre / step - centre / _steps(grids >> ZERO_BITS)
+        grids |= _zero_numbers(zero, top).round().int()
+    else:  # nothing is clipped
+        step = (high - low).clamp(min=1e-30) / top
+        zeros = _zero_numbers(-low / step, top).round().clamp(min=1)
+        zero = zeros * (top + 1 >> ZERO_BITS)
+        grids = _step_numbers(torch.maximum(-low / zero, high / (top - zero)), 1.0) << ZERO_BITS | zeros.int()
+    step, zero = _decoded(grids, dtype)
+    return _codes(groups, step, zero, top).to(torch.uint8), grids
+
+
+def dequantize(codes: Tensor, grids: Tensor, dtype: str) -> Tensor:
+    step, zero = _decoded(grids, dtype)
+    return (codes - zero[..., None]).mul_(step[..., None]).flatten(1)
+
+
+def _decoded(grids: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+    return _steps(grids >> ZERO_BITS), (grids & (1 << ZERO_BITS) - 1) * zero_unit(dtype)
+
+
+def zero_unit(dtype: str) -> float:
+    return 2.0 ** (BITS[dtype] - ZERO_BITS)
+
+
+def _steps(numbers: Tensor) -> Tensor:
+    return ((numbers.int() << STEP_SHIFT) + LEAST_STEP).view(torch.float32)
+
+
+def _step_numbers(steps: Tensor, rounding: float) -> Tensor:
+    """`rounding` is 0.5 for the nearest, and 1 for the next above."""
+    bits = steps.view(torch.int32) - LEAST_STEP + int(rounding * (1 << STEP_SHIFT)) - 1
+    return (bits >> STEP_SHIFT).clamp(0, _MOST_STEP)
+
+
+def _zero_numbers(zeros: Tensor, top: int) -> Tensor:
+    return (zeros * (1 << ZERO_BITS) / (top + 1)).clamp(0, (1 << ZERO_BITS) - 1)
+
+
+def _codes(groups: Tensor, step: Tensor, zero: Tensor, top: int) -> Tensor:
+    return torch.addcmul(zero[..., None], groups, 1 / step[..., None]).round_().clamp_(0, top)
+
+
+def _best_fit(groups: Tensor, low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Each trial gives codes. Of the lines fitted through them by least squares, the closest wins."""
+    span, mean = (high - low).clamp(min=1e-30), groups.mean(-1)
+    best_step, best_zero, best = span / top, -low * top / span, torch.zeros_like(span)
+    for below, above in _OVERSHOOTS:
+        step = span / (top + below + above)
+        codes = _codes(groups, step, -low / step - below, top)
+        total = codes.sum(-1)
+        covariance = (codes * groups).sum(-1) - total * mean
+        variance = codes.square_().sum(-1) - total * total / GROUP
+        step = covariance / variance.clamp(min=0.5)
+        zero = total / GROUP - mean / step
+        is_better = (step * covariance > best) & (variance > 0.5) & (zero >= 0) & (zero <= top)
+        best = torch.where(is_better, step * covariance, best)
+        best_step, best_zero = (
+            torch.where(is_better, step, best_step),
+            torch.where(is_better, zero, best_zero),
+        )
+    return best_step, best_zero
