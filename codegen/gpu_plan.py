@@ -14,6 +14,7 @@ from torch.fx import Node
 from specc.codegen.calls import Call, Placement
 from specc.codegen.layout import round_up
 from specc.codegen.lowered import Lowered
+from specc.ir.fields import STEP_LANES
 from specc.ir.graph import results_of, type_of
 from specc.ir.types import Type
 
@@ -117,7 +118,7 @@ class GpuPlan:
 def _bound(extent: str) -> dict[str, Any]:
     """The most rows of an extent, as a weighted sum of a bucket's sizes, in a round of at least `steps`."""
     if match := re.fullmatch(r"step(\d+)", extent):
-        return {"sum": {"sequences": 1}, "steps": int(match[1]) + 1}
+        return {"sum": {"sequences": 1, "growing": STEP_LANES - 1}, "steps": int(match[1]) + 1}
     if match := re.fullmatch(r"block(\d+)", extent):
         return {"sum": {"drafts": 1, "sequences": int(match[1])}, "steps": 1}
     sums = {

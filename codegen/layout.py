@@ -22,6 +22,7 @@ _RESULTS = (
     "drafts",
     "draft_parents",
     "confidences",
+    "origins",
     "logprobs",
     "top_ids",
     "log",
@@ -90,7 +91,7 @@ class Layout:
     def describe(self, arena_bytes: int) -> dict[str, Any]:
         """What the runtime needs in order to drive a round, whatever the back end."""
         types = self.program.buffers() | self.program.state()
-        tables = (fields.Row, fields.Scored, fields.Sequence, fields.Sampling, fields.Outcome)
+        tables = (fields.Row, fields.Scored, fields.Sequence, fields.Sampling, fields.Outcome, fields.Origin)
 
         def matrix(name: str, offset: int) -> dict[str, Any]:
             return vars(types[name]) | {"offset": offset, "pitch": pitch_of(types[name])}
@@ -104,7 +105,9 @@ class Layout:
             "tables_end": self.tables_end,
             "buffers": {name: matrix(name, offset) for name, offset in self.buffers.items()},
             "state": {name: matrix(name, offset) for name, offset in self.state.items()},
-            "fields": {table.__name__.lower(): [each.name.lower() for each in table] for table in tables},
+            "fields": {
+                table.__name__.lower(): [name.lower() for name in table.__members__] for table in tables
+            },
             "schedules": self.program.schedules,
         }
 

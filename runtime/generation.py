@@ -66,6 +66,7 @@ class Generation:
             finish_reason=reason,
             stats=Stats(
                 prompt_tokens=len(request.prompt),
+                cached_tokens=request.cached_tokens or 0,
                 generated_tokens=self._count,
                 time_to_first_token=self._first_token_at - self._started,
                 decode_seconds=seconds,
@@ -88,5 +89,7 @@ class Generation:
             rounds.append(
                 Round(drafted=list(verification.drafted), accepted=min(verification.accepted, left))
             )
+            if verification.parents:
+                rounds[-1]["parents"] = verification.parents
             left -= verification.accepted + 1
         return rounds

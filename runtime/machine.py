@@ -21,6 +21,12 @@ def cpu_features() -> frozenset[str]:
     return frozenset()
 
 
+def cpu_name() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return " ".join(sorted({line for line in lines if line.startswith(("model", "cpu family"))}))
+    return platform.processor()
+
+
 def usable_cores() -> int:
     """Physical cores within this process's affinity and quota. A core's second thread adds no bandwidth."""
     if not hasattr(os, "sched_getaffinity"):

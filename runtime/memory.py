@@ -40,12 +40,12 @@ class Memory:
         refresh: Callable[[int, int], None] | None = None,
     ) -> None:
         self._plan, self._refresh = plan, refresh
-        self.pages = pages or _affordable_pages(plan)
+        self.pages = pages or affordable_pages(plan, memory_bytes() // 2)
         self.arena, self.pool = allocate(plan["arena_bytes"]), allocate(self.pages * plan["page_bytes"])
         self.counts = {name: self.arena[at : at + 4].view(np.int32) for name, at in plan["counts"].items()}
         self.buffers: dict[str, NDArray[Any]] = {}
         self._flat: dict[str, tuple[Any, int]] = {}
-        self._words = self.arena.data.cast("i")
+        self._counts = {name: each.data for name, each in self.counts.items()}
         for name, entry in plan["buffers"].items():
             flat = self.arena[entry["offset"] :][: entry["capacity"] * entry["pitch"] * 4]
             self.buffers[name] = flat.view(entry["dtype"]).reshape(-1, entry["pitch"])[:, : entry["width"]]
@@ -66,7 +66,7 @@ class Memory:
         return flat[row * pitch : row * pitch + count].tolist()
 
     def set_count(self, extent: str, count: int) -> None:
-        self._words[self._plan["counts"][extent] // 4] = count
+        self._counts[extent][0] = count
 
     def live(self, name: str) -> NDArray[Any]:
         """The rows of a buffer that the last round used."""
@@ -81,9 +81,7 @@ class Memory:
         return entry["offset"] + 4 * rows * entry["pitch"]
 
 
-def _affordable_pages(plan: dict[str, Any]) -> int:
-    """A full context for every sequence if half the memory holds that, and never less than one."""
+def affordable_pages(plan: dict[str, Any], room: int) -> int:
+    """A full context for every sequence if `room` holds that, and never less than one."""
     table = plan["buffers"]["page_table"]
-    return max(
-        table["width"], min(table["width"] * table["capacity"], memory_bytes() // 2 // plan["page_bytes"])
-    )
+    return max(table["width"], min(table["width"] * table["capacity"], room // plan["page_bytes"]))

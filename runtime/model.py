@@ -32,7 +32,7 @@ class Model:
         self._release = weakref.finalize(self, resources.close)
         self.artifact = artifact
         self._engine = engine
-        self._encoder = PromptEncoder.of(artifact)
+        self._encoder = PromptEncoder.of(artifact, engine.longest_text)
         self._lock = threading.Lock()  # guards the engine and `_live`
         self._live: list[Generation] = []
 
@@ -58,7 +58,7 @@ class Model:
 
         Options: max_tokens, min_tokens, temperature, top_k, top_p, min_p, repetition_penalty,
         frequency_penalty, presence_penalty, logit_bias, seed, stop, ignore_eos, logprobs, top_logprobs,
-        draft_tokens, raw and chat_template_kwargs. Decoding is greedy unless one of the four from
+        draft_tokens, tree, raw and chat_template_kwargs. Decoding is greedy unless one of the four from
         temperature to min_p is given.
         """
         parsed = parse_options(options, self._encoder.limits)
@@ -128,9 +128,9 @@ class Model:
         with self._lock:
             self._require_open()
             for generation in generations:
+                self._engine.submit(generation.request)  # which may first measure what rounds cost
                 generation.start_clock()
                 self._live.append(generation)
-                self._engine.submit(generation.request)
 
     def _advance(self, awaited: Generation) -> None:
         """One round for every caller's requests, unless another thread's round has ended the wait."""

@@ -30,7 +30,7 @@ _SAMPLING_SWITCHES = {"temperature", "top_k", "top_p", "min_p"}
 _NAMES = {
     *_REAL_RANGES,
     *("max_tokens", "min_tokens", "top_k", "logit_bias", "seed", "stop", "ignore_eos"),
-    *("logprobs", "top_logprobs", "draft_tokens", "raw", "chat_template_kwargs"),
+    *("logprobs", "top_logprobs", "draft_tokens", "tree", "raw", "chat_template_kwargs"),
 }
 
 
@@ -41,6 +41,7 @@ class Limits:
     vocabulary: int
     context: int
     max_draft_tokens: int
+    max_tree_tokens: int
     end_ids: tuple[int, ...]
     has_tokenizer: bool
 
@@ -55,6 +56,7 @@ class Options:
     end_ids: tuple[int, ...]
     top_logprobs: int | None
     draft_tokens: int | None
+    tree: bool
     raw: bool
     chat_template_kwargs: Mapping[str, Any]
 
@@ -69,6 +71,7 @@ class Options:
             min_tokens=min(self.min_tokens, max_tokens),
             top_logprobs=self.top_logprobs,
             draft_tokens=self.draft_tokens,
+            tree=self.tree,
         )
 
 
@@ -84,6 +87,8 @@ def parse_options(options: Mapping[str, Any], limits: Limits) -> Options:
     max_tokens = whole_number("max_tokens", given.get("max_tokens", max(DEFAULT_MAX_TOKENS, min_tokens)), 1)
     if min_tokens > max_tokens:
         raise SpeccError(f"min_tokens ({min_tokens}) must not exceed max_tokens ({max_tokens})")
+    drafts = given.get("draft_tokens", "auto")
+    tree = _flag(given, "tree") if "tree" in given else isinstance(drafts, str)
     return Options(
         max_tokens=max_tokens,
         min_tokens=min_tokens,
@@ -92,7 +97,8 @@ def parse_options(options: Mapping[str, Any], limits: Limits) -> Options:
         stop=_stop_strings(given.get("stop", ()), limits.has_tokenizer),
         end_ids=() if _flag(given, "ignore_eos") else limits.end_ids,
         top_logprobs=_top_logprobs(given, limits.vocabulary),
-        draft_tokens=_draft_tokens(given.get("draft_tokens", "auto"), limits.max_draft_tokens),
+        draft_tokens=_draft_tokens(drafts, limits.max_tree_tokens if tree else limits.max_draft_tokens),
+        tree=tree,
         raw=_flag(given, "raw"),
         chat_template_kwargs=_template_variables(given.get("chat_template_kwargs", {})),
     )
@@ -106,7 +112,7 @@ def whole_number(name: str, value: Any, low: int, high: int | None = None) -> in
     return int(value)
 
 
-def _real_number(name: str, value: Any, low: float, high: float) -> float:
+def real_number(name: str, value: Any, low: float, high: float) -> float:
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not is_real or not low <= value <= high:
         raise _must_be(name, f"a number from {low:g} to {high:g}", value)
@@ -122,7 +128,7 @@ def _flag(given: Mapping[str, Any], name: str) -> bool:
 
 def _sampling(given: Mapping[str, Any], vocabulary: int) -> Sampling:
     values: dict[str, Any] = {
-        name: _real_number(name, given[name], *span) for name, span in _REAL_RANGES.items() if name in given
+        name: real_number(name, given[name], *span) for name, span in _REAL_RANGES.items() if name in given
     }
     if values.get("top_p") == 0:
         raise _must_be("top_p", "above 0", given["top_p"])
@@ -142,7 +148,7 @@ def _logit_bias(bias: Any, vocabulary: int) -> dict[int, float]:
     for key, value in bias.items():
         from_json = isinstance(key, str) and key.isdecimal() and len(key) < 20
         token = whole_number("a token id in logit_bias", int(key) if from_json else key, 0, vocabulary - 1)
-        checked[token] = _real_number(f"logit_bias[{token}]", value, -MAX_BIAS, MAX_BIAS)
+        checked[token] = real_number(f"logit_bias[{token}]", value, -MAX_BIAS, MAX_BIAS)
     return checked
 
 

@@ -1,108 +1,110 @@
-"""How much to draft, from what rounds cost on this machine and how often drafts survive.
+"""How much to draft and to verify, for one request or a batch. None of this can change the output.
 
 A draft is worth making, and then worth verifying, if its chance of being committed exceeds the tokens
-that the time it takes would have earned anyway. None of this can change the output.
+that the time it takes would have earned anyway. Time is counted in plain rounds of the same batch.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from specc.runtime.costs import Costs
 
 _MEMORY = 0.98  # of a measurement's weight is left a round later
 _PATIENCE = 2.0  # plain rounds' worth of loss before a pause
 _FIRST_PAUSE, _LONGEST_PAUSE = 16, 256
+_BLOCK_GROWTH = 3
+_LEAST_SURVIVAL = 0.02  # a row that the table calls free is not quite
+_STALL = 2.0  # times the expected time, past which a round says nothing of costs
 
 
 class _Line:
-    """Seconds against a count, fitted with fading weights. Until counts vary, the slope is a prior."""
+    """A cost against a count, fitted with fading weights. Until counts vary, it goes through zero."""
 
-    def __init__(self, prior_share: float) -> None:
-        self._prior_share = prior_share
-        self._weight = self._x = self._y = self._xx = self._xy = 0.0
+    def __init__(self) -> None:
+        self._weight = self._x = self._y = self._xx = self._xy = self.slope = 0.0
 
-    def add(self, count: float, seconds: float) -> None:
+    def add(self, count: float, cost: float) -> None:
         if self._weight > 4:
-            seconds = min(seconds, 2 * self.at(count))  # a stall is not the cost of a round
+            cost = min(cost, _STALL * (self._y + self.slope * max(count - self._x, 0)))
         self._weight = self._weight * _MEMORY + 1
-        dx, dy = count - self._x, seconds - self._y
+        dx, dy = count - self._x, cost - self._y
         self._x += dx / self._weight
         self._y += dy / self._weight
         self._xx = self._xx * _MEMORY + dx * (count - self._x)
-        self._xy = self._xy * _MEMORY + dx * (seconds - self._y)
-
-    @property
-    def slope(self) -> float:
+        self._xy = self._xy * _MEMORY + dx * (cost - self._y)
         mean = self._y / max(self._x, 1)
-        return min(max((self._xy + 4 * self._prior_share * mean) / (self._xx + 4), 0.0), mean)
-
-    def at(self, count: float) -> float:
-        return self._y + self.slope * (count - self._x)
+        self.slope = min(max((self._xy + 4 * mean) / (self._xx + 4), 0.0), mean)
 
 
 @dataclass
 class Account:
-    """One request's record with speculation, in plain rounds gained."""
+    """One request's record with its drafter, in plain rounds gained."""
 
     balance: float = 0.0
     paused_for: int = 0
     next_pause: int = _FIRST_PAUSE
 
+    def settle(self, gained: float) -> None:
+        """Pauses a drafter that costs more than it earns, for longer each time."""
+        if self.paused_for:
+            self.paused_for -= 1
+            return
+        self.balance = min(self.balance + gained, 4 * _PATIENCE)
+        if self.balance > _PATIENCE:
+            self.next_pause = _FIRST_PAUSE
+        elif self.balance < -_PATIENCE:
+            self.paused_for, self.balance = self.next_pause, 0.0
+            self.next_pause = min(2 * self.next_pause, _LONGEST_PAUSE)
+
+    def steps(self, most: int, verified: int | None) -> int:
+        """A block cannot stop early, so it is kept near the length that was just `verified`."""
+        return 0 if self.paused_for else most if verified is None else min(most, verified + _BLOCK_GROWTH)
+
 
 class Pacer:
-    def __init__(self) -> None:
-        self._verifying, self._drafting = _Line(prior_share=0.1), _Line(prior_share=1.0)
-        self._tokens = self._seconds = 0.0
-        self._sharpness = 1.0  # a draft is accepted with probability confidence ** sharpness
-        self._evidence = 2.0
-        self._first_chance = 0.5  # of a draft whose confidence is not known yet
+    """`share` begins a round, and `time_round` ends it."""
 
-    @property
-    def _rate(self) -> float:
-        """Tokens a second, and at least those of plain decoding."""
-        return max(self._tokens / self._seconds, 1 / self._verifying.at(1)) if self._seconds else 0.0
+    def __init__(self, costs: Costs) -> None:
+        self.costs, self._step = costs, _Line()
+        self._tokens = self._time = 0.0  # for each sequence, lately
+        self._gain, self._next_chance = 1.0, 0.5
+        self._scale = 0.0  # seconds as they are now, over the table's
+        self._sequences, self._plain, self._expected, self._edge = 1, 1.0, 1.0, 0.0
+
+    def share(self, offers: Sequence[tuple[list[float], int]], taken: int, room: int) -> list[int]:
+        """How many drafts to verify for each sequence, from their falling chances and its length.
+
+        `taken` rows are in the round already, the sequences' anchors among them, and `room` more would fit.
+        """
+        costs, counts, rows = self.costs, [0] * len(offers), taken
+        self._sequences = len(offers)
+        self._plain = self._expected = costs.plain(len(offers), sum(cached for _, cached in offers))
+        rate = self._gain * len(offers) / self._plain
+        ranked = sorted(((-x, i) for i, (chances, _) in enumerate(offers) for x in chances))[:room]
+        for chance, i in ranked:
+            cost = costs.next_row(rows, offers[i][1])
+            if -chance <= max(cost * rate, _LEAST_SURVIVAL):
+                break
+            counts[i], rows, self._expected = counts[i] + 1, rows + 1, self._expected + cost
+        self._edge += 0.1 * (costs.next_row(rows, offers[0][1]) * rate - self._edge)
+        return counts
 
     def min_survival(self) -> float:
-        """The product of confidences below which one more step does not pay."""
-        cost = (self._drafting.slope + self._verifying.slope) * self._rate
-        return min(cost / self._first_chance, 1.0) ** (1 / self._sharpness)
+        """The chance below which a draft does not pay for one more step after it."""
+        cost = self._step.slope * self._gain + max(self._edge, _LEAST_SURVIVAL)
+        return min(cost / self._next_chance, 1.0)
 
-    def worth_verifying(self, confidences: Sequence[float]) -> int:
-        least, survival = self._verifying.slope * self._rate, 1.0
-        for count, confidence in enumerate(confidences):
-            survival *= confidence**self._sharpness
-            if survival <= least:
-                return count
-        return len(confidences)
-
-    def time_round(self, rows: int, steps: int, tokens: int, verifying: float, drafting: float) -> None:
-        """For a round with no prefill in it."""
-        self._verifying.add(rows, verifying)
+    def time_round(self, tokens: int, steps: int, verifying: float, drafting: float) -> tuple[float, float]:
+        """For a round of those sequences alone. Returns what drafting cost each, and a verified draft."""
+        scale = verifying / self._expected
+        self._scale += 0.1 * (min(scale, _STALL * self._scale) - self._scale) if self._scale else scale
+        drafting /= self._scale * self._plain
         if steps:
-            self._drafting.add(steps, drafting)
-        self._tokens = self._tokens * _MEMORY + tokens
-        self._seconds = self._seconds * _MEMORY + verifying + drafting
+            self._step.add(steps, drafting)
+        self._tokens = self._tokens * _MEMORY + tokens / self._sequences
+        self._time = self._time * _MEMORY + self._expected / self._plain + min(drafting, 10.0)
+        self._gain = max(self._tokens / self._time, 1.0)
+        return drafting, (self._expected / self._plain - 1) * self._sequences
 
-    def calibrate(self, confidences: Sequence[float], accepted: int) -> None:
-        """Drafts after the first rejection were never judged."""
-        for place, confidence in enumerate(confidences[: accepted + 1]):
-            is_accepted = place < accepted
-            # One Newton step on the likelihood, in the logarithm of the sharpness.
-            surprise = -self._sharpness * math.log(min(max(confidence, 1e-3), 0.999))
-            chance = math.exp(-surprise)
-            self._evidence = max(self._evidence * _MEMORY + surprise**2 * chance / (1 - chance), 2.0)
-            step = surprise * (chance - is_accepted) / (1 - chance) / self._evidence
-            self._sharpness = min(max(self._sharpness * math.exp(max(step, -0.5)), 0.1), 50.0)
-            self._first_chance = max(self._first_chance * _MEMORY + is_accepted * (1 - _MEMORY), 0.05)
-
-    def settle(self, account: Account, verified: int, accepted: int, drafting: float) -> None:
-        """Pauses a request whose drafts cost more than they earn, for longer each time."""
-        if account.paused_for:
-            account.paused_for -= 1
-            return
-        spent = (drafting + verified * self._verifying.slope) / self._verifying.at(1)
-        account.balance = min(account.balance + accepted - spent, 4 * _PATIENCE)
-        if account.balance > _PATIENCE:
-            account.next_pause = _FIRST_PAUSE
-        elif account.balance < -_PATIENCE:
-            account.paused_for, account.balance = account.next_pause, 0.0
-            account.next_pause = min(2 * account.next_pause, _LONGEST_PAUSE)
+    def note_first_choice(self, is_right: bool) -> None:
+        self._next_chance = max(self._next_chance * _MEMORY + is_right * (1 - _MEMORY), 0.05)

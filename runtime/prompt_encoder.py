@@ -21,7 +21,7 @@ class PromptEncoder:
         self.tokenizer, self.template, self.limits = tokenizer, template, limits
 
     @classmethod
-    def of(cls, artifact: Artifact) -> "PromptEncoder":
+    def of(cls, artifact: Artifact, longest_text: int) -> "PromptEncoder":
         manifest = artifact.manifest
         # Only files that the manifest vouches for; users may keep others in the folder.
         files = manifest["files"]
@@ -33,8 +33,9 @@ class PromptEncoder:
                 template = ChatTemplate(source, manifest["special_tokens"])
         limits = Limits(
             vocabulary=manifest["target"]["vocabulary"],
-            context=manifest["options"]["context"],
+            context=min(manifest["options"]["context"], longest_text),
             max_draft_tokens=manifest["options"]["max_draft_tokens"],
+            max_tree_tokens=manifest["options"]["max_tree_tokens"],
             end_ids=tuple(manifest["end_ids"]),
             has_tokenizer=tokenizer is not None,
         )
@@ -47,7 +48,7 @@ class PromptEncoder:
         if len(ids) >= self.limits.context:
             raise PromptTooLongError(
                 f"the prompt is too long: its {len(ids)} tokens leave no room in the context of "
-                f"{self.limits.context}; shorten it or compile with a larger --context"
+                f"{self.limits.context}; shorten it, or allow more with --context and --cache-gb"
             )
         return self.checked(ids, "the prompt")
 

@@ -1,7 +1,8 @@
 """What the engine is asked for, and what it has produced so far."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal, Protocol
 
 FinishReason = Literal["stop", "length"]
 
@@ -41,11 +42,30 @@ class Verification:
 
     drafted: list[int]
     accepted: int
+    parents: list[int] | None = None  # in a tree: an earlier draft for each, or -1 for the anchor
+
+    @classmethod
+    def of(cls, drafts: Sequence[int], rows: Sequence[int] | None, committed: list[int]) -> "Verification":
+        """`rows` gives each row's parent, the anchor being row 0. The accepted path is listed first."""
+        if rows is None:
+            return cls(list(drafts), sum(x == y for x, y in zip(drafts, committed, strict=False)))
+        path = [0]
+        for row, token in enumerate(drafts, 1):
+            if rows[row] == path[-1] and committed[len(path) - 1 : len(path)] == [token]:
+                path.append(row)
+        places = {row: i for i, row in enumerate(dict.fromkeys([*path, *range(len(rows))]), -1)}
+        order = list(places)[1:]
+        return cls([drafts[row - 1] for row in order], len(path) - 1, [places[rows[row]] for row in order])
+
+
+class Grammar(Protocol):
+    def masks(self, output: list[int], drafts: Sequence[int], parents: Sequence[int]) -> dict[int, Any]:
+        """A bit for each allowed token, for the anchor's row and each draft's that may be reached."""
 
 
 @dataclass(eq=False)
 class Request:
-    """One sequence. The engine appends to the fields below `draft_tokens` as rounds finish."""
+    """One sequence. The engine appends to the fields from `token_ids` on as rounds finish."""
 
     prompt: list[int]
     max_tokens: int
@@ -54,8 +74,23 @@ class Request:
     min_tokens: int = 0
     top_logprobs: int | None = None  # None: no log-probabilities at all
     draft_tokens: int | None = None  # None: chosen each round; 0: plain decoding
+    tree: bool = False
+    grammar: Grammar | None = None
 
     token_ids: list[int] = field(default_factory=list)  # an end id that stopped it is the last
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     verifications: list[Verification] = field(default_factory=list)  # prefill is not one
     finish_reason: FinishReason | None = None
+    cached_tokens: int | None = None  # of the prompt; None until it is admitted
+    error: str | None = None  # why it was dropped
+
+    @property
+    def tokens_left(self) -> int:
+        return self.max_tokens - len(self.token_ids)
+
+    def text(self, start: int, count: int) -> list[int]:
+        """Of the prompt and the output together."""
+        given = self.prompt[start : start + count]
+        return (
+            given + self.token_ids[(first := max(start - len(self.prompt), 0)) : first + count - len(given)]
+        )

@@ -21,12 +21,14 @@ class Round(_Record):
 
     drafted: list[int]
     accepted: int
+    parents: list[int]  # only for a tree, whose accepted path is listed first
 
 
 class Stats(_Record):
     """The first token comes from prefill, so the rates count the tokens after it. Times are in seconds."""
 
     prompt_tokens: int
+    cached_tokens: int
     generated_tokens: int
     time_to_first_token: float
     decode_seconds: float

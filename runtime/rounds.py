@@ -8,8 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from specc.runtime.drafts import CHAIN, Drafts
 from specc.runtime.memory import Memory
 from specc.runtime.request import Request, TokenLogprobs
+
+_DRAFTS = ("drafts", "draft_parents", "confidences", "origins")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class Extent:
     unread: int  # at least the positions that the drafter will be behind by
     has_tree: bool
     inputs_end: int  # in the arena
+    grows_tree: bool = False
 
 
 class Executor(Protocol):
@@ -45,10 +49,12 @@ class Block:
     tokens: Sequence[int]
     scored: int
     parents: Sequence[int] | None = None  # a row of this block for each, the first being -1; None for a chain
-    masks: dict[int, NDArray[np.bool_]] = field(default_factory=dict)  # allowed tokens, by scored row
+    masks: dict[int, NDArray[np.uint8]] = field(default_factory=dict)  # a bit for each token, by scored row
     draft_steps: int = -1  # -1: leave the drafter alone; 0: absorb only
     min_survival: float = 0.0
     absorbed: int = 0  # positions in the drafter's cache
+    tree_size: int = 0  # of the next drafts; 0 for a chain
+    odds: Sequence[float] = (1.0, 1.0, 1.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,8 @@ class Outcome:
     committed: list[int]
     logprobs: list[TokenLogprobs]
     absorbed: int
-    drafts: list[int]
-    parents: list[int]  # an earlier draft for each, or -1 for the anchor
-    confidences: list[float]
+    steps: int  # that the drafter took
+    drafts: Drafts
 
 
 class Rounds:
@@ -75,6 +80,9 @@ class Rounds:
             memory.buffers["log"].shape[1] // self._entry_width if "log" in memory.buffers else 1
         )
         self.drafts_in_blocks = any(extent.startswith("block") for extent in plan["counts"])
+        self.drafter_reads_states = "accepted" in plan["counts"]
+        self.max_steps = sum(extent.startswith("step") for extent in plan["counts"])
+        self._sampling_fields = self._fields["sampling"][: -len(Block.odds)]
         self.seconds = self.drafting_seconds = 0.0
 
     def run(self, blocks: Sequence[Block]) -> list[Outcome]:
@@ -120,6 +128,7 @@ class Rounds:
             unread=min(sum(behind), 2 * self.max_rows),
             has_tree=any(block.parents for block in blocks),
             inputs_end=self.memory.end_of(*last_input),
+            grows_tree=any(block.tree_size for block in blocks),
         )
 
     def _write(self, blocks: Sequence[Block]) -> None:
@@ -133,8 +142,7 @@ class Rounds:
             for i, parent in enumerate(block.parents or range(-1, count - 1)):
                 position = block.start if parent < 0 else rows[first + parent][1] + 1
                 rows.append((number, position, block.start + i, -1 if parent < 0 else first + parent))
-            for i, allowed in block.masks.items():
-                bits = np.packbits(allowed, bitorder="little")
+            for i, bits in block.masks.items():
                 memory.buffers["masks"][len(scored) + i].view(np.uint8)[: len(bits)] = bits
             scored += [(len(rows) - block.scored + i, i in block.masks) for i in range(block.scored)]
         memory.put("rows", 0, [value for row in rows for value in row])
@@ -150,9 +158,9 @@ class Rounds:
             "row_count": len(block.tokens),
             "first_scored": first_scored,
             "scored_count": block.scored,
-            "next_token": 0 if block.scored else prompt[block.start + len(block.tokens)],
+            "next_token": 0 if block.scored else request.text(block.start + len(block.tokens), 1)[0],
             "prompt_length": len(prompt),
-            "tokens_left": request.max_tokens - len(request.token_ids),
+            "tokens_left": request.tokens_left,
             "min_length": len(prompt) + request.min_tokens,
             "end_count": len(request.end_ids),
             "bias_count": len(sampling.logit_bias),
@@ -163,9 +171,10 @@ class Rounds:
             "absorbed": block.absorbed,
             "min_survival": block.min_survival,
             "round": 0,
+            "tree_size": block.tree_size,
         }
         put("sequences", number, [values[name] for name in self._fields["sequence"]])
-        put("sampling", number, [values[name] for name in self._fields["sampling"]])
+        put("sampling", number, [*(values[name] for name in self._sampling_fields), *block.odds])
         put("page_table", number, block.pages)
         put("end_ids", number, request.end_ids)
         if bias := sampling.logit_bias:
@@ -182,11 +191,8 @@ class Rounds:
                 own, *best = get("logprobs", source, 1 + top)
                 ids = get("top_ids", source, top)
                 logprobs.append(TokenLogprobs(token, own, list(zip(ids, best, strict=True))))
-        drafts, parents, confidences = (
-            get(name, number, outcome["drafted"]) for name in ("drafts", "draft_parents", "confidences")
-        )
-        confidences = [min(each, 1.0) if each > 0 else 0.0 for each in confidences]  # a drafter may give any
-        return Outcome(committed, logprobs, outcome["absorbed"], drafts, parents, confidences)
+        drafts = Drafts(*(get(name, number, outcome["proposed"]) for name in _DRAFTS))
+        return Outcome(committed, logprobs, outcome["absorbed"], outcome["drafted"], drafts)
 
     def _read_log(self, number: int, block: Block) -> list[Outcome]:
         last, (done, *log) = self._read(number, block), self.memory.buffers["log"][number].tolist()
@@ -194,7 +200,9 @@ class Rounds:
         for start in range(0, (done - 1) * self._entry_width, self._entry_width):
             count, drafted, *tokens = log[start : start + self._entry_width]
             drafts = tokens[self.max_drafts + 1 :][:drafted]
-            outcomes.append(Outcome(tokens[:count], [], last.absorbed, drafts, [], []))
+            outcomes.append(
+                Outcome(tokens[:count], [], last.absorbed, drafted, Drafts(drafts, origins=[CHAIN] * drafted))
+            )
         return [*outcomes, last]
 
 

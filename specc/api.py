@@ -1,6 +1,7 @@
 """`specc.compile` and `specc.load`. What they need is imported late, so that running never loads torch."""
 
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Sequence
@@ -11,14 +12,24 @@ from typing import Any
 from specc.runtime.artifact import open_artifact
 from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model
-from specc.runtime.options import whole_number
+from specc.runtime.options import real_number, whole_number
 
 MAX_THREADS = 1024
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Check an artifact and load it. It holds native code: trust it as you would a program."""
-    return _load(path, checked_threads(threads))
+def load(
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    cache_gb: float | None = None,
+    prefix_cache: bool = True,
+) -> Model:
+    """Check an artifact and load it. It holds native code: trust it as you would a program.
+
+    `cache_gb` limits the keys and values of all requests together, cached prefixes included.
+    """
+    cache_gb = None if cache_gb is None else real_number("cache_gb", cache_gb, 0, 1e5)
+    return _load(path, checked_threads(threads), cache_gb=cache_gb, prefix_cache=prefix_cache)
 
 
 def compile(
@@ -96,6 +107,8 @@ def compile(
 class _NoEngine:
     """For an artifact that was compiled here to run elsewhere."""
 
+    longest_text = sys.maxsize
+
     def __init__(self, reason: str) -> None:
         self._reason = reason
 
@@ -110,13 +123,18 @@ class _NoEngine:
 
 
 def _load(
-    path: str | os.PathLike[str], threads: int | None, temporary: ExitStack | None = None, late: bool = False
+    path: str | os.PathLike[str],
+    threads: int | None,
+    temporary: ExitStack | None = None,
+    late: bool = False,
+    cache_gb: float | None = None,
+    prefix_cache: bool = True,
 ) -> Model:
     artifact = open_artifact(path)
     from specc.loading import open_engine
 
     try:
-        engine: Any = open_engine(artifact, threads)
+        engine: Any = open_engine(artifact, threads, cache_gb, prefix_cache)
     except SpeccError as error:
         if not late:
             raise

@@ -36,6 +36,7 @@ from specc.toolchain import Toolchain
 
 Progress = Callable[[str, float], None]
 _LONGEST_DEFAULT_CONTEXT, _UNDECLARED_CONTEXT = 32768, 4096
+_LEAST_DEFAULT_TREE = 15
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class CapturedTarget:
                     f"the drafter reads {count} states, not {len(settings.taps)}; correct --taps"
                 )
             drafter.taps = tuple(map(int, settings.taps))
+        tree_size = settings.max_draft_tokens or min(max(2 * drafts + 1, _LEAST_DEFAULT_TREE), MAX_DRAFTS)
         report("Capturing the drafter", 0.35)
         driver = Driver(target.driver.weights, observers, target.driver.matches.copy())
         program = build_program(
@@ -88,6 +90,7 @@ class CapturedTarget:
             driver=driver,
             window=settings.draft_window or 0,
             observed=observed,
+            tree_size=tree_size,
         )
         manifest = {
             "target": {
@@ -112,6 +115,7 @@ class CapturedTarget:
                 "draft_weights": draft_weights,
                 "context": self.context,
                 "max_draft_tokens": drafts,
+                "max_tree_tokens": tree_size,
                 "draft_window": settings.draft_window,
             },
             "end_ids": end_ids,

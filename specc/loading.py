@@ -1,29 +1,62 @@
 """From a checked artifact to an engine, on the back end that it was compiled for."""
 
 import json
+import platform
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
+from specc.runtime import costs
 from specc.runtime.artifact import Artifact
 from specc.runtime.engine import Engine
 from specc.runtime.errors import SpeccError
 from specc.runtime.gpu.executor import GpuExecutor
-from specc.runtime.machine import usable_cores
+from specc.runtime.machine import cpu_name, usable_cores
 from specc.runtime.memory import PLAN_FILE, Memory
 from specc.runtime.native import NativeExecutor
 from specc.runtime.rounds import Rounds
 
-
-def open_engine(artifact: Artifact, threads: int | None = None) -> Engine:
-    plan = json.loads((artifact.path / PLAN_FILE).read_bytes())
-    return Engine(open_rounds(artifact.path, plan, artifact.manifest["options"]["backend"], threads))
+_IDLE_BYTES = 1 << 30  # of cached prefixes, unless the user gives the cache's size
 
 
-def open_rounds(folder: Path, plan: dict[str, Any], backend: str, threads: int | None = None) -> Rounds:
+def open_engine(
+    artifact: Artifact, threads: int | None = None, cache_gb: float | None = None, prefix_cache: bool = False
+) -> Engine:
+    text, backend = (artifact.path / PLAN_FILE).read_bytes(), artifact.manifest["options"]["backend"]
+    plan = json.loads(text)
+    pages = None if cache_gb is None else _pages_within(plan, cache_gb)
+    rounds = open_rounds(artifact.path, plan, backend, threads, pages)
+    idle = (pages or max(_IDLE_BYTES // plan["page_bytes"], 1)) * prefix_cache
+    return Engine(rounds, cost_table(text, backend, threads), idle)
+
+
+def cost_table(plan: bytes, backend: str, threads: int | None) -> Callable[[Rounds, int], costs.Table] | None:
+    """The reference back end is too slow to be worth timing."""
+    key = xxhash.xxh3_128_hexdigest(
+        plan + f"{platform.node()} {cpu_name()} {threads or usable_cores()}".encode()
+    )
+    return None if backend == "torch" else partial(costs.stored, key)
+
+
+def _pages_within(plan: dict[str, Any], cache_gb: float) -> int:
+    least = -(-(plan["buffers"]["committed"]["width"] + 2) // plan["page_size"])
+    if (pages := int(cache_gb * 1e9) // plan["page_bytes"]) < least:
+        raise SpeccError(
+            f"cache_gb is too small for a request; give over {least * plan['page_bytes'] / 1e9:.3g}"
+        )
+    return pages
+
+
+def open_rounds(
+    folder: Path, plan: dict[str, Any], backend: str, threads: int | None = None, pages: int | None = None
+) -> Rounds:
     if "architecture" in plan:
-        executor = GpuExecutor(folder, plan)
+        executor = GpuExecutor(folder, plan, pages)
         return Rounds(plan, executor.memory, executor)
-    memory = Memory(plan)
+    memory = Memory(plan, pages)
     if backend == "tvm":
         return Rounds(plan, memory, NativeExecutor(folder, plan, memory, threads or usable_cores()))
     if backend != "torch":

@@ -64,10 +64,11 @@ def build_program(
     driver: Driver | None = None,
     window: int = 0,
     observed: bool = False,
+    tree_size: int = 0,
 ) -> Program:
-    """With `observed`, the drafter's logits are kept for the host to read."""
+    """`drafts` is the longest chain. With `observed`, the drafter's logits are kept for the host to read."""
     driver, pipeline = driver or target.driver, pipeline or STRATEGIES[fusion].pipeline
-    signature = replace(target.site.signature, max_drafts=drafts)
+    signature = replace(target.site.signature, max_drafts=max(drafts, tree_size))
     if drafter.target_layers not in (None, target.layers):
         raise CompileError(
             f"the drafter was trained for a target of {drafter.target_layers} layers, not {target.layers}; "
@@ -95,7 +96,7 @@ def build_program(
     )
     driver = replace(driver, weights=site.weights)
     rewrite = partial(driver.run, pipeline.on(MODEL))
-    stage = Stage(drafter, view, type_of(outputs(accept)["outcome"]), site, rewrite, target.captures)
+    stage = Stage(drafter, view, type_of(outputs(accept)["outcome"]), site, rewrite, target.captures, drafts)
     with torch.no_grad():
         drafter.absorb(stage)
         drafter.propose(stage, drafts)

@@ -11,6 +11,11 @@ if not ON_A_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["SPECC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(scope="session")
 def _emulator(tmp_path_factory):
     from emulator import Emulator

@@ -2,7 +2,6 @@
 
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 from torch.fx import Graph
@@ -64,11 +63,14 @@ class Runner:
             self.memory = Memory(plan, pages)
             if self._is_gpu:
                 plan["bounds"] = {
-                    name: {"sum": {"rows": 1}, "steps": 0, "most": rule["most"]}
+                    name: {
+                        "sum": {"rows": sum(rule["sum"].values()) if "step" in name else 1},
+                        "steps": 0,
+                        "most": rule["most"],
+                    }
                     for name, rule in plan["bounds"].items()
                 }
-                with mock.patch("specc.runtime.gpu.executor._affordable_pages", return_value=pages):
-                    self._executor = GpuExecutor(folder, plan)
+                self._executor = GpuExecutor(folder, plan, pages)
             elif kind:
                 self._executor = NativeExecutor(folder, plan, self.memory, threads)
             else:

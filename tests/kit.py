@@ -62,6 +62,7 @@ def generated(model, prompt, count):
 
 
 def rounds_of(model):
+    model._engine.pages.forget()  # tests write on whichever pages they like
     return model._engine.rounds
 
 
@@ -81,6 +82,10 @@ def logits_through(model, text, chunks, pages=(0, 1, 2, 3, 4)):
         parts.append(rounds.memory.live("logits").copy())
         start += size
     return np.concatenate(parts)
+
+
+def mask(allowed):
+    return np.packbits(allowed, bitorder="little")
 
 
 def drafted(result):

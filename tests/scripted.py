@@ -61,6 +61,7 @@ def write_artifact(output, *, tokenizer=True, template=TEMPLATE, context=128, na
                 "arch": None,
                 "context": context,
                 "max_draft_tokens": 7,
+                "max_tree_tokens": 15,
             },
             "end_ids": [EOS],
             "special_tokens": {"bos_token": "<s>"},
@@ -76,6 +77,8 @@ def write_artifact(output, *, tokenizer=True, template=TEMPLATE, context=128, na
 
 class ScriptedEngine:
     """Answers every request with `script`, over and over. All drafts are accepted; "auto" is three."""
+
+    longest_text = sys.maxsize
 
     def __init__(self, script=(*b"Hello there.", EOS)):
         self.script = script
@@ -116,7 +119,7 @@ class ScriptedEngine:
 def loading_module(engine):
     """Takes the place of `specc.loading`."""
 
-    def open_engine(artifact, threads=None):
+    def open_engine(artifact, threads=None, *_):
         engine.threads = threads
         return engine
 

@@ -26,10 +26,12 @@ _REWRITTEN: dict[Op, Callable[..., Any]] = {
     ops.read_history: tensors.read_history,
     ops.attention: tensors.attention,
     ops.match_history: tensors.match_history,
-    # A chain has nothing to move, and there are no log-probabilities.
+    # A chain has nothing to move or to choose among, and there are no log-probabilities.
     ops.misplaced_rows: lambda *_: None,
     ops.move_entries: lambda cache, *_: cache,
     ops.logprobs: lambda *_: (None, None),
+    ops.no_candidates: lambda *_: (None, None),
+    ops.grow_tree: lambda *_: (None,) * 5,
 }
 
 
@@ -114,15 +116,13 @@ class Round:
         count = accepted.count + self._is_drafting * (most - 1)
         return Chain(accepted.first, count, accepted.size + most - 1)
 
-    def step_rows(self, outcome: None, confidences: None, sampling: None, step: int) -> Chain:
-        return Chain(self._anchor + step, self._is_drafting, 1)
+    def step_rows(self, history: Tensor, *arguments: Any) -> tuple[Tensor, Chain]:
+        rows = Chain(self._anchor + arguments[-2], self._is_drafting, 1)
+        return rows.written(history, self._block[-1][:, None]), rows
 
-    def empty_drafts(self, *_: Any) -> tuple[None, None, None]:
-        return None, None, None
-
-    def append_draft(self, *arguments: Any) -> tuple[None, None, None, None]:
-        rows, tokens, _, is_absorbed = arguments[-4:]
+    def append_candidates(self, *arguments: Any) -> tuple[None, None, None]:
+        rows, tokens, is_absorbed = *arguments[3:5], arguments[-1]
         self._block.append(tokens[:, 0].long())
         if is_absorbed:
             self.values["absorbed"] = torch.where(rows.count > 0, rows.first + 1, self.values["absorbed"])
-        return None, None, None, None
+        return None, None, None

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from specc.codegen.portable.round import Round
+from specc.ir import ops
+from specc.ir.graph import calls
 from specc.ir.program import Program
 from specc.ir.types import PAGE_SIZE
 from specc.ir.weights import dtype_name
@@ -29,7 +31,7 @@ class Step:
 class Steps:
     def __init__(self, program: Program, context: int) -> None:
         self._program, self._context = program, context
-        self._block = program.buffers()["committed"].width
+        self._block = 1 + len(calls(program.entries[program.schedules["round"][-1]], ops.append_candidates))
         length = context + CHUNK + 2 * self._block  # with room for rows that are not real
         # Only their shapes are read.
         self.state = {"position": _whole(1), "absorbed": _whole(1), "block": _whole(self._block)} | {

@@ -9,14 +9,16 @@ from typing import Any
 from specc.codegen.calls import Shape
 from specc.codegen.gpu_plan import GpuKernel, Grid
 from specc.ir.formulas import Formula
+from specc.ir.quantization import BITS
 
 HEADER = """import triton
 import triton.language as tl
 
 from specc.codegen.triton.kernels import attention, bookkeeping, common, looping, matmul, rowwise
-from specc.codegen.triton.kernels import sampling, scores
+from specc.codegen.triton.kernels import quantized, sampling, scores, trees
 """
 _POINTERS = {"float32": "*fp32", "bfloat16": "*bf16", "float16": "*fp16", "int32": "*i32"}
+_POINTERS |= dict.fromkeys(BITS, "*u8")
 _SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _FUNCTIONS = {
     **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "sigmoid", "erf", "sin", "cos", "floor")},
@@ -37,12 +39,11 @@ class Source:
     """Naming an operand or a region of scratch makes it a parameter."""
 
     kernel: GpuKernel
-    starts_early: bool  # before the previous kernel has ended
+    starts_early: bool  # as the previous kernel's blocks end, before their writes are visible
     warps: int = 4
     stages: int = 1
     registers: int | None = None
     signature: dict[str, str] = field(default_factory=dict)
-    while_waiting: list[str] = field(default_factory=list)  # lines that read only weights
     _lines: list[str] = field(default_factory=list)
     _depth: int = 1
     _operands: int = 0
@@ -110,8 +111,7 @@ class Source:
         }
 
     def text(self) -> str:
-        opening = ["common.let_next_start()", *self.while_waiting, "common.wait_for_previous()"]
-        lines = [f"    {line}" for line in opening if self.starts_early] + self._lines
+        lines = ["    common.wait_for_previous()"] * self.starts_early + self._lines
         return "\n".join(["@triton.jit", f"def {self.kernel.name}({', '.join(self.signature)}):", *lines])
 
 

@@ -28,6 +28,10 @@ _ERF_SCALE, _ERF_TERMS = 0.3275911, (0.0, 0.254829592, -0.284496736, 1.421413741
 _TANH_TERMS = (1.0, -1 / 3, 2 / 15, -17 / 315, 62 / 2835)
 
 
+def number(value: float) -> Expr:
+    return tirx.const(value, "float32")
+
+
 def intrinsic(name: str, *operands: Expr) -> Expr:
     if THREAD_BLOCK.get():
         return tirx.call_pure_extern("float32", f"{name}f", *operands)

@@ -10,7 +10,7 @@ import numpy as np
 from specc.runtime.artifact import WEIGHTS_FILE
 from specc.runtime.errors import SpeccError
 from specc.runtime.gpu.driver import Device, Launch, NoGpuError
-from specc.runtime.memory import OVERREAD, Memory
+from specc.runtime.memory import OVERREAD, Memory, affordable_pages
 from specc.runtime.rounds import Extent
 
 _HEADROOM = 512 << 20  # for the driver's code and graphs
@@ -26,14 +26,14 @@ def runs_on(architecture: str, device: Device) -> bool:
 class GpuExecutor:
     """`memory` is the host's image of the arena. A round copies only its small tables."""
 
-    def __init__(self, folder: Path, plan: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, plan: dict[str, Any], pages: int | None = None) -> None:
         try:
             self._device = Device()
         except NoGpuError as error:
             raise SpeccError(f"{folder} is for CUDA, but {error}; compile it with --device cpu") from error
         self._plan, self._graphs = plan, dict[object, tuple[int, bool]]()
         try:
-            self._load(folder)
+            self._load(folder, pages)
         except BaseException:
             self._device.close()
             raise
@@ -59,7 +59,7 @@ class GpuExecutor:
     def close(self) -> None:
         self._device.close()
 
-    def _load(self, folder: Path) -> None:
+    def _load(self, folder: Path, pages: int | None) -> None:
         device, plan = self._device, self._plan
         if not runs_on(plan["architecture"], device):
             own = f"sm_{device.major}{device.minor}"
@@ -68,7 +68,7 @@ class GpuExecutor:
             )
         weights = np.memmap(folder / WEIGHTS_FILE, np.uint8, "r")
         sizes = {"weights": len(weights), "arena": plan["arena_bytes"], "scratch": plan["scratch_bytes"]}
-        pages = _affordable_pages(plan, sizes, device.free_bytes())
+        pages = _fitting_pages(plan, sizes, device.free_bytes(), pages)
         self.memory = Memory(plan, pages, refresh=self._refresh)
         sizes["pool"] = pages * plan["page_bytes"]
         self._spaces = {name: device.allocate(size + OVERREAD) for name, size in sizes.items()}
@@ -127,9 +127,8 @@ def _bucket(extent: Extent) -> tuple[tuple[str, int], ...]:
         for size in (extent.rows, extent.scored, extent.sequences, extent.unread)
     )
     sizes = {"rows": rows, "scored": scored, "sequences": sequences, "unread": unread, "steps": extent.steps}
-    return tuple(
-        (sizes | {"drafts": sequences * max(extent.steps, 0), "tree_rows": rows * extent.has_tree}).items()
-    )
+    sizes |= {"drafts": sequences * max(extent.steps, 0), "tree_rows": rows * extent.has_tree}
+    return tuple((sizes | {"growing": sequences * extent.grows_tree}).items())
 
 
 def _bound(rule: dict[str, Any], sizes: dict[str, int]) -> int:
@@ -137,9 +136,9 @@ def _bound(rule: dict[str, Any], sizes: dict[str, int]) -> int:
     return min(total, rule["most"]) if sizes["steps"] >= rule["steps"] else 0
 
 
-def _affordable_pages(plan: dict[str, Any], sizes: dict[str, int], free: int) -> int:
-    table, page_bytes = plan["buffers"]["page_table"], plan["page_bytes"]
-    left, one_context = free - _HEADROOM - sum(sizes.values()), table["width"] * page_bytes
+def _fitting_pages(plan: dict[str, Any], sizes: dict[str, int], free: int, asked: int | None) -> int:
+    least, page_bytes = asked or plan["buffers"]["page_table"]["width"], plan["page_bytes"]
+    left, one_context = free - _HEADROOM - sum(sizes.values()), least * page_bytes
     if left < one_context:
         workspace = sizes["arena"] + sizes["scratch"] + _HEADROOM
         raise SpeccError(
@@ -147,6 +146,4 @@ def _affordable_pages(plan: dict[str, Any], sizes: dict[str, int], free: int) ->
             f"{one_context / 2**30:.1f} of cache and {workspace / 2**30:.1f} of workspace, "
             f"and {free / 2**30:.1f} are free; compile with a smaller --context or --weights, or free the GPU"
         )
-    return max(
-        table["width"], min(table["width"] * table["capacity"], int(left * _CACHE_SHARE) // page_bytes)
-    )
+    return asked or affordable_pages(plan, int(left * _CACHE_SHARE))

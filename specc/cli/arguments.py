@@ -20,6 +20,15 @@ Temperature = Annotated[
 DraftTokens = Annotated[
     str, typer.Option(metavar="auto|N", help="Drafts verified a round; 0 is plain decoding.")
 ]
+Tree = Annotated[
+    bool | None,
+    typer.Option(
+        "--tree/--chain", help="The shape of the drafts. By default a tree for auto, and a chain for N."
+    ),
+]
+CacheGb = Annotated[
+    float | None, typer.Option(metavar="GB", help="The most memory for keys and values, over all requests.")
+]
 TemplateKwargs = Annotated[
     str | None,
     typer.Option(metavar="JSON", help='Variables for the chat template, as {"enable_thinking": false}.'),

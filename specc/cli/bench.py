@@ -24,6 +24,7 @@ def bench(
         int | None, typer.Option(metavar="N", min=1, help="Use only the first N prompts.")
     ] = None,
     draft_tokens: arguments.DraftTokens = "auto",
+    tree: arguments.Tree = None,
     temperature: arguments.Temperature = None,
     seed: Annotated[int, typer.Option(metavar="S", help="The seed of every sampled output.")] = 0,
     raw: arguments.Raw = False,
@@ -34,12 +35,16 @@ def bench(
 ) -> None:
     """Time plain against speculative decoding, and check that their outputs are the same."""
     entries = read_prompts(prompts)[:limit]
-    with progress_bar("Loading", animate=False) as progress, api.load(path, threads) as model:
+    with (
+        progress_bar("Loading", animate=False) as progress,
+        api.load(path, threads, prefix_cache=False) as model,
+    ):
         report = benchmark.bench(
             model,
             entries,
             max_tokens=max_tokens,
             draft_tokens=arguments.parse_draft_tokens(draft_tokens),
+            tree=tree,
             temperature=temperature,
             seed=seed,
             raw=raw,

@@ -59,7 +59,9 @@ def run(
         int | None, typer.Option(metavar="N", help="Also add the N likeliest tokens at each position.")
     ] = None,
     draft_tokens: arguments.DraftTokens = "auto",
+    tree: arguments.Tree = None,
     threads: arguments.Threads = None,
+    cache_gb: arguments.CacheGb = None,
     as_json: arguments.AsJson = False,
 ) -> None:
     """Stream the answer to a prompt, or chat. Greedy unless a sampling option is given."""
@@ -89,8 +91,9 @@ def run(
         "logprobs": logprobs or None,
         "top_logprobs": top_logprobs,
         "draft_tokens": arguments.parse_draft_tokens(draft_tokens),
+        "tree": tree,
     }
-    with api.load(path, threads) as model:
+    with api.load(path, threads, cache_gb=cache_gb) as model:
         chat = Chat(model, options, system=system, as_json=as_json)
         if first is None:
             chat.converse()

@@ -87,9 +87,7 @@ def _costs(variant: Variant, laps: Sequence[Lap], bandwidth: float | None) -> di
         ran = [call for calls in kinds[kind].values() for call in calls if call.runs_with(drafted)]
         return len(ran), sum(call.weight_bytes for call in ran)
 
-    rounds = [
-        traffic(max(len(x.drafts) for x in each)) for lap in laps for each in zip(*lap.outcomes, strict=True)
-    ]
+    rounds = [traffic(max(x.steps for x in each)) for lap in laps for each in zip(*lap.outcomes, strict=True)]
     launches, read = (statistics.fmean(each) for each in zip(*rounds, strict=True))
     whole, native, drafting = (
         sum(getattr(lap, name) for lap in laps) / len(rounds) for name in ("seconds", "native", "drafting")

@@ -44,9 +44,9 @@ class Meter(Rounds):
         outcomes = super().run(blocks)
         for block, outcome in zip(blocks, outcomes, strict=True) if self.forced else ():
             done = len(block.request.token_ids) + len(outcome.committed)
-            forced = self.forced[tuple(block.request.prompt)][done:][: len(outcome.drafts)]
-            outcome.drafts[: len(forced)] = forced
-            outcome.confidences[:] = [self.forced_confidence] * len(outcome.drafts)
+            forced = self.forced[tuple(block.request.prompt)][done:][: outcome.steps]
+            outcome.drafts.tokens[: len(forced)] = forced
+            outcome.drafts.confidences[:] = [self.forced_confidence] * outcome.steps
         self._note(blocks, [[each] for each in outcomes])
         return outcomes
 

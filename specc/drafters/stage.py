@@ -17,6 +17,7 @@ from specc.capture import EXAMPLE_LENGTH, capture_function, capture_model
 from specc.ir import ops
 from specc.ir.errors import CompileError
 from specc.ir.exported import Exported
+from specc.ir.fields import STEP_LANES
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input, add_weight, call, inline, remove_dead_nodes, type_of, weight_of
 from specc.ir.signature import MAX_ROWS, MAX_SEQUENCES
@@ -43,18 +44,18 @@ class Stage:
         site: Site,
         rewrite: Callable[[Graph, str], Graph],
         captures: dict[object, Any],
+        steps: int,
     ) -> None:
         """`rewrite` runs the passes on a captured graph. `captures` may outlive the stage."""
         self._drafter, self._target, self._site, self._rewrite = drafter, target, site, rewrite
-        self._captures = captures
+        self._captures, self._steps = captures, steps
         self._graph = Graph()
         self._translated: dict[object, Graph] = {}
         self._state = {
             "outcome": add_input(self._graph, "outcome", outcome),
             "history": self._input("history"),
         }
-        empty = call(self._graph, ops.empty_drafts, self._state["outcome"], site.signature.max_drafts)
-        self._state |= zip(("drafts", "draft_parents", "confidences"), empty, strict=True)
+        self._candidates = self._call(ops.no_candidates, "outcome", steps)
         self.logits: list[Node] = []  # of each step so far
 
     # Rows
@@ -81,19 +82,25 @@ class Stage:
         """
         if spare not in (0, 1):
             raise CompileError(f"the drafter asks for {spare} spare rows in its block; it may have 0 or 1")
-        most = self._site.signature.max_drafts
-        return self._call(ops.block_rows, "outcome", "history", "page_table", most, spare, filler)
+        return self._call(ops.block_rows, "outcome", "history", "page_table", self._steps, spare, filler)
 
     def extended(self, accepted: Node) -> Node:
         """The accepted rows, and then a row for each draft after the first."""
-        return self._call(ops.extended_rows, accepted, "outcome", self._site.signature.max_drafts)
+        return self._call(ops.extended_rows, accepted, "outcome", self._steps)
 
     def shifted(self, rows: Node, offset: int) -> Node:
         return self._call(ops.shifted_rows, rows, offset)
 
     def step(self) -> Node:
-        """A row at the newest token, anchor or draft, of each sequence that wants another draft."""
-        return self._call(ops.step_rows, "outcome", "confidences", "sampling", len(self.logits))
+        """A row at the newest token, anchor or draft, of each sequence that wants another draft.
+
+        In a tree, that draft's likeliest rivals have rows too, at the same position.
+        """
+        step = len(self.logits)
+        lanes = min(STEP_LANES, self._site.signature.slack - step)
+        tables = ("history", "outcome", *self._candidates, "page_table", "sampling")
+        self._state["history"], rows = self._call(ops.step_rows, *tables, step, lanes)
+        return rows
 
     # Values
 
@@ -174,7 +181,7 @@ class Stage:
         *,
         ids: Node | Tensor | None = None,
         absorbed: bool = False,
-    ) -> Node:
+    ) -> None:
         """Picks the token after each of a step's rows, by the target's rule and with its noise.
 
         `ids` gives the target's token for each column, if they differ. The confidence is the pick's
@@ -193,32 +200,40 @@ class Stage:
             scores = self._call(ops.slice_columns, logits, 0, vocabulary)
         _require_rows(rows, scores, confidence or scores)
         options = self._site.signature.pick_inputs(self._graph)
-        tokens, probability = self._call(ops.pick, scores, rows, "history", *options, None, None)
-        self.draft_tokens(rows, tokens, confidence or probability, absorbed=absorbed)
-        self.logits[-1] = logits
-        return tokens
+        tokens, probabilities = self._call(ops.pick, scores, rows, "history", *options, None, None)
+        self._append(rows, tokens, probabilities, confidence or probabilities, absorbed)
+        self.logits.append(logits)
 
-    def draft_tokens(self, rows: Node, tokens: Node, confidence: Node, *, absorbed: bool = False) -> None:
+    def draft_tokens(self, rows: Node, tokens: Node, confidence: Node) -> None:
         """As `draft`, for a drafter that has no logits."""
-        if type_of(rows).extent != f"step{len(self.logits)}":
-            raise CompileError(
-                "the drafter drafts on other rows than this step's; call step() before each draft"
-            )
-        _require_rows(rows, tokens, confidence)
-        names = ("outcome", "drafts", "draft_parents", "confidences")
-        self._state |= zip(
-            names, self._call(ops.append_draft, *names, rows, tokens, confidence, absorbed), strict=True
-        )
-        self._state["history"] = self._call(ops.record, "history", tokens, rows, "page_table", 1)
+        self._append(rows, tokens, confidence, confidence, False)
         self.logits.append(tokens)
 
     def finish(self, observed: bool) -> Graph:
         """With `observed`, each step's logits are results too."""
+        tables = ("outcome", *self._candidates, "history", "page_table", "sequences", "sampling")
+        tree = self._call(ops.grow_tree, *tables, self._site.signature.max_drafts)
+        self._state |= zip(
+            ("outcome", "drafts", "draft_parents", "confidences", "origins"), tree, strict=True
+        )
         self._graph.output(
             self._state | {f"draft_logits{i}": x for i, x in enumerate(self.logits) if observed}
         )
         remove_dead_nodes(self._graph)
         return self._graph
+
+    def _append(
+        self, rows: Node, tokens: Node, probabilities: Node, confidence: Node, absorbed: bool
+    ) -> None:
+        if type_of(rows).extent != f"step{len(self.logits)}":
+            raise CompileError(
+                "the drafter drafts on other rows than this step's; call step() before each draft"
+            )
+        _require_rows(rows, tokens, confidence)
+        given = (rows, tokens, probabilities, confidence, "sampling", len(self.logits), absorbed)
+        self._state["outcome"], *self._candidates = self._call(
+            ops.append_candidates, "outcome", *self._candidates, *given
+        )
 
     def _input(self, name: str) -> Node:
         return self._site.signature.input(self._graph, name)

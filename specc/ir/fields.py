@@ -1,10 +1,12 @@
 """Columns of the index tables that describe a round. The artifact records their names."""
 
-from enum import IntEnum
+from enum import IntEnum, IntFlag
 
 MAX_END_IDS = 32
 MAX_BIASED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
+CANDIDATES = 4  # tokens that a drafter gives for one row
+STEP_LANES = 3  # rows that one sequence may have in a drafting step
 
 
 class Row(IntEnum):
@@ -16,7 +18,7 @@ class Row(IntEnum):
     SEQUENCE = 0
     POSITION = 1
     SLOT = 2
-    PARENT = 3  # a row of the same table; -1 when the parent is already in the cache
+    PARENT = 3  # a row of the same table; -1 when the ancestors are in the cache, at their positions
 
 
 class Scored(IntEnum):
@@ -45,6 +47,7 @@ class Sequence(IntEnum):
     DRAFT_STEPS = 15  # -1: leave the drafter alone; 0: absorb only
     ABSORBED = 16  # positions in the drafter's cache
     ROUND = 17  # those that this call has run
+    TREE_SIZE = 18  # the most drafts to propose as a tree; 0: the drafter's chain
 
 
 class Sampling(IntEnum):
@@ -55,6 +58,11 @@ class Sampling(IntEnum):
     FREQUENCY_PENALTY = 4
     PRESENCE_PENALTY = 5
     MIN_SURVIVAL = 6  # drafting stops once the product of confidences is below this
+    # Calibration: factors on the odds of a draft, by its origin.
+    FIRST_ODDS = 7
+    RIVAL_ODDS = 8
+    BESIDE_ODDS = 9
+    ALONE_ODDS = 10
 
 
 class Outcome(IntEnum):
@@ -62,8 +70,19 @@ class Outcome(IntEnum):
     ANCHOR = 1  # position of the newest token, which the target has not read
     LAST_ROW = 2  # the last accepted row
     DRAFT_STEPS = 3  # as asked, but -1 once the sequence has ended
-    DRAFTED = 4
+    DRAFTED = 4  # steps taken
     ABSORBED = 5
+    PROPOSED = 6  # drafts
+
+
+class Origin(IntFlag):
+    """Of a draft."""
+
+    CHAIN = 1  # the drafter's first choice, as are all its ancestors
+    FIRST = 2  # the drafter's first choice
+    RIVAL = 4  # one of its other choices
+    COPY_BESIDE = 8  # copied from earlier in the text, where the drafter has candidates too
+    COPY_ALONE = 16
 
 
 class Move(IntEnum):

@@ -9,7 +9,7 @@ from specc.ir.graph import add_input
 from specc.ir.types import PAGE_SIZE, Type, paged
 
 MAX_ROWS = 288
-MAX_SEQUENCES = 16
+MAX_SEQUENCES = 32
 MAX_DRAFTS = 63
 
 
@@ -17,7 +17,7 @@ MAX_DRAFTS = 63
 class Signature:
     context: int
     vocabulary: int
-    max_drafts: int
+    max_drafts: int  # in a chain or a tree
 
     @property
     def slack(self) -> int:

@@ -14,7 +14,7 @@ _SIGNS = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 
 
 def type_text(type_: Type) -> str:
-    return f"{_SHORT[type_.dtype]}[{type_.extent or type_.capacity}, {type_.width}]"
+    return f"{_SHORT.get(type_.dtype, type_.dtype)}[{type_.extent or type_.capacity}, {type_.width}]"
 
 
 def graph_text(graph: Graph) -> str:

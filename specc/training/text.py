@@ -26,7 +26,7 @@ class Text:
             if assets.chat_template:
                 self.template = ChatTemplate(assets.chat_template, assets.special_tokens)
         self.vocabulary, self.end_ids = vocabulary, source.end_ids
-        limits = Limits(vocabulary, sys.maxsize, 0, self.end_ids, assets is not None)
+        limits = Limits(vocabulary, sys.maxsize, 0, 0, self.end_ids, assets is not None)
         self._encoder = PromptEncoder(self.tokenizer, self.template, limits)
         self._options = parse_options({"chat_template_kwargs": variables}, limits)
 

@@ -7,7 +7,7 @@ from graphs import Builder, Runner
 
 from specc.codegen.tvm.isa import ISAS
 from specc.ir import formulas, ops
-from specc.ir.fields import Sampling, Sequence
+from specc.ir.fields import Outcome, Sampling, Sequence
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input
 from specc.ir.signature import Signature
@@ -28,8 +28,8 @@ def isa(request):
     return request.param
 
 
-def assert_agree(graph, isa, batches, tolerance=2e-5):
-    kernels, definitions = Runner(graph, isa, threads=3), Runner(graph)
+def assert_agree(graph, isa, batches, tolerance=2e-5, pages=4):
+    kernels, definitions = Runner(graph, isa, threads=3, pages=pages), Runner(graph, pages=pages)
     for inputs in batches:
         found, expected = kernels(**inputs), definitions(**inputs)
         assert expected
@@ -155,6 +155,9 @@ def test_attention_over_chains_trees_and_windows(isa, heads, group, size, dtype)
     }
     chains = g.input("chains", 4, "int32")
     results["both_ways"] = g(ops.attention, queries, cache, chains, pages, heads, 0.3, 6, False, 0.0, False)
+    results["rivals"] = g(
+        ops.attention, queries, cache, g.input("lanes", 4, "int32"), pages, heads, 0.3, 9, True, 0.0, False
+    )
     results["anchored"] = g(ops.attention, queries, cache, chains, pages, heads, 0.3, 6, True, 0.0, True)
 
     def batch(*blocks):
@@ -167,7 +170,9 @@ def test_attention_over_chains_trees_and_windows(isa, heads, group, size, dtype)
                 straight.append([sequence, start + i, start + i, first + i - 1 if i else -1])
         widths = {"q": heads * size * group, "k": heads * size, "v": heads * size}
         vectors = {name: generator.normal(size=(len(table), width)) for name, width in widths.items()}
-        return {"rows": table, "chains": straight, "page_table": [[3, 0], [1, 2]], **vectors}
+        starts = {sequence: start for sequence, start, _ in blocks}
+        lanes = [[sequence, starts[sequence], slot, -1] for sequence, _, slot, _ in table]
+        return {"rows": table, "lanes": lanes, "chains": straight, "page_table": [[3, 0], [1, 2]], **vectors}
 
     tree = [-1, 0, 0, 1, 2, 2, 5, 3, 6, 8]
     batches = [batch((0, 0, range(-1, 28)), (1, 0, [-1])), batch((1, 1, range(-1, 2)), (0, 29, tree))]
@@ -205,6 +210,7 @@ def test_picks_with_random_options(isa):
             (fields, Sequence.BIAS_COUNT, [0, 9]),
             (fields, Sequence.TOP_K, [0, 0, 1, 5, 40]),
             (fields, Sequence.TOP_LOGPROBS, [20]),
+            (fields, Sequence.TREE_SIZE, [0, 3]),
             (options, Sampling.TEMPERATURE, [0, 0.1, 1, 3]),
             (options, Sampling.TOP_P, [1, 1, 0.93, 0.37, 1e-9]),
             (options, Sampling.MIN_P, [0, 0, 0.11, 1]),
@@ -213,8 +219,8 @@ def test_picks_with_random_options(isa):
             (options, Sampling.PRESENCE_PENALTY, [0, -1]),
         ):
             table[:, column] = generator.choice(choices, 16)
-        fields[:6:2], options[:6:2] = 0, [0, 1, 0, 1, 0, 0, 0]  # plainly greedy
-        fields[:6:2, Sequence.TOP_LOGPROBS] = -1
+        fields[:6:2], options[:6:2] = 0, [0, 1, 0, 1] + [0] * 7  # plainly greedy
+        fields[:6:2, Sequence.TOP_LOGPROBS], fields[0, Sequence.TREE_SIZE] = -1, 3
         return {
             "logits": generator.integers(-12, 12, (16, vocabulary)) / 4,  # with many ties
             "rows": [[i, i + 2, i + 2, -1] for i in range(16)],
@@ -236,6 +242,61 @@ def test_picks_with_random_options(isa):
     results = {"joined": joined, "few": few, "chances": chances, "values": values, "ids": ids}
     graph = g.finish(picks=picks, drafts=drafts, confidences=confidences, **results)
     assert_agree(graph, isa, (batch() for _ in range(25 if isa in ISAS else 3)))
+
+
+def test_steps_and_trees(isa):
+    g, generator, count = Builder(), np.random.default_rng(0), 8
+    signature, outcome = (
+        Signature(50, 5, 6),
+        add_input(g.graph, "outcome", Signature(50, 5, 6).types()["sequences"].integers(len(Outcome))),
+    )
+    history, pages, sequences, sampling = signature.inputs(
+        g.graph, "history", "page_table", "sequences", "sampling"
+    )
+    pool, results = g(ops.no_candidates, outcome, 3), {}
+    odds = g.weight(torch.tensor(generator.dirichlet([0.6] * 5, 5)).float())
+    for step in range(3):
+        history, results[f"rows{step}"] = _, rows = g(
+            ops.step_rows, history, outcome, *pool, pages, sampling, step, 3
+        )
+        newest = g(ops.read_history, history, rows, pages, 0)
+        stated, listed = g(ops.top_k, g(ops.lookup, odds, newest, 0), 4)
+        outcome, *pool = g(
+            ops.append_candidates, outcome, *pool, rows, listed, stated, stated, sampling, step, True
+        )
+    tree = g(ops.grow_tree, outcome, *pool, history, pages, sequences, sampling, 6)
+    results |= zip(("after", "drafts", "draft_parents", "confidences", "origins"), tree, strict=True)
+
+    def batch():
+        fields, options = (
+            np.zeros((count, len(Sequence)), np.int32),
+            generator.uniform(0.3, 2, (count, len(Sampling))),
+        )
+        fields[:, Sequence.TREE_SIZE] = generator.choice([0, 2, 6, 6], count)
+        options[:, Sampling.MIN_SURVIVAL] = generator.choice([0, 0.1, 0.3], count)
+        ends = np.zeros((count, len(Outcome)), np.int32)
+        for column, choices in (
+            (Outcome.COUNT, [0, 1, 1, 2]),
+            (Outcome.DRAFT_STEPS, [-1, 0, 1, 3, 3, 3]),
+            (Outcome.ANCHOR, range(26)),
+        ):
+            ends[:, column] = generator.choice(choices, count)
+        tables = {
+            "outcome": ends,
+            "sequences": fields,
+            "sampling": options,
+            "page_table": [[i, 0] for i in range(count)],
+        }
+        return tables | {
+            "history": generator.integers(generator.integers(2, 6), size=(count, 32), dtype=np.int32)
+        }
+
+    assert_agree(
+        g.finish(history=history, **results),
+        isa,
+        (batch() for _ in range(40 if isa in ISAS else 3)),
+        pages=count,
+    )
 
 
 def test_history_matches(isa):

@@ -20,6 +20,7 @@ from specc.codegen.triton.assemble import SOURCE_FILE, load_source
 HERE = Path(__file__).parent
 CUDA_HEADERS = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
 _DTYPES = {"*fp32": torch.float32, "*bf16": torch.bfloat16, "*fp16": torch.float16, "*i32": torch.int32}
+_DTYPES["*u8"] = torch.uint8
 
 
 class Emulator:
@@ -55,6 +56,7 @@ class Emulator:
             monkeypatch.setattr("specc.codegen.tvm.cuda.lower.assemble", self._assemble_cuda)
             monkeypatch.setattr("specc.codegen.tvm.cuda.lower.nvcc", lambda: "g++")
         monkeypatch.setattr("specc.compiler.probe", lambda *_: None)  # sixty rounds would take minutes
+        monkeypatch.setattr("specc.loading.cost_table", lambda *_: None)
         self._hasten_interpreter(monkeypatch)
 
     def _hasten_interpreter(self, monkeypatch):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from kit import VOCABULARY, block, rounds_of, tokens
+from kit import VOCABULARY, block, mask, rounds_of, tokens
 
 from specc.runtime.request import Request, Sampling
 from specc.runtime.rounds import Block
@@ -83,7 +83,18 @@ def test_each_row_has_its_own_mask_and_an_illegal_draft_is_rejected(half_right, 
     masks = {0: np.arange(VOCABULARY) == plain[1], 2: allowed}
     rounds = rounds_of(half_right)
     rounds.run([block(PROMPT, 0, 4, [0])])
-    (outcome,) = rounds.run([Block(Request(PROMPT, 20), [0], 4, plain, scored=5, masks=masks)])
+    (outcome,) = rounds.run(
+        [
+            Block(
+                Request(PROMPT, 20),
+                [0],
+                4,
+                plain,
+                scored=5,
+                masks={row: mask(each) for row, each in masks.items()},
+            )
+        ]
+    )
     runner_up = int(next_logits(target, PROMPT + plain[:3]).topk(2).indices[1])
     assert outcome.committed == [*plain[1:3], runner_up]
 

@@ -51,6 +51,11 @@ def program():
     drafter_config = Config("dflash", LAYER | block)
     drafter = with_stand_ins(skeleton(reader_for(drafter_config), drafter_config, ()))
     graph = build_program(target, drafter, 2, "bfloat16", "looped").entries["loop"]
+    rests = {each: with_other_ops(target, drafter, graph, each == "triton") for each in ("triton", "tvm")}
+    return {backend: Program({"round": graph, "rest": rest}, {}) for backend, rest in rests.items()}
+
+
+def with_other_ops(target, drafter, graph, quantized):
     rest = build_program(target, Ngram(), 2, "bfloat16", "separate").entries["draft"]
     results, named = outputs(rest), inputs(rest)
     with rest.inserting_before(rest.output_node()):
@@ -69,10 +74,15 @@ def program():
         half = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:64, :4096], dtype="float16"))
         results["d"] = call(rest, ops.linear, x, [half], ("operand", 0), [])
         full = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:, :4096]))
+        for dtype in ("int8", "int4") * quantized:
+            few = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:, :4096], dtype=dtype))
+            results[dtype] = call(
+                rest, ops.linear, call(rest, ops.lookup, few, ids, 0), [few], ("operand", 0), []
+            )
         results["f"] = call(rest, ops.concat, [x, x])
         results["e"] = call(rest, ops.linear, x, [full], ("operand", 0), [])
     rest.output_node().args = (results,)
-    return Program({"round": graph, "rest": rest}, {})
+    return rest
 
 
 def test_every_op_has_a_triton_kernel():
@@ -90,7 +100,7 @@ def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, bac
         pytest.skip("nvcc is not installed")
     plan = (
         toolchain(Settings(device="cuda", backend=backend, arch=architecture))
-        .lower(program, tmp_path, WeightFile())
+        .lower(program[backend], tmp_path, WeightFile())
         .plan
     )
     kinds = {re.sub(r"(_\d+)+$", "", name) for name in plan["kernels"]}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from decoders import Decoder
-from kit import VOCABULARY, block, drafted, logits_through, rounds_of, tiny, tokens
+from kit import VOCABULARY, block, drafted, logits_through, mask, rounds_of, tiny, tokens
 from random_drafters import RELEASED, drafter_of, small_target
 
 import specc
@@ -24,7 +24,7 @@ def test_each_drafter_gives_the_reference_s_ids_and_drafts(gpu_backend, kind):
     prompts, count = [[4, 9, 4, 9, 4], [7]], 7 if kind == "small model" else 3
     with specc.compile(small_target(), device="cuda", backend=gpu_backend, **options) as model:
         reference = specc.compile(small_target(), backend="torch", **options)
-        for sampling in ({}, SEEDED):
+        for sampling in ({}, SEEDED | {"tree": True}):
             ours, theirs = (
                 each.generate(prompts, max_tokens=count, draft_tokens=2, **sampling)
                 for each in (model, reference)
@@ -66,8 +66,8 @@ def test_masks_bias_and_logprobs_beside_a_greedy_row(gpu_backend, fusion):
         reference, text = specc.compile(Decoder(layers=1), backend="torch", **options), tokens(3)
         even = np.arange(VOCABULARY) % 2 == 0
         for changes in (
-            {"masks": {0: even}},
-            {"masks": {0: ~even}},
+            {"masks": {0: mask(even)}},
+            {"masks": {0: mask(~even)}},
             {"request": Request(text, 9, Sampling(logit_bias={17: 9.0}))},
             {"request": Request(text, 9, top_logprobs=3)},
         ):
@@ -76,7 +76,7 @@ def test_masks_bias_and_logprobs_beside_a_greedy_row(gpu_backend, fusion):
             for ours, theirs in zip(
                 *(rounds_of(each).run(blocks) for each in (model, reference)), strict=True
             ):
-                assert (ours.committed, ours.drafts) == (theirs.committed, theirs.drafts)
+                assert (ours.committed, ours.drafts.tokens) == (theirs.committed, theirs.drafts.tokens)
                 for our, their in zip(ours.logprobs, theirs.logprobs, strict=True):
                     np.testing.assert_allclose(our.top, their.top, atol=1e-4)
 

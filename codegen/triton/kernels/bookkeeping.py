@@ -6,18 +6,16 @@ Grid    one block, with a lane for each sequence, unless a kernel takes a row or
 import triton
 import triton.language as tl
 
-from specc.codegen.layout import PANEL, round_up
 from specc.codegen.triton.kernels.common import (
     PARENT,
     POSITION,
     ROW_WIDTH,
     SEQUENCE,
     SLOT,
-    branch_tokens,
     field,
     places,
 )
-from specc.ir.fields import MAX_END_IDS, Outcome, Sampling, Sequence
+from specc.ir.fields import MAX_END_IDS, Outcome, Sequence
 from specc.ir.ops.drafting import LONGEST_MATCH
 from specc.ir.signature import MAX_SEQUENCES
 
@@ -26,14 +24,16 @@ _SEQUENCES, _FIELDS, _ENDS = (
     tl.constexpr(len(Sequence)),
     tl.constexpr(MAX_END_IDS),
 )
-_OUTCOME, _OPTIONS = tl.constexpr(len(Outcome)), tl.constexpr(round_up(len(Sampling), PANEL))
-_COUNT, _ANCHOR, _LAST_ROW, _STEPS, _DRAFTED, _ABSORBED = (tl.constexpr(int(each)) for each in Outcome)
+_OUTCOME = tl.constexpr(len(Outcome))
+_COUNT, _ANCHOR, _LAST_ROW, _STEPS, _DRAFTED, _ABSORBED, _PROPOSED = (
+    tl.constexpr(int(each)) for each in Outcome
+)
 _FIRST_ROW, _ROW_COUNT, _FIRST_SCORED, _SCORED_COUNT, _NEXT_TOKEN = (
     tl.constexpr(int(each)) for each in list(Sequence)[:5]
 )
 _TOKENS_LEFT, _END_COUNT = tl.constexpr(Sequence.TOKENS_LEFT.value), tl.constexpr(Sequence.END_COUNT.value)
 _ASKED_STEPS, _WAS_ABSORBED = tl.constexpr(Sequence.DRAFT_STEPS.value), tl.constexpr(Sequence.ABSORBED.value)
-_MIN_SURVIVAL, _LONGEST_MATCH = tl.constexpr(Sampling.MIN_SURVIVAL.value), tl.constexpr(LONGEST_MATCH)
+_LONGEST_MATCH = tl.constexpr(LONGEST_MATCH)
 
 
 @triton.jit
@@ -72,9 +72,11 @@ def accept(
     held = tl.load(tokens + others, others < end, -1)
     ends = tl.load(end_ids + tl.arange(0, _ENDS), tl.arange(0, _ENDS) < tl.load(own + _END_COUNT), -1)
     child, token = tl.minimum(anchor, end - 1), tl.load(own + _NEXT_TOKEN)
-    row, count, ended = child, child * 0, child < 0
+    # Triton 3.6 does not carry a name out of a loop if `row = child` rebinds it to the value that it had.
+    row, trunk, count, ended = child * 0, child * 0, child * 0, child < 0
     while child < end:
         row = child
+        trunk = tl.where(field(rows, row, SLOT) == field(rows, row, POSITION), row, trunk)
         if anchor < end:
             source = tl.load(own + _FIRST_SCORED) + row - anchor
             token = tl.load(picks + source)
@@ -90,7 +92,8 @@ def accept(
     tl.store(outcome + _LAST_ROW, row)
     tl.store(outcome + _STEPS, tl.where(ended, -1, tl.load(own + _ASKED_STEPS)))
     tl.store(outcome + _DRAFTED, 0)
-    tl.store(outcome + _ABSORBED, tl.minimum(tl.load(own + _WAS_ABSORBED), newest))
+    tl.store(outcome + _PROPOSED, 0)
+    tl.store(outcome + _ABSORBED, tl.minimum(tl.load(own + _WAS_ABSORBED), field(rows, trunk, POSITION) + 1))
 
 
 @triton.jit
@@ -107,7 +110,7 @@ def _set_each(outcome: tl.tensor, values: tl.tensor, mask: tl.tensor, FIELD: tl.
 
 
 @triton.jit
-def _drafts_wanted(outcome: tl.tensor, sequences: tl.tensor) -> tl.tensor:
+def drafts_wanted(outcome: tl.tensor, sequences: tl.tensor) -> tl.tensor:
     return tl.where(
         of_each(outcome, sequences, _COUNT) > 0, tl.maximum(of_each(outcome, sequences, _STEPS), 0), 0
     )
@@ -208,7 +211,7 @@ def block_rows(
     FILLER: tl.constexpr,
     LONGEST: tl.constexpr,
 ) -> None:
-    wanted, anchors = _drafts_wanted(outcome, sequences), of_each(outcome, sequences, _ANCHOR)
+    wanted, anchors = drafts_wanted(outcome, sequences), of_each(outcome, sequences, _ANCHOR)
     lengths, steps = tl.where(wanted > 0, wanted + SPARE, 0), tl.arange(0, LONGEST)[None, :]
     starts = store_chains(rows, count, anchors, lengths)
     newest = tl.load(
@@ -236,26 +239,7 @@ def extended_rows(
         owners = tl.load(accepted + row * ROW_WIDTH + SEQUENCE, row < tl.load(accepted_count), -1)
         lengths += tl.sum((owners[None, :] == tl.arange(0, _SEQUENCES)[:, None]).to(tl.int32), 1)
     firsts = of_each(outcome, sequences, _ANCHOR) - lengths
-    store_chains(rows, count, firsts, lengths + tl.maximum(_drafts_wanted(outcome, sequences) - 1, 0))
-
-
-@triton.jit
-def step_rows(
-    rows: tl.tensor,
-    count: tl.tensor,
-    outcome: tl.tensor,
-    sequences: tl.tensor,
-    confidences: tl.tensor,
-    sampling: tl.tensor,
-    PITCH: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    lanes, survival = tl.arange(0, _SEQUENCES), tl.full([_SEQUENCES], 1, tl.float32)
-    is_due = (_drafts_wanted(outcome, sequences) > STEP) & (of_each(outcome, sequences, _DRAFTED) == STEP)
-    for step in range(STEP):
-        survival *= tl.load(confidences + lanes * PITCH + step, is_due, 0.0)
-    is_due &= ~(survival < tl.load(sampling + lanes * _OPTIONS + _MIN_SURVIVAL, is_due, 0.0))
-    store_chains(rows, count, of_each(outcome, sequences, _ANCHOR) + STEP, is_due.to(tl.int32))
+    store_chains(rows, count, firsts, lengths + tl.maximum(drafts_wanted(outcome, sequences) - 1, 0))
 
 
 @triton.jit
@@ -271,33 +255,32 @@ def find_row(
     mask = others < tl.load(count)
     is_it = tl.load(among + others * ROW_WIDTH + SEQUENCE, mask, -1) == field(wanted, row, SEQUENCE)
     is_it &= tl.load(among + others * ROW_WIDTH + POSITION, mask, -1) == field(wanted, row, POSITION) + OFFSET
-    return tl.max(tl.where(is_it, others, -1))
+    first = tl.min(tl.where(is_it, others, MOST))
+    return tl.where(first < MOST, first, -1)
 
 
 @triton.jit
-def append_draft(
-    outcome: tl.tensor,
-    drafts: tl.tensor,
-    parents: tl.tensor,
-    confidences: tl.tensor,
-    rows: tl.tensor,
-    row: tl.tensor,
-    token: tl.tensor,
-    confidence: tl.tensor,
-    MOST: tl.constexpr,
-    PITCH: tl.constexpr,
-    ABSORBED: tl.constexpr,
-) -> None:
-    sequence = field(rows, row, SEQUENCE)
-    own = outcome + sequence * _OUTCOME
-    step = tl.load(own + _DRAFTED)
-    tl.debug_barrier()
-    if ABSORBED:
-        tl.store(own + _ABSORBED, field(rows, row, POSITION) + 1)
-    tl.store(drafts + sequence * MOST + step, tl.load(token))
-    tl.store(parents + sequence * MOST + step, step - 1)
-    tl.store(confidences + sequence * PITCH + step, tl.load(confidence))
-    tl.store(own + _DRAFTED, step + 1)
+def _read(
+    history: tl.tensor, pages: tl.tensor, at: tl.tensor, last: tl.tensor, slot: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    return tl.load(history + places(pages, tl.where(at == last, slot, at), mask), mask, -1)
+
+
+@triton.jit
+def longest_match(
+    history: tl.tensor, pages: tl.tensor, last: tl.tensor, slot: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of a text that lies at its positions, but for the `last`, which is in `slot`."""
+    best = last * 0  # a match's length above its end, so that the longest and then the latest is the largest
+    for start in range(0, last, BLOCK):
+        ends = start + tl.arange(0, BLOCK)
+        lengths = ends * 0
+        for back in range(tl.minimum(last, _LONGEST_MATCH)):
+            is_open = (ends < last) & (ends >= back) & (lengths == back)
+            wanted = _read(history, pages, last - back, last, slot, last >= 0)
+            lengths += (_read(history, pages, ends - back, last, slot, is_open) == wanted).to(tl.int32)
+        best = tl.maximum(best, tl.max(tl.where(lengths > 0, (lengths << 24) + ends, 0)))
+    return best >> 24, tl.where(best > 0, (best & 0xFFFFFF) + 1, last)
 
 
 @triton.jit
@@ -312,20 +295,6 @@ def match_history(
     BLOCK: tl.constexpr,
 ) -> None:
     pages, last = page_table + field(rows, row, SEQUENCE) * PAGES, field(rows, row, POSITION)
-    best = last * 0  # a match's length above its end, so that the longest and then the latest is the largest
-    for start in range(0, last, BLOCK):
-        ends = start + tl.arange(0, BLOCK)
-        lengths = ends * 0
-        for back in range(tl.minimum(last, _LONGEST_MATCH)):
-            is_open = (ends < last) & (ends >= back) & (lengths == back)
-            wanted = branch_tokens(history, pages, rows, row, last - back, last >= 0)
-            lengths += (branch_tokens(history, pages, rows, row, ends - back, is_open) == wanted).to(tl.int32)
-        best = tl.maximum(best, tl.max(tl.where(lengths > 0, (lengths << 24) + ends, 0)))
-    length = best >> 24
-    tl.store(
-        token,
-        branch_tokens(
-            history, pages, rows, row, tl.where(length > 0, (best & 0xFFFFFF) + 1, last), last >= 0
-        ),
-    )
+    length, source = longest_match(history, pages, last, field(rows, row, SLOT), BLOCK)
+    tl.store(token, _read(history, pages, source, last, field(rows, row, SLOT), last >= 0))
     tl.store(confidence, length / (length + 2.0))

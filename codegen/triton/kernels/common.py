@@ -17,12 +17,6 @@ SEQUENCE, POSITION, SLOT, PARENT = (tl.constexpr(int(each)) for each in fields.R
 
 
 @triton.jit
-def let_next_start() -> None:
-    if not INTERPRETED:
-        cuda.gdc_launch_dependents()
-
-
-@triton.jit
 def wait_for_previous() -> None:
     """Every block must: a kernel then ends only after all those before it."""
     if not INTERPRETED:
@@ -81,10 +75,10 @@ def places(pages: tl.tensor, slots: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def branch_slots(rows: tl.tensor, row: tl.tensor, positions: tl.tensor) -> tl.tensor:
     """The slots of those positions along the row's branch."""
     slots, slot, position = positions, field(rows, row, SLOT), field(rows, row, POSITION)
-    while slot != position:
+    while (slot != position) & (row >= 0):
         slots = tl.where(positions == position, slot, slots)
         row = field(rows, row, PARENT)
-        slot, position = field(rows, row, SLOT), field(rows, row, POSITION)
+        slot, position = field(rows, tl.maximum(row, 0), SLOT), field(rows, tl.maximum(row, 0), POSITION)
     return slots
 
 

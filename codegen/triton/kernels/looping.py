@@ -11,7 +11,7 @@ from specc.ir.fields import Outcome, Sequence
 from specc.ir.signature import MAX_SEQUENCES
 
 _SEQUENCES, _FIELDS = tl.constexpr(MAX_SEQUENCES), tl.constexpr(len(Sequence))
-_COUNT, _ANCHOR, _, _STEPS, _DRAFTED, _ABSORBED = (tl.constexpr(int(each)) for each in Outcome)
+_COUNT, _ANCHOR, _, _STEPS, _DRAFTED, _ABSORBED, _ = (tl.constexpr(int(each)) for each in Outcome)
 _FIRST_ROW, _ROW_COUNT, _FIRST_SCORED, _SCORED_COUNT = (
     tl.constexpr(int(each)) for each in list(Sequence)[:4]
 )

@@ -8,7 +8,8 @@ Why     a narrow matrix has too few tiles to fill a GPU, so its sums are split. 
 import triton
 import triton.language as tl
 
-from specc.codegen.triton.kernels.common import INTERPRETED, dot
+from specc.codegen.triton.kernels import quantized
+from specc.codegen.triton.kernels.common import dot
 
 
 @triton.jit
@@ -16,45 +17,33 @@ def product(
     inputs: tl.tensor,
     is_row: tl.tensor,
     weights: tl.tensor,
-    columns: tl.tensor,
-    is_column: tl.tensor,
+    first: tl.tensor,
     start: tl.tensor,
+    LAST: tl.constexpr,
+    COLUMNS: tl.constexpr,
     LENGTH: tl.constexpr,
     WIDTH: tl.constexpr,
     PITCH: tl.constexpr,
     DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> tl.tensor:
-    """Over `LENGTH` inner columns from `start`. `inputs` points at each row of the tile."""
-    total = tl.zeros([inputs.shape[0], columns.shape[0]], tl.float32)
-    outputs = weights + columns.to(tl.int64) * PITCH
+    """For the outputs from `first`, over `LENGTH` inner columns from `start`. `LAST` is the last output.
+
+    `inputs` points at each row of the tile. `BITS` is 0 unless the weights are quantized.
+    """
+    total, columns = tl.zeros([inputs.shape[0], COLUMNS], tl.float32), first + tl.arange(0, COLUMNS)
+    outputs, is_column = weights + columns.to(tl.int64) * PITCH, columns <= LAST
     for step in range(0, LENGTH, DEPTH):
         inner = start + step + tl.arange(0, DEPTH)
         x = tl.load(inputs[:, None] + inner[None, :], is_row[:, None] & (inner < WIDTH)[None, :], 0.0)
-        stored = tl.load(
-            outputs[None, :] + inner[:, None], is_column[None, :] & (inner < PITCH)[:, None], 0.0
-        )
+        if BITS:
+            stored = quantized.tile(weights, first, start + step, LAST, PITCH, COLUMNS, DEPTH, BITS)
+        else:
+            stored = tl.load(
+                outputs[None, :] + inner[:, None], is_column[None, :] & (inner < PITCH)[:, None], 0.0
+            )
         total = dot(x, stored, total)
     return total
-
-
-@triton.jit
-def prefetch(
-    weights: tl.tensor,
-    first: tl.tensor,
-    start: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    PITCH: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    LINES: tl.constexpr,
-) -> None:
-    """Starts the first lines of a tile's weights on their way to L2."""
-    if not INTERPRETED:
-        columns = tl.minimum(first + tl.arange(0, COLUMNS), OUTPUTS - 1).to(tl.int64)
-        inner = start + tl.arange(0, LINES) * (1024 // weights.dtype.element_ty.primitive_bitwidth)
-        lines = weights + columns[:, None] * PITCH + tl.minimum(inner, PITCH - 1)[None, :]
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [lines], tl.int32, False, 1
-        )
 
 
 @triton.jit
@@ -109,11 +98,13 @@ def routed(
     MOST: tl.constexpr,
     OUTPUTS: tl.constexpr,
     EXPERT_ROWS: tl.constexpr,
+    LAST: tl.constexpr,
     WIDTH: tl.constexpr,
     PITCH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    BITS: tl.constexpr,
 ) -> None:
     """An expert that no row chose is never read."""
     expert, columns = tl.program_id(2), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -124,7 +115,18 @@ def routed(
         choices = tl.load(listed + 1 + first + tl.arange(0, ROWS), is_row, 0)
         inputs = x + choices // CHOICES * X_PITCH + choices % INPUTS * WIDTH
         total = product(
-            inputs, is_row, experts, expert * EXPERT_ROWS + columns, is_column, 0, WIDTH, WIDTH, PITCH, DEPTH
+            inputs,
+            is_row,
+            experts,
+            expert * EXPERT_ROWS + tl.program_id(1) * COLUMNS,
+            0,
+            LAST,
+            COLUMNS,
+            WIDTH,
+            WIDTH,
+            PITCH,
+            DEPTH,
+            BITS,
         )
         results = out + choices // CHOICES * OUT_PITCH + choices % CHOICES * OUTPUTS
         tl.store(results[:, None] + columns[None, :], total, is_row[:, None] & is_column[None, :])

@@ -12,6 +12,7 @@ from specc.codegen.triton.kernels.common import HIDDEN, POSITION, SEQUENCE, bran
 from specc.codegen.triton.kernels.rowwise import largest
 from specc.ir import fields
 from specc.ir.fields import Sampling, Sequence
+from specc.ir.ops.sampling import LEAST_PROBABILITY
 
 _FIELDS, _OPTIONS = tl.constexpr(len(Sequence)), tl.constexpr(round_up(len(Sampling), PANEL))
 _BIASES, _ENDS = tl.constexpr(fields.MAX_BIASED_TOKENS), tl.constexpr(fields.MAX_END_IDS)
@@ -21,8 +22,9 @@ _PROMPT_LENGTH, _MIN_LENGTH = (
 )
 _END_COUNT, _BIAS_COUNT = tl.constexpr(Sequence.END_COUNT.value), tl.constexpr(Sequence.BIAS_COUNT.value)
 _SEED, _TOP_K = tl.constexpr(Sequence.SEED_LOW.value), tl.constexpr(Sequence.TOP_K.value)
-_TOP_LOGPROBS = tl.constexpr(Sequence.TOP_LOGPROBS.value)
-_TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _FREQUENCY, _PRESENCE, _ = (
+_TOP_LOGPROBS, _TREE_SIZE = tl.constexpr(Sequence.TOP_LOGPROBS.value), tl.constexpr(Sequence.TREE_SIZE.value)
+_CANDIDATES, _LEAST_PROBABILITY = tl.constexpr(fields.CANDIDATES), tl.constexpr(LEAST_PROBABILITY)
+_TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _FREQUENCY, _PRESENCE, *_ = (
     tl.constexpr(int(each)) for each in Sampling
 )
 
@@ -102,15 +104,14 @@ def _penalise(
 
 
 @triton.jit
-def _sample(
+def _add_noise(
     work: tl.tensor,
-    noisy: tl.tensor,
     own: tl.tensor,
     options: tl.tensor,
     chosen: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tl.tensor:
+) -> None:
     lanes, peak = tl.arange(0, BLOCK), largest(work, WIDTH, BLOCK)
     for start in range(0, WIDTH, BLOCK):
         values = tl.load(work + start + lanes, start + lanes < WIDTH, 0.0)
@@ -129,10 +130,8 @@ def _sample(
         mask = start + lanes < WIDTH
         values = tl.load(work + start + lanes, mask, 0.0)
         values = tl.where(tl.exp(values) < tl.load(options + _MIN_P), HIDDEN, values)
-        tl.store(work + start + lanes, values, mask)
-        tl.store(noisy + start + lanes, values + scores.gumbel(own + _SEED, chosen, start + lanes), mask)
+        tl.store(work + start + lanes, values + scores.gumbel(own + _SEED, chosen, start + lanes), mask)
     tl.debug_barrier()
-    return scores.next_best(noisy, float("inf"), -1, WIDTH, BLOCK)
 
 
 @triton.jit
@@ -179,10 +178,32 @@ def pick(
         uses = (work + PITCH).to(tl.pointer_type(tl.int32))
         _penalise(work, uses, history, page_table + sequence * PAGES, rows, row, own, options, WIDTH, BLOCK)
     if tl.load(options + _TEMPERATURE) > 0:
-        token = _sample(work, work + PITCH, own, options, chosen, WIDTH, BLOCK)
-    else:
-        token = scores.next_best(work, float("inf"), -1, WIDTH, BLOCK)
-    return token
+        _add_noise(work, own, options, chosen, WIDTH, BLOCK)
+    return scores.next_best(work, float("inf"), -1, WIDTH, BLOCK)
+
+
+@triton.jit
+def draft(
+    tokens: tl.tensor,
+    probabilities: tl.tensor,
+    work: tl.tensor,
+    token: tl.tensor,
+    own: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Stores a drafter's candidates, from its first choice on."""
+    peak = tl.load(work + token)
+    total, is_open = scores.total(work, peak, WIDTH, BLOCK), tl.load(own + _TREE_SIZE) > 0
+    tl.store(tokens, token)
+    tl.store(probabilities, tl.where(total >= 1, 1 / total, 0.0))
+    for rank in range(1, _CANDIDATES):
+        if is_open:
+            token = scores.next_best(work, tl.load(work + token), token, WIDTH, BLOCK)
+        probability = tl.exp(tl.load(work + token) - peak) / total
+        is_open &= (probability > _LEAST_PROBABILITY) & (rank < WIDTH)
+        tl.store(tokens + rank, tl.where(is_open, token, 0))
+        tl.store(probabilities + rank, tl.where(is_open, probability, 0.0))
 
 
 @triton.jit

@@ -97,24 +97,6 @@ def extended_rows(s: Source, rows: Matrix, accepted: Matrix, outcome: Matrix, mo
     s.call("bookkeeping.extended_rows", rows, rows.count, accepted, accepted.count, outcome, outcome.count)
 
 
-@writes("step_rows")
-def step_rows(
-    s: Source, rows: Matrix, outcome: Matrix, confidences: Matrix, sampling: Matrix, step: int
-) -> None:
-    s.one_block()
-    s.call(
-        "bookkeeping.step_rows",
-        rows,
-        rows.count,
-        outcome,
-        outcome.count,
-        confidences,
-        sampling,
-        confidences.pitch,
-        step,
-    )
-
-
 @writes("shifted_rows")
 def shifted_rows(s: Source, shifted: Matrix, rows: Matrix, offset: int) -> None:
     each_element(s, rows, rows.width)
@@ -137,30 +119,8 @@ def find_rows(s: Source, found: Matrix, wanted: Matrix, among: Matrix, offset: i
     s.call("tl.store", found["row"], "found")
 
 
-@writes("empty_drafts")
-def empty_drafts(
-    s: Source, drafts: Matrix, parents: Matrix, confidences: Matrix, outcome: Matrix, most: int
-) -> None:
-    each_element(s, outcome, most)
-    for each in (drafts, parents, confidences):
-        s.call("tl.store", f"{each['row']} + columns", 0, "mask")
-
-
-@writes("append_draft")
-def append_draft(
-    s: Source,
-    outcome: Matrix,
-    drafts: Matrix,
-    parents: Matrix,
-    confidences: Matrix,
-    rows: Matrix,
-    tokens: Matrix,
-    confidence: Matrix,
-    absorbed: bool,
-) -> None:
-    s.each_row(rows, warps=1)
-    operands = (outcome, drafts, parents, confidences, rows, "row", tokens["row"], confidence["row"])
-    s.call("bookkeeping.append_draft", *operands, drafts.pitch, confidences.pitch, absorbed)
+def match_block(page_table: Matrix) -> int:
+    return power_of_two(32 * page_table.width, most=2048)
 
 
 @writes("match_history")
@@ -169,12 +129,7 @@ def match_history(
 ) -> None:
     s.each_row(rows, warps=8)
     operands = (tokens["row"], confidences["row"], history, rows, "row", page_table)
-    s.call(
-        "bookkeeping.match_history",
-        *operands,
-        page_table.width,
-        power_of_two(32 * page_table.width, most=2048),
-    )
+    s.call("bookkeeping.match_history", *operands, page_table.width, match_block(page_table))
 
 
 @writes("advance")

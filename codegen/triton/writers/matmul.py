@@ -7,20 +7,21 @@ from specc.codegen.gpu_plan import Grid
 from specc.codegen.triton.source import Matrix, Source, blocks, power_of_two, writes
 from specc.ir.formulas import Formula
 from specc.ir.ops.routing import expert_rows
+from specc.ir.quantization import BITS
 
 FEW_ROWS, MANY_ROWS = 16, 32
 _BLOCKS_TO_FILL_A_GPU = 256
 _MOST_PARTS = 8
-_PREFETCHED_LINES = 8
+_COLUMNS, _DEPTH, _STAGES = 64, 128, 3
 
 
 def tile_columns(outputs: int) -> int:
-    return power_of_two(outputs, 16, 64)
+    return power_of_two(outputs, 32, _COLUMNS)
 
 
 def _depth(weights: Sequence[Matrix]) -> int:
     is_wide = any(each.shape.dtype == "float32" for each in weights)
-    return power_of_two(weights[0].width, 16, 32 if is_wide else 128)
+    return power_of_two(weights[0].width, 32, 32 if is_wide else _DEPTH)
 
 
 def _linear(
@@ -38,15 +39,10 @@ def _linear(
     tiles = blocks(out.width, breadth)
     parts = max(min(blocks(_BLOCKS_TO_FILL_A_GPU, tiles), _MOST_PARTS, x.width // (4 * depth)), 1)
     length = blocks(x.width, parts * depth) * depth
-    s.kernel.grid, s.stages = Grid(tiles, parts, rows_per_block=height), 3
+    s.kernel.grid, s.stages = Grid(tiles, parts, rows_per_block=height), _STAGES
     s.kernel.rows = (1, FEW_ROWS) if height == FEW_ROWS else (FEW_ROWS + 1, s.kernel.rows[1])
     if any(each.shape.dtype == "float32" for each in weights):
         s.registers = 255  # its tiles are multiplied in registers
-    if height == FEW_ROWS and _PREFETCHED_LINES:
-        place = f"tl.program_id(1) * {breadth}, tl.program_id(2) * {length}, {out.width}"
-        s.while_waiting.append(
-            f"matmul.prefetch({weights[0]}, {place}, {weights[0].pitch}, {breadth}, {_PREFETCHED_LINES})"
-        )
     s.write(f"count = tl.load({x.count})\nif tl.program_id(0) * {height} < count:")
     s.write(f"""
         rows = tl.program_id(0) * {height} + tl.arange(0, {height})
@@ -55,16 +51,9 @@ def _linear(
     """)
     sums = [f"sum{i}" for i in range(len(weights))]
     for name, weight in zip(sums, weights, strict=True):
-        tile = (x["rows"], "rows < count", weight, "columns", f"columns < {out.width}")
-        s.call(
-            f"{name} = matmul.product",
-            *tile,
-            f"tl.program_id(2) * {length}",
-            length,
-            x.width,
-            weight.pitch,
-            depth,
-        )
+        tile = f"tl.program_id(1) * {breadth}", f"tl.program_id(2) * {length}", out.width - 1, breadth
+        sizes = length, x.width, weight.pitch, depth, BITS.get(weight.shape.dtype, 0)
+        s.call(f"{name} = matmul.product", x["rows"], "rows < count", weight, *tile, *sizes)
     if parts > 1:
         stride = x.shape.capacity * out.pitch
         partials = s.scratch("partials", len(weights) * parts * stride)
@@ -120,9 +109,11 @@ def routed_linear(s: Source, out: Matrix, x: Matrix, experts: Matrix, ids: Matri
         experts,
         routes,
         *layout,
+        experts.shape.capacity - 1,
         experts.width,
         experts.pitch,
         FEW_ROWS,
         breadth,
         _depth([experts]),
+        BITS.get(experts.shape.dtype, 0),
     )

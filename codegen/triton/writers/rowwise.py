@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from specc.codegen.triton.source import Matrix, Source, blocks, power_of_two, writes
 from specc.ir.formulas import Formula
+from specc.ir.quantization import BITS
 
 _BLOCK, _REDUCTION_BLOCK = 1024, 4096
 
@@ -82,7 +83,10 @@ def lookup(s: Source, out: Matrix, table: Matrix, indices: Matrix, column: int) 
     s.write(
         f"entry = tl.minimum(tl.maximum(tl.load({indices['row']} + {column}), 0), {table.shape.capacity - 1})"
     )
-    _store(s, out, table.load("entry.to(tl.int64)"))
+    if bits := BITS.get(table.shape.dtype):
+        _store(s, out, f"quantized.row({table}, entry, columns, mask, {table.pitch}, {bits})")
+    else:
+        _store(s, out, table.load("entry.to(tl.int64)"))
 
 
 @writes("slice_columns")

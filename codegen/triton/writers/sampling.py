@@ -54,12 +54,12 @@ def pick(
         """)
     else:
         s.write(picking)
-    s.call("tl.store", tokens["i"], "token")
     if scored:
+        s.call("tl.store", tokens["i"], "token")
         s.call("tl.store", confidences["i"], 0.0)
     else:
-        s.call("total = scores.total", "work", "tl.load(work + token)", logits.width, block)
-        s.call("tl.store", confidences["i"], "tl.where(total >= 1, 1 / total, 0.0)")
+        own = sequences[f"common.field({rows}, i, common.SEQUENCE)"]
+        s.call("sampling.draft", tokens["i"], confidences["i"], "work", "token", own, logits.width, block)
 
 
 @writes("logprobs")

@@ -11,6 +11,7 @@ from specc.codegen.tvm.kernels import (
     routing,
     rowwise,
     sampling,
+    trees,
 )
 
 __all__ = [
@@ -24,4 +25,5 @@ __all__ = [
     "routing",
     "rowwise",
     "sampling",
+    "trees",
 ]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from specc.codegen.tvm.builder import Expr, both, differs, either, equal, select, smaller
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
-from specc.codegen.tvm.kernels.cache import off_the_trunk, token_at, trunk_row
+from specc.codegen.tvm.kernels.cache import off_the_trunk, token_at, trunk_length
 from specc.ir import ops
 from specc.ir.fields import Move, Outcome, Row, Sequence
 
@@ -57,8 +57,8 @@ def accept(
         result[Outcome.ANCHOR] = newest
         result[Outcome.LAST_ROW] = last.get()
         result[Outcome.DRAFT_STEPS] = select(equal(ended.get(), 0), fields[Sequence.DRAFT_STEPS], -1)
-        result[Outcome.DRAFTED] = 0
-        result[Outcome.ABSORBED] = smaller(fields[Sequence.ABSORBED], newest)
+        result[Outcome.DRAFTED] = result[Outcome.PROPOSED] = 0
+        result[Outcome.ABSORBED] = smaller(fields[Sequence.ABSORBED], trunk_length(k, rows, last.get()))
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def misplaced_rows(k: Kernel, moves: Matrix, rows: Matrix, outcome: Matrix) -> N
     count = k.cell(0)
     with k.loop(0, outcome.count) as sequence:
         last = outcome[sequence][Outcome.LAST_ROW]
-        first_position = rows[trunk_row(k, rows, last)][Row.POSITION] + 1
+        first_position = trunk_length(k, rows, last)
         with off_the_trunk(k, rows, last) as row:
             move = moves[count.get() + rows[row][Row.POSITION] - first_position]
             move[Move.SEQUENCE] = sequence

@@ -111,9 +111,9 @@ class _Softmax:
             is_seen = both(slots >= like(slots, low), slots < like(slots, high))
             scores.set_vector(slot, select(is_seen, score, -math.inf))
         with off_the_trunk(k, rows, row) as ancestor:
-            own = rows[ancestor][Row.SLOT]
-            hidden_end = select(rows[ancestor][Row.POSITION] < low, own + 1, own)
-            with k.loop(larger(rows[rows[ancestor][Row.PARENT]][Row.SLOT] + 1, start), hidden_end) as slot:
+            own, position, parent = (rows[ancestor][each] for each in (Row.SLOT, Row.POSITION, Row.PARENT))
+            after_parent = select(parent < 0, position, rows[k.let(larger(parent, 0))][Row.SLOT] + 1)
+            with k.loop(larger(after_parent, start), select(position < low, own + 1, own)) as slot:
                 scores[slot] = -math.inf
         best = k.cell(splat(-math.inf))
         with k.loop(start, stop, LANES) as slot:

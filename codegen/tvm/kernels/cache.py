@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from specc.codegen.tvm.builder import Expr, Pointer, differs, div, mod
+from specc.codegen.tvm.builder import Expr, Pointer, differs, div, larger, mod, select
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.maths import narrowed
 from specc.ir import ops
@@ -87,7 +87,7 @@ def branch_tokens(k: Kernel, history: Matrix, rows: Matrix, page_table: Matrix, 
     text, pages = k.private(page_table.width * PAGE_SIZE, "int32"), page_table[rows[row][Row.SEQUENCE]]
     with off_the_trunk(k, rows, row) as ancestor:
         text[rows[ancestor][Row.POSITION]] = token_at(history, pages, rows[ancestor][Row.SLOT])[0]
-    with k.each(rows[trunk_row(k, rows, row)][Row.POSITION] + 1) as position:
+    with k.each(trunk_length(k, rows, row)) as position:
         text[position] = token_at(history, pages, position)[0]
     return text
 
@@ -100,14 +100,16 @@ def off_the_trunk(k: Kernel, rows: Matrix, row: Expr) -> Iterator[Expr]:
         yield current.get()
         parent = rows[current.get()][Row.PARENT]
         current.set(parent)
-        is_off.set(rows[parent][Row.SLOT] - rows[parent][Row.POSITION])
+        above = rows[k.let(larger(parent, 0))]
+        is_off.set(select(parent < 0, 0, above[Row.SLOT] - above[Row.POSITION]))
 
 
-def trunk_row(k: Kernel, rows: Matrix, row: Expr) -> Expr:
-    found = k.cell(row)
-    with off_the_trunk(k, rows, row) as ancestor:
-        found.set(rows[ancestor][Row.PARENT])
-    return found.get()
+def trunk_length(k: Kernel, rows: Matrix, row: Expr) -> Expr:
+    """How many positions of the row's branch lie in their own slots."""
+    length = k.cell(rows[row][Row.POSITION] + 1)
+    with off_the_trunk(k, rows, row):
+        length.add(-1)
+    return length.get()
 
 
 @kernel(ops.record, serial=True)

@@ -87,10 +87,8 @@ def pick_among(
         needs_all = k.let(cast(picker.needs_logits(i), "int32"))
         with k.when(equal(needs_all, 0)):
             few = Scores(k, logits[i], logits.width)
-            column = few.best()
-            tokens[i][0], confidences[i][0] = ids[0][column], few.chance(column)
+            picker.draft(i, few, few.best(), (tokens, confidences), ids[0])
         with k.when(needs_all > 0):
             spread_row(k, whole := k.private(vocabulary), logits[i], ids[0], logits.width, vocabulary)
             scores = Scores(k, whole, vocabulary)
-            tokens[i][0] = token = picker.choose(i, scores)
-            confidences[i][0] = scores.chance(token)
+            picker.draft(i, scores, picker.choose(i, scores), (tokens, confidences))

@@ -1,4 +1,6 @@
-"""Laying out a drafter's rows and collecting its drafts. References: ops.drafting."""
+"""Laying out a drafter's rows. References: ops.drafting."""
+
+from collections.abc import Callable
 
 from specc.codegen.tvm.builder import (
     Cell,
@@ -9,7 +11,6 @@ from specc.codegen.tvm.builder import (
     equal,
     index,
     larger,
-    like,
     select,
     smaller,
 )
@@ -17,7 +18,7 @@ from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.acceptance import lineage
 from specc.codegen.tvm.kernels.cache import branch_tokens, token_at
 from specc.ir import ops
-from specc.ir.fields import Outcome, Row, Sampling
+from specc.ir.fields import Outcome, Row
 from specc.ir.ops.drafting import LONGEST_MATCH
 
 
@@ -105,23 +106,6 @@ def shifted_rows(k: Kernel, shifted: Matrix, rows: Matrix, offset: int) -> None:
             shifted[row][field] = rows[row][field] + offset * (field in (Row.POSITION, Row.SLOT))
 
 
-@kernel(ops.step_rows, serial=True)
-def step_rows(
-    k: Kernel, rows: Matrix, outcome: Matrix, confidences: Matrix, sampling: Matrix, step: int
-) -> None:
-    count = k.cell(0)
-    with k.loop(0, outcome.count) as sequence:
-        fields, least = outcome[sequence], sampling[sequence][Sampling.MIN_SURVIVAL]
-        is_due = both(equal(fields[Outcome.DRAFTED], step), fields[Outcome.DRAFT_STEPS] > step)
-        with k.when(both(fields[Outcome.COUNT] > 0, is_due)):
-            survival = k.cell(like(least, 1.0))
-            with k.loop(0, step) as i:
-                survival.set(survival.peek() * confidences[sequence][i])
-            length = k.let(select(survival.get() < least, 0, 1))
-            add_chain(k, rows, count, sequence, fields[Outcome.ANCHOR] + step, length)
-    rows.set_count(count.get())
-
-
 @kernel(ops.find_rows, serial=True)
 def find_rows(k: Kernel, found: Matrix, wanted: Matrix, among: Matrix, offset: int) -> None:
     with k.loop(0, wanted.count) as i:
@@ -129,40 +113,24 @@ def find_rows(k: Kernel, found: Matrix, wanted: Matrix, among: Matrix, offset: i
         found[i][0] = -1
         with k.loop(0, among.count) as j:
             is_it = both(equal(among[j][Row.SEQUENCE], sequence), equal(among[j][Row.POSITION], position))
-            with k.when(is_it):
+            with k.when(both(is_it, found[i][0] < 0)):
                 found[i][0] = j
 
 
-@kernel(ops.empty_drafts, serial=True)
-def empty_drafts(
-    k: Kernel, drafts: Matrix, parents: Matrix, confidences: Matrix, outcome: Matrix, most: int
-) -> None:
-    with k.loop(0, outcome.count) as sequence, k.loop(0, most) as step:
-        drafts[sequence][step] = parents[sequence][step] = 0
-        confidences[sequence][step] = 0.0
-
-
-@kernel(ops.append_draft, serial=True)
-def append_draft(
-    k: Kernel,
-    outcome: Matrix,
-    drafts: Matrix,
-    parents: Matrix,
-    confidences: Matrix,
-    rows: Matrix,
-    tokens: Matrix,
-    confidence: Matrix,
-    absorbed: bool,
-) -> None:
-    with k.loop(0, rows.count) as row:
-        sequence = rows[row][Row.SEQUENCE]
-        step = outcome[sequence][Outcome.DRAFTED]
-        if absorbed:
-            outcome[sequence][Outcome.ABSORBED] = rows[row][Row.POSITION] + 1
-        drafts[sequence][step] = tokens[row][0]
-        parents[sequence][step] = step - 1
-        confidences[sequence][step] = confidence[row][0]
-        outcome[sequence][Outcome.DRAFTED] = step + 1
+def longest_match(k: Kernel, token: Callable[[Expr], Expr], last: Expr) -> tuple[Expr, Expr]:
+    """`token` reads a position of the text, which ends at `last`."""
+    newest, longest, source = token(last), k.cell(0), k.cell(last)
+    with k.loop(0, last) as end, k.when(equal(token(end), newest)):
+        length, most = k.cell(1), k.cell(smaller(end + 1, LONGEST_MATCH))
+        with k.repeat_while(length.peek() < most.peek()):
+            back = length.get()
+            is_same = equal(token(k.let(end - back)), token(k.let(last - back)))
+            length.add(select(is_same, 1, 0))
+            most.set(select(is_same, most.peek(), 0))
+        with k.when(length.get() >= longest.get()):
+            longest.set(length.get())
+            source.set(end + 1)
+    return longest.get(), source.get()
 
 
 @kernel(ops.match_history)
@@ -170,17 +138,7 @@ def match_history(
     k: Kernel, tokens: Matrix, confidences: Matrix, history: Matrix, rows: Matrix, page_table: Matrix
 ) -> None:
     with k.split(rows.count) as row:
-        text, last = branch_tokens(k, history, rows, page_table, row), rows[row][Row.POSITION]
-        newest = text[last]
-        longest, token = k.cell(0), k.cell(newest)
-        with k.loop(0, last) as end, k.when(equal(text[end], newest)):
-            length = k.cell(1)
-            with k.loop(1, smaller(end + 1, LONGEST_MATCH)) as back:
-                length.add(
-                    select(both(equal(length.get(), back), equal(text[end - back], text[last - back])), 1, 0)
-                )
-            with k.when(length.get() >= longest.get()):
-                longest.set(length.get())
-                token.set(text[end + 1])
-        tokens[row][0] = token.get()
-        confidences[row][0] = cast(longest.get(), "float32") / cast(longest.get() + 2, "float32")
+        text = branch_tokens(k, history, rows, page_table, row)
+        longest, source = longest_match(k, text.__getitem__, rows[row][Row.POSITION])
+        tokens[row][0] = text[source]
+        confidences[row][0] = cast(longest, "float32") / cast(longest + 2, "float32")

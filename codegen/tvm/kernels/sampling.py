@@ -28,7 +28,8 @@ from specc.codegen.tvm.kernels.cache import branch_tokens
 from specc.codegen.tvm.kernels.noise import gumbel, noise_keys
 from specc.codegen.tvm.kernels.scores import Scores
 from specc.ir import ops
-from specc.ir.fields import Row, Sampling, Scored, Sequence
+from specc.ir.fields import CANDIDATES, Row, Sampling, Scored, Sequence
+from specc.ir.ops.sampling import LEAST_PROBABILITY
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Picker:
     def choose(self, i: Expr, scores: Scores) -> Expr:
         """The token. It leaves in `scores` those that it was drawn from."""
         k, (row, sequence, chosen), masks = self.k, self._place(i), self.masks
-        fields, options, picked = self.sequences[sequence], self.sampling[sequence], k.cell(0)
+        fields, options = self.sequences[sequence], self.sampling[sequence]
         with k.loop(0, fields[Sequence.BIAS_COUNT]) as j:
             scores.add(self.bias_ids[sequence][j], self.bias_values[sequence][j])
         with k.when(_is_penalised(options)):
@@ -74,16 +75,33 @@ class Picker:
                 scores.update(lambda token, values: _masked(masks[i], token, values))
 
         temperature = options[Sampling.TEMPERATURE]
-        with k.when(temperature <= 0.0):
-            picked.set(scores.best())
         with k.when(temperature > 0.0):
             peak = scores.peak()
             scores.update(lambda _, values: (values - splat(peak)) / splat(temperature))
             scores.truncate(fields[Sequence.TOP_K], options)
             seed = [fields[each] for each in (Sequence.SEED_LOW, Sequence.SEED_HIGH, Sequence.CHOICE)]
             keys = noise_keys(k, [*seed, chosen])
-            picked.set(scores.best(lambda token: gumbel(k, keys, token)))
-        return picked.get()
+            scores.add_noise(lambda token: gumbel(k, keys, token))
+        return scores.best()
+
+    def draft(
+        self, i: Expr, scores: Scores, first: Expr, results: tuple[Matrix, Matrix], ids: Pointer | None = None
+    ) -> None:
+        """Writes a drafter's candidates, from its `first` choice on. `ids` gives each column's token."""
+        k, (tokens, probabilities), column = self.k, (each[i] for each in results), self.k.cell(first)
+        total = scores.total(peak := scores.values[first])
+        tokens[0] = ids[first] if ids else first
+        probabilities[0] = share = k.let(select(total >= 1.0, maths.number(1.0) / total, 0.0))
+        is_open = k.cell(self.sequences[self._place(i)[1]][Sequence.TREE_SIZE])
+        with k.loop(1, CANDIDATES) as rank:
+            tokens[rank], probabilities[rank] = 0, 0.0
+            with k.when(is_open.get() > 0):
+                scores.values[column.get()] = -math.inf
+                column.set(best := scores.best())
+                probability = k.let(maths.exp(k, scores.values[best] - peak) * share)
+                is_open.set(select(probability > LEAST_PROBABILITY, 1, 0))
+                with k.when(is_open.get() > 0):
+                    tokens[rank], probabilities[rank] = ids[best] if ids else best, probability
 
     def _place(self, i: Expr) -> tuple[Expr, Expr, Expr]:
         """Its row, its sequence, and the position being chosen."""
@@ -96,8 +114,10 @@ def pick(k: Kernel, tokens: Matrix, confidences: Matrix, logits: Matrix, *tables
     picker = Picker(k, *tables)
     with k.split(logits.count) as i:
         scores = Scores(k, logits[i], logits.width)
-        tokens[i][0] = token = picker.choose(i, scores)
-        confidences[i][0] = scores.chance(token) if picker.scored is None else 0.0
+        if picker.scored is None:
+            picker.draft(i, scores, picker.choose(i, scores), (tokens, confidences))
+        else:
+            tokens[i][0], confidences[i][0] = picker.choose(i, scores), 0.0
 
 
 def _is_penalised(options: Pointer) -> Expr:

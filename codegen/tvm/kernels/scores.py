@@ -63,25 +63,19 @@ class Scores:
             total.add(maths.exp(self._k, scores - splat(peak)))
         return maths.lane_sum(self._k, total.get())
 
-    def chance(self, token: Expr) -> Expr:
-        total = self.total(self.values[token])
-        return select(total >= 1.0, like(total, 1.0) / total, 0.0)
+    def add_noise(self, noise: Callable[[Expr], Expr]) -> None:
+        """The peak must be 0."""
+        k = self._k
+        with self._vectors() as (token, scores), k.when(maths.across_lanes(k, scores, larger) > -NOISE_RANGE):
+            self.values.set_vector(token, scores + noise(token))
 
-    def best(self, noise: Callable[[Expr], Expr] | None = None) -> Expr:
-        """The lowest of the best tokens. With `noise`, the peak must be 0."""
+    def best(self) -> Expr:
+        """The lowest of the best tokens."""
         k = self._k
         best, where = k.cell(splat(-math.inf)), k.cell(splat(0, "int32"))
-
-        def consider(token: Expr, scores: Expr) -> None:
+        with self._vectors() as (token, scores):
             where.set(select(scores > best.peek(), lane_numbers(token), where.peek()))
             best.set(select(scores > best.peek(), scores, best.peek()))
-
-        with self._vectors() as (token, scores):
-            if noise is None:
-                consider(token, scores)
-            else:
-                with k.when(maths.across_lanes(k, scores, larger) > -NOISE_RANGE):
-                    consider(token, k.let(scores + noise(token)))
         peak = maths.across_lanes(k, best.get(), larger)
         tied = select(equal(best.get(), peak), where.get(), self._vocabulary - 1)
         return k.let(cast(maths.across_lanes(k, tied, smaller), "int64"))

@@ -5,14 +5,11 @@ from specc.ir.ops.cache import attention, move_entries, read_history, record, wr
 from specc.ir.ops.composites import head_and_pick, pick_among
 from specc.ir.ops.drafting import (
     accepted_rows,
-    append_draft,
     block_rows,
-    empty_drafts,
     extended_rows,
     find_rows,
     match_history,
     shifted_rows,
-    step_rows,
     unread_rows,
 )
 from specc.ir.ops.looping import advance
@@ -32,19 +29,20 @@ from specc.ir.ops.rowwise import (
     take_rows_or,
 )
 from specc.ir.ops.sampling import logprobs, pick
+from specc.ir.ops.trees import append_candidates, grow_tree, no_candidates, step_rows
 
 __all__ = [
     "accept",
     "accepted_rows",
     "advance",
-    "append_draft",
+    "append_candidates",
     "attention",
     "block_rows",
     "concat",
-    "empty_drafts",
     "extended_rows",
     "find_rows",
     "gather_columns",
+    "grow_tree",
     "head_and_pick",
     "linear",
     "logprobs",
@@ -52,6 +50,7 @@ __all__ = [
     "match_history",
     "misplaced_rows",
     "move_entries",
+    "no_candidates",
     "norm",
     "pick",
     "pick_among",

@@ -51,10 +51,14 @@ def accept(
                 break
             row = children[0]
         outcome[sequence, Outcome.COUNT] = count
-        outcome[sequence, Outcome.ANCHOR] = newest = int(rows[row, Row.POSITION]) + 1
+        outcome[sequence, Outcome.ANCHOR] = int(rows[row, Row.POSITION]) + 1
         outcome[sequence, Outcome.LAST_ROW] = row
         outcome[sequence, Outcome.DRAFT_STEPS] = -1 if ended else fields[Sequence.DRAFT_STEPS]
-        outcome[sequence, Outcome.ABSORBED] = min(fields[Sequence.ABSORBED], newest)
+        # The drafter has read only the trunk.
+        trunk = [each for each in path_to(rows, row) if rows[each, Row.SLOT] == rows[each, Row.POSITION]][-1]
+        outcome[sequence, Outcome.ABSORBED] = min(
+            fields[Sequence.ABSORBED], int(rows[trunk, Row.POSITION]) + 1
+        )
     return history, outcome, committed, sources
 
 

@@ -15,11 +15,11 @@ def places(page_table: Tensor, sequence: Tensor | int, slots: Tensor) -> Tensor:
 
 def ancestor_slots(rows: Tensor, row: int) -> Tensor:
     """The slots of positions 0 up to the row's own, along its branch."""
-    branch: list[int] = []
-    while rows[row, Row.SLOT] != rows[row, Row.POSITION]:
+    branch, length = list[int](), int(rows[row, Row.POSITION]) + 1
+    while row >= 0 and rows[row, Row.SLOT] != rows[row, Row.POSITION]:
         branch.insert(0, int(rows[row, Row.SLOT]))
         row = int(rows[row, Row.PARENT])
-    return torch.tensor([*range(int(rows[row, Row.SLOT]) + 1), *branch])
+    return torch.tensor([*range(length - len(branch)), *branch])
 
 
 def branch_tokens(history: Tensor, rows: Tensor, page_table: Tensor, row: int) -> Tensor:

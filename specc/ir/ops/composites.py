@@ -9,7 +9,7 @@ from specc.ir.formulas import Formula
 from specc.ir.op import op
 from specc.ir.ops.routing import spread
 from specc.ir.ops.rowwise import linear
-from specc.ir.ops.sampling import pick
+from specc.ir.ops.sampling import pick, pick_type
 
 
 @op(lambda x, weights, *_: (x.floats(weights[0].capacity), x.integers(1)))
@@ -21,7 +21,7 @@ def head_and_pick(
     return logits, pick(logits, *tables)[0]
 
 
-@op(lambda logits, *_: (logits.integers(1), logits.floats(1)))
+@op(pick_type)
 def pick_among(logits: Tensor, ids: Tensor, vocabulary: int, *tables: Any) -> tuple[Tensor, Tensor]:
     """A drafter's pick, from the logits of a few tokens. Their `ids` are one row, in rising order."""
     return pick(spread(logits, ids, vocabulary), *tables)

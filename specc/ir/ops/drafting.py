@@ -1,4 +1,4 @@
-"""Ops that lay out a drafter's rows and collect its drafts.
+"""Ops that lay out a drafter's rows.
 
 A sequence that is not drafting has no rows, so a step that nobody takes costs nothing.
 """
@@ -8,13 +8,13 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from specc.ir.fields import Outcome, Row, Sampling
+from specc.ir.fields import Outcome, Row
 from specc.ir.op import op
 from specc.ir.ops.acceptance import path_to
 from specc.ir.ops.cache import branch_tokens
 from specc.ir.types import Type
 
-LONGEST_MATCH = 8
+LONGEST_MATCH = 16
 
 
 def _rows_type(extent: str, capacity: int) -> Type:
@@ -116,76 +116,39 @@ def shifted_rows(rows: Tensor, offset: int) -> Tensor:
     return shifted
 
 
-@op(lambda outcome, confidences, sampling, step: _rows_type(f"step{step}", outcome.capacity))
-def step_rows(outcome: Tensor, confidences: Tensor, sampling: Tensor, step: int) -> Tensor:
-    """For each sequence that wants another draft, a row at its newest token: the anchor or a draft."""
-    return chains(
-        (sequence, fields[Outcome.ANCHOR] + step, 1)
-        for sequence, fields in enumerate(outcome.tolist())
-        if fields[Outcome.COUNT]
-        and fields[Outcome.DRAFTED] == step < fields[Outcome.DRAFT_STEPS]
-        and not confidences[sequence, :step].prod() < sampling[sequence, Sampling.MIN_SURVIVAL]
-    )
-
-
 @op(lambda wanted, *_: wanted.integers(1))
 def find_rows(wanted: Tensor, among: Tensor, offset: int) -> Tensor:
-    """For each wanted row, the row of `among` that is `offset` positions later in its sequence, or -1."""
-    numbers = {(sequence, position): i for i, (sequence, position, _, _) in enumerate(among.tolist())}
+    """For each wanted row, the first of `among` that is `offset` positions later in its sequence, or -1."""
+    numbers = {
+        (sequence, position): i for i, (sequence, position, _, _) in [*enumerate(among.tolist())][::-1]
+    }
     return _column(
         [numbers.get((row[Row.SEQUENCE], row[Row.POSITION] + offset), -1) for row in wanted.tolist()]
     )
 
 
-@op(lambda outcome, most: (outcome.integers(most), outcome.integers(most), outcome.floats(most)))
-def empty_drafts(outcome: Tensor, most: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Room for each sequence's drafts, their parents and their confidences."""
-    drafts, parents = torch.zeros(2, len(outcome), most, dtype=torch.int32)
-    return drafts, parents, torch.zeros(len(outcome), most)
-
-
-@op(lambda *types: types[:4], updates={0: 0, 1: 1, 2: 2, 3: 3})
-def append_draft(
-    outcome: Tensor,
-    drafts: Tensor,
-    parents: Tensor,
-    confidences: Tensor,
-    rows: Tensor,
-    tokens: Tensor,
-    confidence: Tensor,
-    absorbed: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Extends each row's chain of drafts. A parent is an earlier draft, or -1 for the anchor.
-
-    With `absorbed`, the rows' entries in the drafter's cache hold for as long as their tokens do.
-    """
-    for row, (sequence, position, _, _) in enumerate(rows.tolist()):
-        if absorbed:
-            outcome[sequence, Outcome.ABSORBED] = position + 1
-        step = int(outcome[sequence, Outcome.DRAFTED])
-        drafts[sequence, step] = tokens[row, 0]
-        parents[sequence, step] = step - 1
-        confidences[sequence, step] = confidence[row, 0]
-        outcome[sequence, Outcome.DRAFTED] += 1
-    return outcome, drafts, parents, confidences
+def longest_match(text: list[int]) -> tuple[int, int]:
+    """The length of the longest, then latest, earlier copy of the text's end, and the position after it."""
+    longest, source = 0, len(text) - 1
+    for end in reversed(range(len(text) - 1)):
+        length = 0
+        while length < min(LONGEST_MATCH, end + 1) and text[end - length] == text[-1 - length]:
+            length += 1
+        if length > longest:
+            longest, source = length, end + 1
+    return longest, source
 
 
 @op(lambda history, rows, page_table: (rows.integers(1), rows.floats(1)))
 def match_history(history: Tensor, rows: Tensor, page_table: Tensor) -> tuple[Tensor, Tensor]:
-    """The token after the longest, then latest, earlier copy of the text that ends at each row.
+    """The token after the longest earlier copy of the text that ends at each row.
 
     The confidence is n / (n + 2) for a match of n tokens. With no match the row's token repeats.
     """
     tokens, confidences = [], []
     for row in range(len(rows)):
         text = branch_tokens(history, rows, page_table, row).tolist()
-        longest, token = 0, text[-1]
-        for end in reversed(range(len(text) - 1)):
-            length = 0
-            while length < min(LONGEST_MATCH, end + 1) and text[end - length] == text[-1 - length]:
-                length += 1
-            if length > longest:
-                longest, token = length, text[end + 1]
-        tokens.append(token)
+        longest, source = longest_match(text)
+        tokens.append(text[source])
         confidences.append(longest / (longest + 2))
     return _column(tokens), torch.tensor(confidences).view(-1, 1)

@@ -5,13 +5,21 @@ import math
 import torch
 from torch import Tensor
 
-from specc.ir.fields import MAX_TOP_LOGPROBS, Row, Sampling, Scored, Sequence
+from specc.ir.fields import CANDIDATES, MAX_TOP_LOGPROBS, Row, Sampling, Scored, Sequence
 from specc.ir.op import op
 from specc.ir.ops.cache import branch_tokens
 from specc.ir.ops.noise import gumbel
+from specc.ir.types import Type
+
+LEAST_PROBABILITY = 1e-4  # of a candidate after the first
 
 
-@op(lambda logits, *_: (logits.integers(1), logits.floats(1)))
+def pick_type(logits: Type, *tables: Type | int | None) -> tuple[Type, Type]:
+    width = 1 if tables[-1] else CANDIDATES
+    return logits.integers(width), logits.floats(width)
+
+
+@op(pick_type)
 def pick(
     logits: Tensor,
     rows: Tensor,
@@ -27,11 +35,12 @@ def pick(
 ) -> tuple[Tensor, Tensor]:
     """`argmax(logits / T + noise)` after bias, penalties, masks and truncation; ties go to the lower id.
 
-    The target passes `scored` and `masks`. A drafter passes neither, has logits for every row, and
-    also gets the probability of its pick as a confidence.
+    The target passes `scored` and `masks`. A drafter passes neither, and has logits for every row. It also
+    gets the softmax of the noisy scores at its pick, and for a tree the next best tokens and theirs.
     """
     count, vocabulary = logits.shape
-    tokens, confidences = torch.zeros(count, 1, dtype=torch.int32), torch.zeros(count, 1)
+    width = CANDIDATES if scored is None else 1
+    tokens, confidences = torch.zeros(count, width, dtype=torch.int32), torch.zeros(count, width)
     for i in range(count):
         row = i if scored is None else int(scored[i, Scored.ROW])
         sequence, chosen = int(rows[row, Row.SEQUENCE]), int(rows[row, Row.POSITION]) + 1
@@ -47,15 +56,21 @@ def pick(
         if scored is not None and masks is not None and scored[i, Scored.MASKED]:
             allowed = (masks[i, :, None] >> torch.arange(32)).flatten()[:vocabulary] & 1
             scores[allowed == 0] = -math.inf
-        noise = torch.zeros(())
         if options[Sampling.TEMPERATURE] > 0:
             scores = (scores - scores.max()) / options[Sampling.TEMPERATURE]
             scores = _truncated(scores, fields[Sequence.TOP_K], options)
             seed_low, seed_high, choice = fields[Sequence.SEED_LOW : Sequence.CHOICE + 1]
-            noise = torch.from_numpy(gumbel(seed_low, seed_high, choice, chosen, vocabulary))
-        tokens[i] = (scores + noise).argmax()
+            scores += torch.from_numpy(gumbel(seed_low, seed_high, choice, chosen, vocabulary))
+        tokens[i, 0] = scores.argmax()
         if scored is None:
-            confidences[i] = scores.softmax(0)[tokens[i].long()]
+            probabilities = scores.softmax(0).nan_to_num(0.0)
+            confidences[i, 0] = probabilities[int(tokens[i, 0])]
+            rivals: Tensor | list[Tensor] = (
+                scores.argsort(descending=True, stable=True)[1:width] if fields[Sequence.TREE_SIZE] else []
+            )
+            for rank, token in enumerate(rivals, 1):
+                if probabilities[token] > LEAST_PROBABILITY:
+                    tokens[i, rank], confidences[i, rank] = token, probabilities[token]
     return tokens, confidences
 
 

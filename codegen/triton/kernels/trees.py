@@ -1,0 +1,161 @@
+"""Collecting candidates, and choosing the drafts among them. References: ops.trees."""
+
+import triton
+import triton.language as tl
+
+from specc.codegen.triton.kernels.bookkeeping import drafts_wanted, longest_match, of_each
+from specc.codegen.triton.kernels.common import PARENT, POSITION, ROW_WIDTH, SEQUENCE, SLOT, places
+from specc.ir import fields
+from specc.ir.fields import Origin, Outcome, Sampling
+from specc.ir.ops import trees
+from specc.ir.signature import MAX_SEQUENCES
+
+_SEQUENCES, _CANDIDATES, _PER_STEP = map(tl.constexpr, (MAX_SEQUENCES, fields.CANDIDATES, trees.PER_STEP))
+_SUREST, _ALONE, _BESIDE = map(tl.constexpr, (trees.SUREST, trees.ALONE, trees.BESIDE))
+_COUNT, _ANCHOR, _, _STEPS, _DRAFTED, _ABSORBED, _PROPOSED = (tl.constexpr(int(each)) for each in Outcome)
+_MIN_SURVIVAL, _FIRST_ODDS, _RIVAL_ODDS, _BESIDE_ODDS, _ALONE_ODDS = (
+    tl.constexpr(int(each)) for each in list(Sampling)[Sampling.MIN_SURVIVAL :]
+)
+_CHAIN, _FIRST, _RIVAL, _COPY_BESIDE, _COPY_ALONE = (tl.constexpr(int(each)) for each in Origin)
+
+
+@triton.jit
+def step_rows(
+    rows: tl.tensor,
+    count: tl.tensor,
+    history: tl.tensor,
+    outcome: tl.tensor,
+    sequences: tl.tensor,
+    candidates: tl.tensor,
+    chances: tl.tensor,
+    pages: tl.tensor,
+    options: tl.tensor,
+    STEP: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """`candidates` and the three after it point at each sequence's row."""
+    is_due = (drafts_wanted(outcome, sequences) > STEP) & (of_each(outcome, sequences, _DRAFTED) == STEP)
+    positions, lengths = of_each(outcome, sequences, _ANCHOR) + STEP, is_due.to(tl.int32)
+    if STEP > 0:
+        trunk, least = tl.full([_SEQUENCES], 1, tl.float32), tl.load(options + _MIN_SURVIVAL, is_due, 0.0)
+        for step in range(STEP - 1):
+            trunk *= tl.load(chances + step * _PER_STEP, is_due, 0.0)
+        lengths *= 0
+        for lane in tl.static_range(LANES):
+            survival = trunk * tl.load(chances + (STEP - 1) * _PER_STEP + lane, is_due, 0.0)
+            is_due &= survival >= least
+            if lane > 0:
+                is_due &= survival > 0
+            token = tl.load(candidates + (STEP - 1) * _PER_STEP + lane, is_due, 0)
+            tl.store(history + places(pages, positions + lane, is_due), token, is_due)
+            lengths += is_due.to(tl.int32)
+    starts = tl.cumsum(lengths, 0) - lengths
+    for lane in tl.static_range(LANES):
+        row = rows + (starts + lane) * ROW_WIDTH
+        tl.store(row + SEQUENCE, tl.arange(0, _SEQUENCES), lane < lengths)
+        tl.store(row + POSITION, positions, lane < lengths)
+        tl.store(row + SLOT, positions + lane, lane < lengths)
+        tl.store(row + PARENT, -1, lane < lengths)
+    tl.store(count, tl.sum(lengths))
+
+
+@triton.jit
+def append_candidates(
+    outcome: tl.tensor,
+    candidates: tl.tensor,
+    chances: tl.tensor,
+    options: tl.tensor,
+    row: tl.tensor,
+    tokens: tl.tensor,
+    probabilities: tl.tensor,
+    confidence: tl.tensor,
+    WIDTH: tl.constexpr,
+    STEP: tl.constexpr,
+    ABSORBED: tl.constexpr,
+) -> None:
+    """The first four point at the sequence's rows, and the rest at the step's."""
+    position, ranks, stated = tl.load(row + POSITION), tl.arange(0, WIDTH), tl.load(confidence)
+    lane, stated = tl.load(row + SLOT) - position, tl.where(stated > 0, tl.minimum(stated, _SUREST), 0.0)
+    odds, nodes = stated * tl.load(options + _FIRST_ODDS), STEP * _PER_STEP + lane * _CANDIDATES + ranks
+    chance = odds / (odds + 1 - stated)
+    shares = tl.load(probabilities + ranks) / tl.maximum(1 - tl.load(probabilities), 1 - _SUREST)
+    others = (1 - chance) * tl.minimum(shares * tl.load(options + _RIVAL_ODDS), 1.0)
+    tl.store(candidates + nodes, tl.load(tokens + ranks))
+    tl.store(chances + nodes, tl.where(ranks == 0, chance, others))
+    tl.store(outcome + _DRAFTED, STEP + 1, lane == 0)
+    if ABSORBED:
+        tl.store(outcome + _ABSORBED, position + 1, lane == 0)
+
+
+@triton.jit
+def grow_tree(
+    drafts: tl.tensor,
+    draft_parents: tl.tensor,
+    confidences: tl.tensor,
+    draft_origins: tl.tensor,
+    outcome: tl.tensor,
+    candidates: tl.tensor,
+    given: tl.tensor,
+    pages: tl.tensor,
+    options: tl.tensor,
+    history: tl.tensor,
+    size: tl.tensor,
+    WIDTH: tl.constexpr,
+    MOST: tl.constexpr,
+    NODES: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """For one sequence. Its nodes stay in registers."""
+    nodes, last = tl.arange(0, NODES), tl.load(outcome + _ANCHOR)
+    tokens, chances = (
+        tl.load(candidates + nodes, nodes < WIDTH, 0),
+        tl.load(given + nodes, nodes < WIDTH, 0.0),
+    )
+    steps, is_chain = nodes // _PER_STEP, nodes % _PER_STEP == 0
+    parents = tl.where(steps > 0, (steps - 1) * _PER_STEP + nodes % _PER_STEP // _CANDIDATES, -1)
+    origins = tl.where(nodes % _CANDIDATES == 0, _FIRST, _RIVAL) + tl.where(is_chain, _CHAIN, 0)
+    count, above = tl.load(outcome + _DRAFTED), steps - 1
+    numbers = tl.where(is_chain & (steps < count), steps, -1)
+    if (size > 0) & (tl.load(outcome + _COUNT) > 0) & (tl.load(outcome + _STEPS) >= 0):
+        length, source = longest_match(history, pages, last, last, BLOCK)
+        node = last * 0 - 1
+        for depth in range(tl.where(length > 0, size, 0)):
+            token = tl.load(history + places(pages, source + depth % (last + 1 - source), last >= 0))
+            children, matched = (parents == node) & (chances > 0), (length + depth).to(tl.float32)
+            is_beside = tl.max(children.to(tl.int32)) > 0
+            odds = tl.where(
+                is_beside,
+                tl.load(options + _BESIDE_ODDS) * (matched * matched / _BESIDE),
+                tl.load(options + _ALONE_ODDS) * (matched / _ALONE),
+            )
+            weight, same = (
+                odds / (odds + 1),
+                tl.min(tl.where(children & (tokens == token), nodes, WIDTH + depth)),
+            )
+            is_fresh = (nodes == same) & (same >= WIDTH)
+            tokens, parents = tl.where(is_fresh, token, tokens), tl.where(is_fresh, node, parents)
+            chances = tl.where(children, chances * (1 - weight), chances) + tl.where(
+                nodes == same, weight, 0.0
+            )
+            origins = tl.where(is_fresh, 0, origins)
+            origins += tl.where(nodes == same, tl.where(is_beside, _COPY_BESIDE, _COPY_ALONE), 0)
+            node = same
+        survivals, count, numbers = tl.where(parents == -1, chances, 0.0), count * 0, nodes * 0 - 1
+        above = numbers
+        while (count < size) & (tl.max(survivals) > 0):
+            best = tl.max(survivals)
+            chosen = tl.min(tl.where(survivals == best, nodes, NODES))
+            numbers, above = (
+                tl.where(nodes == chosen, count, numbers),
+                tl.where(parents == chosen, count, above),
+            )
+            survivals = tl.where(nodes == chosen, 0.0, tl.where(parents == chosen, best * chances, survivals))
+            count += 1
+    # The lanes past the nodes clear the places that no draft takes.
+    is_spare = (nodes >= NODES - MOST) & (NODES - 1 - nodes >= count)
+    at, mask = tl.where(is_spare, NODES - 1 - nodes, numbers), is_spare | (numbers >= 0)
+    tl.store(drafts + at, tl.where(is_spare, 0, tokens), mask)
+    tl.store(draft_parents + at, tl.where(is_spare, 0, above), mask)
+    tl.store(confidences + at, tl.where(is_spare, 0.0, chances), mask)
+    tl.store(draft_origins + at, tl.where(is_spare, 0, origins), mask)
+    tl.store(outcome + _PROPOSED, count)

@@ -1,0 +1,78 @@
+"""The kernels that collect candidates and choose the drafts."""
+
+from specc.codegen.triton.source import Matrix, Source, power_of_two, writes
+from specc.codegen.triton.writers.bookkeeping import match_block
+from specc.codegen.triton.writers.rowwise import each_element
+from specc.ir.fields import Sequence
+
+
+@writes("no_candidates")
+def no_candidates(s: Source, candidates: Matrix, chances: Matrix, outcome: Matrix, steps: int) -> None:
+    each_element(s, outcome, candidates.width)
+    for each in (candidates, chances):
+        s.call("tl.store", f"{each['row']} + columns", 0, "mask")
+
+
+@writes("step_rows")
+def step_rows(
+    s: Source,
+    rows: Matrix,
+    history: Matrix,
+    outcome: Matrix,
+    candidates: Matrix,
+    chances: Matrix,
+    page_table: Matrix,
+    sampling: Matrix,
+    step: int,
+    lanes: int,
+) -> None:
+    s.one_block()
+    own = (
+        each[f"tl.arange(0, {outcome.shape.capacity})"]
+        for each in (candidates, chances, page_table, sampling)
+    )
+    s.call("trees.step_rows", rows, rows.count, history, outcome, outcome.count, *own, step, lanes)
+
+
+@writes("append_candidates")
+def append_candidates(
+    s: Source,
+    outcome: Matrix,
+    candidates: Matrix,
+    chances: Matrix,
+    rows: Matrix,
+    tokens: Matrix,
+    probabilities: Matrix,
+    confidences: Matrix,
+    sampling: Matrix,
+    step: int,
+    absorbed: bool,
+) -> None:
+    s.each_row(rows, warps=1)
+    s.write(f"sequence = common.field({rows}, row, common.SEQUENCE)")
+    own = [each["sequence"] for each in (outcome, candidates, chances, sampling)]
+    own += [each["row"] for each in (rows, tokens, probabilities, confidences)]
+    s.call("trees.append_candidates", *own, tokens.width, step, absorbed)
+
+
+@writes("grow_tree")
+def grow_tree(
+    s: Source,
+    drafts: Matrix,
+    parents: Matrix,
+    confidences: Matrix,
+    origins: Matrix,
+    outcome: Matrix,
+    candidates: Matrix,
+    chances: Matrix,
+    history: Matrix,
+    page_table: Matrix,
+    sequences: Matrix,
+    sampling: Matrix,
+    most: int,
+) -> None:
+    s.each_row(outcome)
+    tables = (drafts, parents, confidences, origins, outcome, candidates, chances, page_table, sampling)
+    size = f"tl.load({sequences['row']} + {Sequence.TREE_SIZE.value})"
+    sizes = candidates.width, most, power_of_two(candidates.width + 2 * most), match_block(page_table)
+    s.call("trees.grow_tree", *(each["row"] for each in tables), history, size, *sizes)

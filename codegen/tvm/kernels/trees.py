@@ -1,0 +1,203 @@
+"""Collecting candidates, and choosing the drafts among them. References: ops.trees."""
+
+from specc.codegen.tvm.builder import (
+    Expr,
+    Pointer,
+    both,
+    cast,
+    div,
+    either,
+    equal,
+    larger,
+    mod,
+    select,
+    smaller,
+)
+from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
+from specc.codegen.tvm.kernels.cache import token_at
+from specc.codegen.tvm.kernels.drafting import longest_match
+from specc.codegen.tvm.maths import number
+from specc.ir import ops
+from specc.ir.fields import CANDIDATES, Origin, Outcome, Row, Sampling, Sequence
+from specc.ir.ops.trees import ALONE, BESIDE, PER_STEP, SUREST
+
+
+@kernel(ops.no_candidates, serial=True)
+def no_candidates(k: Kernel, candidates: Matrix, chances: Matrix, outcome: Matrix, steps: int) -> None:
+    with k.loop(0, outcome.count) as sequence, k.loop(0, candidates.width) as node:
+        candidates[sequence][node] = 0
+        chances[sequence][node] = 0.0
+
+
+@kernel(ops.step_rows, serial=True)
+def step_rows(
+    k: Kernel,
+    rows: Matrix,
+    history: Matrix,
+    outcome: Matrix,
+    candidates: Matrix,
+    chances: Matrix,
+    page_table: Matrix,
+    sampling: Matrix,
+    step: int,
+    lanes: int,
+) -> None:
+    count, before = k.cell(0), (step - 1) * PER_STEP
+
+    def add_row(sequence: Expr, position: Expr, lane: Expr) -> None:
+        row = rows[count.get()]
+        row[Row.SEQUENCE], row[Row.POSITION], row[Row.SLOT], row[Row.PARENT] = (
+            sequence,
+            position,
+            position + lane,
+            -1,
+        )
+        count.add(1)
+
+    with k.loop(0, outcome.count) as sequence:
+        fields, least, first = outcome[sequence], sampling[sequence][Sampling.MIN_SURVIVAL], count.get()
+        is_due = both(equal(fields[Outcome.DRAFTED], step), fields[Outcome.DRAFT_STEPS] > step)
+        position, trunk = k.let(fields[Outcome.ANCHOR] + step), k.cell(number(1.0))
+        with k.when(both(fields[Outcome.COUNT] > 0, is_due)):
+            if step:
+                with k.loop(0, before, PER_STEP) as node:
+                    trunk.set(trunk.peek() * chances[sequence][node])
+                with k.loop(0, lanes) as lane:
+                    survival = k.let(trunk.get() * chances[sequence][before + lane])
+                    is_likely = both(survival >= least, either(equal(lane, 0), survival > 0.0))
+                    with k.when(both(is_likely, equal(count.get(), first + lane))):
+                        token = candidates[sequence][before + lane]
+                        token_at(history, page_table[sequence], position + lane)[0] = token
+                        add_row(sequence, position, lane)
+            else:
+                add_row(sequence, position, 0)
+    rows.set_count(count.get())
+
+
+@kernel(ops.append_candidates, serial=True)
+def append_candidates(
+    k: Kernel,
+    outcome: Matrix,
+    candidates: Matrix,
+    chances: Matrix,
+    rows: Matrix,
+    tokens: Matrix,
+    probabilities: Matrix,
+    confidences: Matrix,
+    sampling: Matrix,
+    step: int,
+    absorbed: bool,
+) -> None:
+    one = number(1.0)
+    with k.loop(0, rows.count) as row:
+        sequence, position = rows[row][Row.SEQUENCE], rows[row][Row.POSITION]
+        lane, options = k.let(rows[row][Row.SLOT] - position), sampling[sequence]
+        first, stated = k.let(lane * CANDIDATES + step * PER_STEP), confidences[row][0]
+        stated = k.let(select(stated > 0.0, smaller(stated, SUREST), 0.0))
+        odds = k.let(stated * options[Sampling.FIRST_ODDS])
+        chance, left = k.let(odds / (odds + one - stated)), larger(one - probabilities[row][0], 1 - SUREST)
+        for rank in range(tokens.width):
+            share = smaller(probabilities[row][rank] / left * options[Sampling.RIVAL_ODDS], 1.0)
+            candidates[sequence][first + rank] = tokens[row][rank]
+            chances[sequence][first + rank] = (one - chance) * share if rank else chance
+        with k.when(equal(lane, 0)):
+            outcome[sequence][Outcome.DRAFTED] = step + 1
+            if absorbed:
+                outcome[sequence][Outcome.ABSORBED] = position + 1
+
+
+@kernel(ops.grow_tree, serial=True)
+def grow_tree(
+    k: Kernel,
+    drafts: Matrix,
+    parents: Matrix,
+    confidences: Matrix,
+    origins: Matrix,
+    outcome: Matrix,
+    candidates: Matrix,
+    chances: Matrix,
+    history: Matrix,
+    page_table: Matrix,
+    sequences: Matrix,
+    sampling: Matrix,
+    most: int,
+) -> None:
+    with k.loop(0, outcome.count) as sequence:
+        fields, size, count = outcome[sequence], sequences[sequence][Sequence.TREE_SIZE], k.cell(0)
+        nodes = _Nodes(k, candidates[sequence], chances[sequence], candidates.width, most)
+        with k.loop(0, most) as i:
+            drafts[sequence][i] = parents[sequence][i] = origins[sequence][i] = 0
+            confidences[sequence][i] = 0.0
+
+        def propose(node: Expr, parent: Expr) -> None:
+            i = count.get()
+            drafts[sequence][i], confidences[sequence][i] = nodes.tokens[node], nodes.chances[node]
+            parents[sequence][i], origins[sequence][i] = parent, nodes.origins[node]
+            count.add(1)
+
+        with k.when(equal(size, 0)), k.loop(0, fields[Outcome.DRAFTED]) as step:
+            propose(step * PER_STEP, step - 1)
+        with k.when(both(size > 0, fields[Outcome.COUNT] > 0, fields[Outcome.DRAFT_STEPS] >= 0)):
+            nodes.join_copy(history, page_table[sequence], fields[Outcome.ANCHOR], size, sampling[sequence])
+            chosen, best = k.cell(-1), k.cell(number(1.0))
+            with k.repeat_while(both(count.peek() < size, best.peek() > 0.0)):
+                node, survival = nodes.next_best(chosen.get(), best.get(), count.get() - 1)
+                chosen.set(node)
+                best.set(survival)
+                with k.when(survival > 0.0):
+                    propose(node, nodes.above[node])
+        fields[Outcome.PROPOSED] = count.get()
+
+
+class _Nodes:
+    def __init__(self, k: Kernel, candidates: Pointer, chances: Pointer, width: int, room: int) -> None:
+        self._k, self._first_copied, self._count = k, width, width + room
+        self.tokens, self.parents, self.origins, self.above = (
+            k.private(self._count, "int32") for _ in range(4)
+        )
+        self.chances, self._survivals = k.private(self._count), k.private(self._count)
+        with k.loop(0, self._count) as node:
+            step, place = div(node, PER_STEP), mod(node, PER_STEP)
+            self.parents[node] = select(step > 0, (step - 1) * PER_STEP + div(place, CANDIDATES), -1)
+            origin = select(equal(mod(node, CANDIDATES), 0), Origin.FIRST.value, Origin.RIVAL.value)
+            self.origins[node] = origin + select(equal(place, 0), Origin.CHAIN.value, 0)
+            self.chances[node] = self._survivals[node] = 0.0
+            with k.when(node < width):
+                self.tokens[node], self.chances[node] = candidates[node], chances[node]
+
+    def join_copy(self, history: Matrix, pages: Pointer, last: Expr, count: Expr, options: Pointer) -> None:
+        k, parent, one = self._k, self._k.cell(-1), number(1.0)
+        length, source = longest_match(k, lambda at: token_at(history, pages, at)[0], last)
+        with k.loop(0, select(length > 0, count, 0)) as depth:
+            token = token_at(history, pages, k.let(source + mod(depth, last + 1 - source)))[0]
+            matched, fresh = cast(length + depth, "float32"), k.let(depth + self._first_copied)
+            node, origin = k.cell(fresh), k.cell(Origin.COPY_ALONE.value)
+            odds = options[Sampling.BESIDE_ODDS] * (matched * matched / BESIDE)
+            beside = k.let(odds / (odds + one))
+            with k.loop(0, self._first_copied) as child:
+                is_child = equal(self.parents[child], parent.get())
+                with k.when(both(is_child, self.chances[child] > 0.0)):
+                    origin.set(Origin.COPY_BESIDE.value)
+                    self.chances[child] = self.chances[child] * (one - beside)
+                    node.set(
+                        select(equal(self.tokens[child], token), smaller(child, node.peek()), node.peek())
+                    )
+            with k.when(equal(node.get(), fresh)):
+                self.tokens[fresh], self.parents[fresh], self.origins[fresh] = token, parent.get(), 0
+            odds, at = options[Sampling.ALONE_ODDS] * (matched / ALONE), node.get()
+            weight = select(equal(origin.get(), Origin.COPY_ALONE.value), odds / (odds + one), beside)
+            self.chances[at] = self.chances[at] + weight
+            self.origins[at] = self.origins[at] + origin.get()
+            parent.set(at)
+
+    def next_best(self, chosen: Expr, survival: Expr, place: Expr) -> tuple[Expr, Expr]:
+        """Opens the children of the node that was `chosen` for `place`, and takes the likeliest open one."""
+        k, best, where = self._k, self._k.cell(number(0.0)), self._k.cell(0)
+        with k.loop(0, self._count) as node:
+            with k.when(equal(self.parents[node], chosen)):
+                self._survivals[node], self.above[node] = survival * self.chances[node], place
+            with k.when(self._survivals[node] > best.get()):
+                best.set(self._survivals[node])
+                where.set(node)
+        self._survivals[where.get()] = 0.0
+        return where.get(), best.get()

@@ -1,0 +1,92 @@
+"""What verifying costs on this machine, by rows and by the length of the context."""
+
+import json
+import os
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+from specc.runtime.request import Request
+from specc.runtime.rounds import Block, Rounds
+
+FORMAT_VERSION = 1
+_ROWS, _LONG_ROWS, _LONG_CONTEXT = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32, 64), (1, 8), 2048
+_LEAST_SWEEPS, _MOST_SWEEPS, _SECONDS = 3, 15, 1.0
+
+Table = dict[int, dict[int, float]]  # seconds, by cached positions and then by rows
+GUESS: Table = {0: {1: 1.0, 2: 1.1}}  # only a table's ratios matter
+
+
+class Costs:
+    """The table's lower convex hull, so that each row costs at least what the one before it did."""
+
+    def __init__(self, table: Table, most_rows: int) -> None:
+        short, longest, hull = table[0], max(table), list[tuple[int, float]]()
+        for rows, seconds in sorted(short.items()):
+            while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], (rows, seconds)):
+                hull.pop()
+            hull.append((rows, seconds))
+        slopes = [max(_slope(a, b), 0.0) for a, b in pairwise(hull) for _ in range(a[0], b[0])]
+        slopes += slopes[-1:] * (most_rows - len(slopes))
+        self._next_row: list[float] = [short[1], *slopes]
+        self._by_rows: list[float] = [0.0, *np.cumsum(self._next_row).tolist()]
+        # What a cached position adds to a sequence's first row, and to each row after it.
+        added = [
+            (rows, max(each - short[rows], 0) / max(longest, 1)) for rows, each in table[longest].items()
+        ]
+        self._first, self._further = added[0][1], max(_slope(added[0], added[-1]), 0.0)
+
+    def plain(self, sequences: int, cached: int) -> float:
+        """A row for each sequence. `cached` is the sum of their lengths."""
+        return self._by_rows[sequences] + self._first * cached
+
+    def next_row(self, rows: int, cached: int) -> float:
+        return self._next_row[rows] + self._further * cached
+
+
+def _slope(left: tuple[int, float], right: tuple[int, float]) -> float:
+    return (right[1] - left[1]) / (right[0] - left[0])
+
+
+def measure(rounds: Rounds, page: int) -> Table:
+    """The least of a few timings of each size, on one page that stands for all of a sequence's."""
+    pages = [page] * rounds.memory.buffers["page_table"].shape[1]
+    room = len(pages) * rounds.page_size - rounds.max_drafts - 1
+    sizes = [(0, rows) for rows in _ROWS if rows <= max(room, 2)]
+    if room > 2 * _ROWS[-1]:
+        sizes += [(min(room - _LONG_ROWS[-1], _LONG_CONTEXT), rows) for rows in _LONG_ROWS]
+    request, table, deadline = (
+        Request([0], 1),
+        defaultdict[int, dict[int, float]](dict),
+        time.monotonic() + _SECONDS,
+    )
+    for sweep in range(_MOST_SWEEPS):
+        for cached, rows in sizes if sweep < _LEAST_SWEEPS or time.monotonic() < deadline else ():
+            rounds.run([Block(request, pages, cached, [0] * rows, scored=rows)])
+            table[cached][rows] = min(table[cached].get(rows, rounds.seconds), rounds.seconds)
+    return dict(table)
+
+
+def stored(key: str, rounds: Rounds, page: int) -> Table:
+    """`key` names the program and the machine. A file that cannot be read or written costs a measurement."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
+    path = Path(os.environ.get("SPECC_CACHE") or Path(home, "specc"), "costs", f"{key}.json")
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
+        saved = json.loads(path.read_bytes())
+        table = {int(at): {int(n): float(x) for n, x in row.items()} for at, row in saved["seconds"].items()}
+        is_sound = all(0 < n <= _ROWS[-1] and 0 < x < 1e6 for row in table.values() for n, x in row.items())
+        if saved["format_version"] == FORMAT_VERSION and is_sound:
+            Costs(table, rounds.max_rows).next_row(rounds.max_rows - 1, 0)
+            return table
+    table = measure(rounds, page)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            json.dump({"format_version": FORMAT_VERSION, "seconds": table}, file)
+        Path(file.name).replace(path)
+    return table
