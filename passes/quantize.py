@@ -3,9 +3,9 @@
 from torch.fx import Graph, Node
 
 from specc.ir import ops
-from specc.ir.graph import add_weight, arguments, calls, remove_dead_nodes, type_of, weight_of
+from specc.ir.graph import add_weight, arguments, calls, is_weight, remove_dead_nodes, type_of, weight_of
 from specc.ir.quantization import BITS, GROUP
-from specc.ir.weights import WeightTable
+from specc.ir.weights import Weight, WeightTable
 
 _MATMULS = (ops.linear, ops.routed_linear)
 
@@ -14,13 +14,23 @@ def quantize_target(graph: Graph, weights: WeightTable, dtype: str) -> int:
     """The embedding and the head get 8 bits even beside 4: their errors go straight into the logits."""
     wanted = dict.fromkeys(_matrices(graph), dtype)
     ends = [*_tables(graph), *(each for head in calls(graph, ops.linear)[-1:] for each in arguments(head)[1])]
-    return _store(graph, weights, wanted | dict.fromkeys(ends, "int8"))
+    before = {weight_of(node) for node in [*wanted, *ends]}
+    count = _store(graph, weights, wanted | dict.fromkeys(ends, "int8"))
+    for replaced in before - set(map(weight_of, filter(is_weight, graph.nodes))):
+        weights.discard(replaced)  # so that a drafter's copy finds the quantized one
+    return count
 
 
-def quantize_drafter(graph: Graph, weights: WeightTable, dtype: str) -> int:
-    """A head that it borrows gets a cheaper copy. A borrowed embedding stays, since few rows are read."""
-    own = [each for each in _tables(graph) if weights.holds(weight_of(each))]
-    return _store(graph, weights, dict.fromkeys(own, "int8") | dict.fromkeys(_matrices(graph), dtype))
+def quantize_drafter(
+    graph: Graph, weights: WeightTable, dtype: str, head: Weight | None, head_dtype: str
+) -> int:
+    """What it borrows stays as the target has it, unless a copy of the `head` would be cheaper."""
+    own = {node for node in filter(is_weight, graph.nodes) if weights.holds(weight_of(node))}
+    matrices, tables = _matrices(graph), _tables(graph)
+    wanted = dict.fromkeys(tables, "int8") | dict.fromkeys(matrices, dtype) if dtype in BITS else {}
+    wanted = {node: each for node, each in wanted.items() if node in own}
+    wanted |= {node: head_dtype for node in matrices if weight_of(node) is head and head_dtype in BITS}
+    return _store(graph, weights, wanted)
 
 
 def _matrices(graph: Graph) -> list[Node]:

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 # The bits of a draft's origin. After the first, each has a factor on the odds, in this order.
-CHAIN, _FIRST, _RIVAL, _COPY_BESIDE, _COPY_ALONE = (1 << bit for bit in range(5))
+CHAIN, _FIRST, _RIVAL, _COPY_BESIDE, _COPY_ALONE, _ASIDE = (1 << bit for bit in range(6))
+EVEN_ODDS = (1.0,) * 5
 COPIED = _COPY_BESIDE | _COPY_ALONE
-_FACTORS = {origin: [i for i in range(4) if origin & 2 << i] for origin in range(32)}
+_FACTORS = {origin: [i for i in range(len(EVEN_ODDS)) if origin & 2 << i] for origin in range(2 * _ASIDE)}
 _MEMORY, _LEAST_EVIDENCE = 0.995, 3.0
 _ODDS_RANGE = 1e-6, 20.0
 
@@ -56,7 +57,7 @@ class Calibration:
     """Factors on the odds of each origin. The graph applies them, and verdicts correct them."""
 
     def __init__(self) -> None:
-        self.odds, self._evidence = [1.0] * 4, [_LEAST_EVIDENCE] * 4
+        self.odds, self._evidence = list(EVEN_ODDS), [_LEAST_EVIDENCE] * len(EVEN_ODDS)
 
     def learn(self, drafts: Drafts, verdicts: Sequence[tuple[int, bool]]) -> None:
         """A Newton step on the likelihood for each, with old evidence fading."""

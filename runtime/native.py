@@ -17,6 +17,7 @@ from specc.runtime.machine import cpu_features, machine_name
 from specc.runtime.memory import Memory, allocate
 
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
+_MOST_COPIED_BYTES = 512 << 20
 
 
 class NativeExecutor:
@@ -122,6 +123,10 @@ def _open_library(path: Path) -> ctypes.CDLL:
 
 
 def _map_weights(path: Path) -> NDArray[np.uint8]:
+    """A small file is copied to huge pages, which read faster. A large one loads sooner mapped, and is shared."""
     with path.open("rb") as file:
+        if (size := path.stat().st_size) <= _MOST_COPIED_BYTES:
+            file.readinto((weights := allocate(size)[:size]).data)
+            return weights
         flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
         return np.frombuffer(mmap.mmap(file.fileno(), 0, flags=flags, prot=mmap.PROT_READ), np.uint8)

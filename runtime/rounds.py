@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.drafts import CHAIN, Drafts
+from specc.runtime.drafts import CHAIN, EVEN_ODDS, Drafts
 from specc.runtime.memory import Memory
 from specc.runtime.request import Request, TokenLogprobs
 
@@ -54,7 +54,7 @@ class Block:
     min_survival: float = 0.0
     absorbed: int = 0  # positions in the drafter's cache
     tree_size: int = 0  # of the next drafts; 0 for a chain
-    odds: Sequence[float] = (1.0, 1.0, 1.0, 1.0)
+    odds: Sequence[float] = EVEN_ODDS
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Rounds:
         self.drafts_in_blocks = any(extent.startswith("block") for extent in plan["counts"])
         self.drafter_reads_states = "accepted" in plan["counts"]
         self.max_steps = sum(extent.startswith("step") for extent in plan["counts"])
-        self._sampling_fields = self._fields["sampling"][: -len(Block.odds)]
+        self._sampling_fields = self._fields["sampling"][: -len(EVEN_ODDS)]
         self.seconds = self.drafting_seconds = 0.0
 
     def run(self, blocks: Sequence[Block]) -> list[Outcome]:

@@ -15,6 +15,7 @@ from specc.check import EXACT_TOLERANCE, ROUNDED_TOLERANCE, Check
 from specc.codegen.lowered import Lowered, streamed_bytes
 from specc.codegen.weight_file import WeightFile, stored_bytes
 from specc.drafters.protocol import Drafter
+from specc.drafters.small_model import SmallModel
 from specc.ir.errors import CompileError
 from specc.ir.exported import Exported
 from specc.ir.fields import MAX_END_IDS
@@ -37,6 +38,7 @@ from specc.toolchain import Toolchain
 Progress = Callable[[str, float], None]
 _LONGEST_DEFAULT_CONTEXT, _UNDECLARED_CONTEXT = 32768, 4096
 _LEAST_DEFAULT_TREE = 15
+_LEAST_QUANTIZED_DRAFTER = 2_000_000  # parameters; fewer stay in a CPU's caches
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,8 @@ class CapturedTarget:
     ) -> Build:
         source, drafts = self.source, draft_count(drafter, settings)
         weights = settings.weights or _stored_precision(source.tensors())
-        draft_weights = settings.draft_weights or _stored_precision(drafter.tensors(), weights)
+        draft_weights = settings.draft_weights or _fastest_precision(source, drafter, settings, weights)
+        draft_head = settings.draft_head or (draft_weights if draft_weights in BITS else "shared")
         report("Rewriting the target", 0.3)
         if weights not in self._rewritten:
             self._rewritten[weights] = rewrite_target(self._exported, self.context, PRECISIONS[weights])
@@ -91,6 +94,7 @@ class CapturedTarget:
             window=settings.draft_window or 0,
             observed=observed,
             tree_size=tree_size,
+            head_dtype=draft_head,
         )
         manifest = {
             "target": {
@@ -113,6 +117,7 @@ class CapturedTarget:
                 "fusion": settings.fusion,
                 "weights": weights,
                 "draft_weights": draft_weights,
+                "draft_head": draft_head,
                 "context": self.context,
                 "max_draft_tokens": drafts,
                 "max_tree_tokens": tree_size,
@@ -220,6 +225,16 @@ def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def _parameters(tensors: Iterable[Tensor]) -> int:
     return sum(each.numel() for each in _distinct(tensors))
+
+
+def _fastest_precision(source: Source, drafter: Drafter, settings: Settings, weights: str) -> str:
+    """A language model loses more drafts in 4 bits than it saves in time. A GPU gains little from either."""
+    size, stored = _parameters(drafter.tensors()), _stored_precision(drafter.tensors(), weights)
+    if (drafter.name, size) == (source.name, _parameters(source.tensors())):
+        return weights if weights in BITS else stored  # it may be the target, whose weights it then shares
+    if (settings.device, settings.chosen_backend) != ("cpu", "tvm") or size < _LEAST_QUANTIZED_DRAFTER:
+        return stored
+    return "int8" if isinstance(drafter, SmallModel) else "int4"
 
 
 def _stored_precision(tensors: Iterable[Tensor], default: str = "f32") -> str:

@@ -65,6 +65,7 @@ def build_program(
     window: int = 0,
     observed: bool = False,
     tree_size: int = 0,
+    head_dtype: str = "shared",
 ) -> Program:
     """`drafts` is the longest chain. With `observed`, the drafter's logits are kept for the host to read."""
     driver, pipeline = driver or target.driver, pipeline or STRATEGIES[fusion].pipeline
@@ -105,8 +106,8 @@ def build_program(
             f"the drafter proposed {len(stage.logits)} tokens, not {drafts}; draft once a step"
         )
     draft = driver.run(pipeline.on(DRAFT), stage.finish(observed), "the draft stage")
-    if draft_dtype in BITS:
-        driver.count("quantize", quantize_drafter(draft, site.weights, draft_dtype), preserves_bits=False)
+    if quantized := quantize_drafter(draft, site.weights, draft_dtype, view.head, head_dtype):
+        driver.count("quantize", quantized, preserves_bits=False)
     for node in draft.nodes:
         node.meta["drafting"] = True
 

@@ -32,6 +32,7 @@ class Settings:
     fusion: str = "fused"
     weights: str | None = None
     draft_weights: str | None = None
+    draft_head: str | None = None
     max_draft_tokens: int | None = None
     context: int | None = None
     end_ids: Sequence[int] | None = None
@@ -50,6 +51,7 @@ class Settings:
         _choose("fusion", self.fusion, STRATEGIES)
         _choose("weights", self.weights, [*PRECISIONS, None])
         _choose("draft_weights", self.draft_weights, [*PRECISIONS, None])
+        _choose("draft_head", self.draft_head, ["shared", *BITS, None])
         _choose("isa", self.isa, [*ISAS, None])
         _choose("slot_layout", self.slot_layout, [*SLOT_LAYOUTS, None])
         if self.draft_window is not None:
@@ -71,6 +73,7 @@ class Settings:
         if (self.device, self.backend) == ("cuda", "tvm") and BITS.keys() & {
             self.weights,
             self.draft_weights,
+            self.draft_head,
         }:
             raise SpeccError("TVM has no GPU kernels for int8 or int4; use --backend triton")
         if self.arch and self.device != "cuda":

@@ -63,6 +63,7 @@ class Sampling(IntEnum):
     RIVAL_ODDS = 8
     BESIDE_ODDS = 9
     ALONE_ODDS = 10
+    ASIDE_ODDS = 11
 
 
 class Outcome(IntEnum):
@@ -83,6 +84,7 @@ class Origin(IntFlag):
     RIVAL = 4  # one of its other choices
     COPY_BESIDE = 8  # copied from earlier in the text, where the drafter has candidates too
     COPY_ALONE = 16
+    ASIDE = 32  # after a rival, which a block drafter did not foresee
 
 
 class Move(IntEnum):

@@ -42,6 +42,9 @@ class WeightTable:
             self._by_fingerprint.setdefault(tuple(map(_fingerprint, parts)), []).append(weight)
         return weight
 
+    def discard(self, weight: Weight) -> None:
+        self._by_fingerprint[tuple(map(_fingerprint, weight.parts))].remove(weight)
+
     def holds(self, weight: Weight) -> bool:
         return self.find(weight.parts, weight.dtype) is weight
 

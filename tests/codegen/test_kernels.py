@@ -219,7 +219,7 @@ def test_picks_with_random_options(isa):
             (options, Sampling.PRESENCE_PENALTY, [0, -1]),
         ):
             table[:, column] = generator.choice(choices, 16)
-        fields[:6:2], options[:6:2] = 0, [0, 1, 0, 1] + [0] * 7  # plainly greedy
+        fields[:6:2], options[:6:2] = 0, [0, 1, 0, 1] + [0] * (len(Sampling) - 4)  # plainly greedy
         fields[:6:2, Sequence.TOP_LOGPROBS], fields[0, Sequence.TREE_SIZE] = -1, 3
         return {
             "logits": generator.integers(-12, 12, (16, vocabulary)) / 4,  # with many ties

@@ -13,10 +13,10 @@ from specc.ir.signature import MAX_SEQUENCES
 _SEQUENCES, _CANDIDATES, _PER_STEP = map(tl.constexpr, (MAX_SEQUENCES, fields.CANDIDATES, trees.PER_STEP))
 _SUREST, _ALONE, _BESIDE = map(tl.constexpr, (trees.SUREST, trees.ALONE, trees.BESIDE))
 _COUNT, _ANCHOR, _, _STEPS, _DRAFTED, _ABSORBED, _PROPOSED = (tl.constexpr(int(each)) for each in Outcome)
-_MIN_SURVIVAL, _FIRST_ODDS, _RIVAL_ODDS, _BESIDE_ODDS, _ALONE_ODDS = (
+_MIN_SURVIVAL, _FIRST_ODDS, _RIVAL_ODDS, _BESIDE_ODDS, _ALONE_ODDS, _ASIDE_ODDS = (
     tl.constexpr(int(each)) for each in list(Sampling)[Sampling.MIN_SURVIVAL :]
 )
-_CHAIN, _FIRST, _RIVAL, _COPY_BESIDE, _COPY_ALONE = (tl.constexpr(int(each)) for each in Origin)
+_CHAIN, _FIRST, _RIVAL, _COPY_BESIDE, _COPY_ALONE, _ASIDE = (tl.constexpr(int(each)) for each in Origin)
 
 
 @triton.jit
@@ -81,7 +81,8 @@ def append_candidates(
     shares = tl.load(probabilities + ranks) / tl.maximum(1 - tl.load(probabilities), 1 - _SUREST)
     others = (1 - chance) * tl.minimum(shares * tl.load(options + _RIVAL_ODDS), 1.0)
     tl.store(candidates + nodes, tl.load(tokens + ranks))
-    tl.store(chances + nodes, tl.where(ranks == 0, chance, others))
+    aside = tl.where(lane > 0, tl.minimum(tl.load(options + _ASIDE_ODDS), 1.0), 1.0)
+    tl.store(chances + nodes, tl.where(ranks == 0, chance, others) * aside)
     tl.store(outcome + _DRAFTED, STEP + 1, lane == 0)
     if ABSORBED:
         tl.store(outcome + _ABSORBED, position + 1, lane == 0)
@@ -114,6 +115,7 @@ def grow_tree(
     steps, is_chain = nodes // _PER_STEP, nodes % _PER_STEP == 0
     parents = tl.where(steps > 0, (steps - 1) * _PER_STEP + nodes % _PER_STEP // _CANDIDATES, -1)
     origins = tl.where(nodes % _CANDIDATES == 0, _FIRST, _RIVAL) + tl.where(is_chain, _CHAIN, 0)
+    origins += tl.where(nodes % _PER_STEP >= _CANDIDATES, _ASIDE, 0)
     count, above = tl.load(outcome + _DRAFTED), steps - 1
     numbers = tl.where(is_chain & (steps < count), steps, -1)
     if (size > 0) & (tl.load(outcome + _COUNT) > 0) & (tl.load(outcome + _STEPS) >= 0):

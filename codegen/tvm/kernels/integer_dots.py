@@ -58,14 +58,20 @@ class IntegerDot:
             parts = [each for part in parts for each in self._split(f, part, 8, 0x00FF00FF)]
         return parts
 
-    def total(self, f: Function, codes: Sequence[Expr], xs: Sequence[Expr]) -> Expr:
-        pairs = list(zip(codes, xs, strict=True))
-        if self.isa.has_vnni:
-            f.link(_VNNI)
-            total = constant(0, "int32", self.lanes)
-            for code, x in pairs:
-                total = f.let(tirx.call_pure_extern("int32x16", "specc_quads", total, code, x))
-            return total
+    def totals(self, f: Function, dots: Sequence[tuple[Sequence[Expr], Sequence[Expr]]]) -> list[Expr]:
+        """For each list of codes and its activations."""
+        if not self.isa.has_vnni:
+            return [self._total(list(zip(*each, strict=True))) for each in dots]
+        f.link(_VNNI)
+        totals = [constant(0, "int32", self.lanes) for _ in dots]
+        for word in range(len(dots[0][0])):
+            for i, (codes, xs) in enumerate(dots):
+                totals[i] = f.let(
+                    tirx.call_pure_extern("int32x16", "specc_quads", totals[i], codes[word], xs[word])
+                )
+        return totals
+
+    def _total(self, pairs: Sequence[tuple[Expr, Expr]]) -> Expr:
         if self.activations == "int16":
             return reduce(add, (self._pairs(code, x) for code, x in pairs))
         # A group's 16 products in each half of a lane stay under 16 * 15 * 127, and so within 16 bits.

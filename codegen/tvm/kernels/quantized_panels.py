@@ -7,6 +7,7 @@ Why     a block's codes are unpacked into registers once, and then every row pas
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -41,6 +42,14 @@ _TILE_ROWS = 32  # whose sums and current activations stay in L1
 
 def panels_for(library: Library, dtype: str) -> "Panels | QuantizedPanels":
     return (QuantizedPanels if dtype in BITS else Panels)(library, dtype)
+
+
+class _Outputs(NamedTuple):
+    """A vector of them, over one group."""
+
+    codes: list[Expr]
+    step: Expr
+    offset: Expr
 
 
 @dataclass(frozen=True)
@@ -110,28 +119,41 @@ class QuantizedPanels:
         tiles = f.let(ceil_div(rows, _TILE_ROWS))
         ahead = f.let(select(equal(tiles, 1), PREFETCH_DISTANCE, blocks * size))
         lanes, x = self._dot.lanes, f.pointer(packed, "int32")
-        fetches = -(-size * lanes // (PANEL * LINE))
+        # With 32 registers the whole panel's codes fit, and two rows then hide each other's latency.
+        vectors, together = (2, 2) if self.library.isa.has_vnni else (1, 1)
         with f.loop(0, rows, _TILE_ROWS) as first, f.loop(0, blocks) as block:
             start, end = f.let(panel + block * size), f.let(smaller(first + _TILE_ROWS, rows))
             words, grids = f.pointer(start, "int32"), f.pointer(start + size - PANEL * GRID_BYTES, "uint16")
-            with f.loop(0, PANEL, lanes) as lane:
-                for line in range(fetches):
-                    f.prefetch(start + ahead + lane * (size // PANEL) + line * LINE)
-                step, offset = _grid(f, grids.vector(lane, lanes), self.dtype)
-                stored = (words.vector(i * PANEL + lane, lanes) for i in range(words_in_a_group(self.dtype)))
-                codes = [each for word in stored for each in self._dot.operands(f, word)]
-                with f.loop(first, end) as row:
-                    group = x + row * row_words + block * (self._words + 2)
-                    self._add(f, totals + row * PANEL + lane, group, codes, step, offset)
+            with f.loop(0, PANEL, vectors * lanes) as lane:
+                for line in range(0, size * vectors * lanes // PANEL, LINE):
+                    f.prefetch(start + ahead + lane * (size // PANEL) + line)
+                outputs = [
+                    self._unpacked(f, words + lane + i * lanes, grids + lane + i * lanes)
+                    for i in range(vectors)
+                ]
+                whole = f.let(end - mod(end - first, together))
+                for low, high, count in ((first, whole, together), (whole, end, 1))[:together]:
+                    with f.loop(low, high, count) as row:
+                        groups = [x + (row + i) * row_words + block * (self._words + 2) for i in range(count)]
+                        self._add(f, totals + row * PANEL + lane, groups, outputs)
 
-    def _add(
-        self, f: Function, total: Pointer, group: Pointer, codes: list[Expr], step: Expr, offset: Expr
-    ) -> None:
+    def _unpacked(self, f: Function, words: Pointer, grids: Pointer) -> _Outputs:
+        stored = (words.vector(i * PANEL, self._dot.lanes) for i in range(words_in_a_group(self.dtype)))
+        codes = [each for word in stored for each in self._dot.operands(f, word)]
+        return _Outputs(codes, *_grid(f, grids.vector(0, self._dot.lanes), self.dtype))
+
+    def _add(self, f: Function, totals: Pointer, groups: list[Pointer], outputs: list[_Outputs]) -> None:
         isa, lanes = self.library.isa, self._dot.lanes
-        *xs, x_step, x_sum = (tirx.Broadcast(cast(group[i], "int32"), lanes) for i in range(self._words + 2))
-        products = cast(self._dot.total(f, codes, xs), "float32") * bits_as(x_step, "float32")
-        shifted = multiply_add(isa, offset, bits_as(x_sum, "float32"), total.vector(0, lanes))
-        total.set_vector(0, multiply_add(isa, products, step, shifted))
+        rows = [[tirx.Broadcast(cast(x[i], "int32"), lanes) for i in range(self._words + 2)] for x in groups]
+        dots = iter(self._dot.totals(f, [(each.codes, row[:-2]) for row in rows for each in outputs]))
+        for number, (*_, x_step, x_sum) in enumerate(rows):
+            for i, each in enumerate(outputs):
+                total, products = (
+                    totals + number * PANEL + i * lanes,
+                    cast(next(dots), "float32") * bits_as(x_step, "float32"),
+                )
+                shifted = multiply_add(isa, each.offset, bits_as(x_sum, "float32"), total.vector(0, lanes))
+                total.set_vector(0, multiply_add(isa, products, each.step, shifted))
 
 
 def read_row(f: Function, out: Pointer, table: Matrix, entry: Expr) -> None:

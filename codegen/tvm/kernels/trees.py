@@ -96,10 +96,11 @@ def append_candidates(
         stated = k.let(select(stated > 0.0, smaller(stated, SUREST), 0.0))
         odds = k.let(stated * options[Sampling.FIRST_ODDS])
         chance, left = k.let(odds / (odds + one - stated)), larger(one - probabilities[row][0], 1 - SUREST)
+        aside = k.let(select(lane > 0, smaller(options[Sampling.ASIDE_ODDS], 1.0), 1.0))
         for rank in range(tokens.width):
             share = smaller(probabilities[row][rank] / left * options[Sampling.RIVAL_ODDS], 1.0)
             candidates[sequence][first + rank] = tokens[row][rank]
-            chances[sequence][first + rank] = (one - chance) * share if rank else chance
+            chances[sequence][first + rank] = ((one - chance) * share if rank else chance) * aside
         with k.when(equal(lane, 0)):
             outcome[sequence][Outcome.DRAFTED] = step + 1
             if absorbed:
@@ -160,6 +161,7 @@ class _Nodes:
             step, place = div(node, PER_STEP), mod(node, PER_STEP)
             self.parents[node] = select(step > 0, (step - 1) * PER_STEP + div(place, CANDIDATES), -1)
             origin = select(equal(mod(node, CANDIDATES), 0), Origin.FIRST.value, Origin.RIVAL.value)
+            origin += select(place >= CANDIDATES, Origin.ASIDE.value, 0)
             self.origins[node] = origin + select(equal(place, 0), Origin.CHAIN.value, 0)
             self.chances[node] = self._survivals[node] = 0.0
             with k.when(node < width):

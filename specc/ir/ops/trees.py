@@ -83,8 +83,9 @@ def append_candidates(
         chance = odds / (odds + 1 - stated)
         shares = probabilities[row, 1:] / (1 - probabilities[row, 0]).clamp(min=1 - SUREST)
         others = (1 - chance) * (shares * options[Sampling.RIVAL_ODDS]).clamp(max=1)
+        aside = options[Sampling.ASIDE_ODDS].clamp(max=1) if slot != position else 1
         candidates[sequence, first : first + tokens.shape[1]] = tokens[row]
-        chances[sequence, first : first + tokens.shape[1]] = torch.cat([chance[None], others])
+        chances[sequence, first : first + tokens.shape[1]] = torch.cat([chance[None], others]) * aside
         if slot == position:
             outcome[sequence, Outcome.DRAFTED] = step + 1
             if absorbed:
@@ -150,7 +151,7 @@ class _Nodes:
         steps, lanes = numbers // PER_STEP, numbers % PER_STEP // CANDIDATES
         self.parents = torch.where(steps > 0, (steps - 1) * PER_STEP + lanes, -1)
         self.origins = torch.where(numbers % CANDIDATES == 0, Origin.FIRST.value, Origin.RIVAL.value)
-        self.origins += (numbers % PER_STEP == 0) * Origin.CHAIN.value
+        self.origins += (numbers % PER_STEP == 0) * Origin.CHAIN.value + (lanes > 0) * Origin.ASIDE.value
 
     def join_copy(self, text: list[int], count: int, options: Tensor) -> None:
         (length, source), parent = longest_match(text), -1
