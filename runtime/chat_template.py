@@ -19,7 +19,7 @@ Message = Mapping[str, Any]
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
-        self._source = source
+        self.source = source
         self._special_tokens = {name: text for name, text in special_tokens.items() if text is not None}
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
@@ -44,7 +44,7 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-        return environment.from_string(self._source)
+        return environment.from_string(self.source)
 
 
 class _GenerationTag(Extension):

@@ -26,9 +26,8 @@ class Totals:
     cached_tokens: int = 0  # of prompts, found in the prefix cache
     generated_tokens: int = 0
     preemptions: int = 0
-    speculative_rounds: int = 0
     drafted: int = 0
-    by_accepted: Counter[int] = field(default_factory=Counter)  # those rounds, by their accepted drafts
+    by_accepted: Counter[int] = field(default_factory=Counter)  # verifications that had drafts
 
 
 class Engine:
@@ -254,7 +253,6 @@ class Engine:
         if sequence.is_decoding:
             request.verifications.append(done := Verification.of(block.tokens[1:], block.parents, committed))
             if done.drafted:
-                totals.speculative_rounds += 1
                 totals.drafted += len(done.drafted)
                 totals.by_accepted[done.accepted] += 1
         elif committed and request.token_ids:  # after a pre-emption

@@ -22,7 +22,7 @@ class Generation:
         self._detokenizer = Detokenizer(tokenizer) if tokenizer else None
         self._stops = StopStrings(options.stop)
         self._pieces: list[str] = []
-        self._count = 0
+        self.count = 0
         self._started = self._first_token_at = 0.0
 
     def start_clock(self) -> None:
@@ -36,9 +36,9 @@ class Generation:
         if not (self.is_streamed or self._options.stop or request.finish_reason):
             return  # between rounds the tokenizer is out of the caches, and nobody waits for the text
         text = ""
-        while self._count < len(request.token_ids) and not self._stops.found:
-            token = request.token_ids[self._count]
-            self._count += 1
+        while self.count < len(request.token_ids) and not self._stops.found:
+            token = request.token_ids[self.count]
+            self.count += 1
             text += self._release(self._text_of(token))
         if request.finish_reason and self._detokenizer and not self._stops.found:
             text += self._release(self._detokenizer.flush()) + self._stops.flush()
@@ -50,31 +50,31 @@ class Generation:
 
     def _text_of(self, token: int) -> str:
         if self._detokenizer is None:
-            return f",{token}" if self._count > 1 else str(token)
-        is_end_id = self.request.finish_reason == "stop" and self._count == len(self.request.token_ids)
+            return f",{token}" if self.count > 1 else str(token)
+        is_end_id = self.request.finish_reason == "stop" and self.count == len(self.request.token_ids)
         return "" if is_end_id else self._detokenizer.push(token)
 
     def _release(self, text: str) -> str:
-        return self._stops.push(text, may_stop=self._count > self.request.min_tokens)
+        return self._stops.push(text, may_stop=self.count > self.request.min_tokens)
 
     def _result(self, reason: FinishReason, now: float) -> Result:
         request, rounds = self.request, self._rounds()
-        decoded, seconds = self._count - 1, now - self._first_token_at
+        decoded, seconds = self.count - 1, now - self._first_token_at
         return Result(
             text="".join(self._pieces) if self._detokenizer else None,
-            token_ids=request.token_ids[: self._count],
+            token_ids=request.token_ids[: self.count],
             finish_reason=reason,
             stats=Stats(
                 prompt_tokens=len(request.prompt),
                 cached_tokens=request.cached_tokens or 0,
-                generated_tokens=self._count,
+                generated_tokens=self.count,
                 time_to_first_token=self._first_token_at - self._started,
                 decode_seconds=seconds,
                 tokens_per_second=decoded / seconds if seconds else 0.0,
                 tokens_per_round=decoded / len(rounds) if rounds else 1.0,
                 rounds=rounds,
             ),
-            logprobs=None if request.top_logprobs is None else request.logprobs[: self._count],
+            logprobs=None if request.top_logprobs is None else request.logprobs[: self.count],
             seed=request.sampling.seed if request.sampling.temperature else None,
             chat_template_kwargs=dict(self._options.chat_template_kwargs),
         )
@@ -82,7 +82,7 @@ class Generation:
     def _rounds(self) -> list[Round]:
         """Drafts accepted beyond the end of the output do not count."""
         rounds = []
-        left = self._count - 1
+        left = self.count - 1
         for verification in self.request.verifications:
             if left <= 0:
                 break

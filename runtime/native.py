@@ -123,7 +123,7 @@ def _open_library(path: Path) -> ctypes.CDLL:
 
 
 def _map_weights(path: Path) -> NDArray[np.uint8]:
-    """A small file is copied to huge pages, which read faster. A large one loads sooner mapped, and is shared."""
+    """A small file is copied to huge pages, which read faster. A large one loads sooner if it is mapped."""
     with path.open("rb") as file:
         if (size := path.stat().st_size) <= _MOST_COPIED_BYTES:
             file.readinto((weights := allocate(size)[:size]).data)

@@ -20,7 +20,7 @@ class StopStrings:
             if matches := [start for start in starts if start >= 0]:
                 self.found, self._held = True, ""
                 return text[: min(matches)]
-        safe = min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        safe = min((partial_match(text, stop) for stop in self._stops), default=len(text))
         self._held = text[safe:]
         return text[:safe]
 
@@ -30,7 +30,7 @@ class StopStrings:
         return held
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that could grow into `stop` starts."""
     start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):

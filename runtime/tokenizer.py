@@ -1,5 +1,6 @@
 """Text to ids and back."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,13 +8,15 @@ import tokenizers
 
 from specc.runtime.errors import SpeccError
 
+_LONG_TEXT = 1 << 16  # characters
+
 
 class Tokenizer:
     def __init__(self, backend: tokenizers.Tokenizer) -> None:
         # A tokenizer.json often keeps the settings of its last training run.
         backend.no_truncation()
         backend.no_padding()
-        self._backend = backend
+        self._backend, self._skips_special = backend, True
         self._special_ids = {
             id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special
         }
@@ -33,12 +36,26 @@ class Tokenizer:
                 f"the prompt is not valid Unicode at character {error.start + 1}; give it as UTF-8"
             ) from None
         try:
+            if len(text) > _LONG_TEXT:  # only this call lets other threads run
+                return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
             return self._backend.encode(text, add_special_tokens=add_special_tokens).ids
         except Exception as error:  # an unknown word, in a vocabulary with no token for those
             raise SpeccError(f"the tokenizer cannot encode the prompt: {error}") from error
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(list(ids), skip_special_tokens=True)
+        return self._backend.decode(list(ids), skip_special_tokens=self._skips_special)
+
+    def showing(self, markers: Sequence[str]) -> "Tokenizer":
+        """A copy in which these have text, even if they are special. Its `decode` skips nothing."""
+        other = copy.copy(self)
+        other._special_ids, other._skips_special = self._special_ids - set(map(self.id_of, markers)), False
+        return other
+
+    def id_of(self, token: str) -> int | None:
+        return self._backend.token_to_id(token)
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
 
     def has_text(self, token_id: int) -> bool:
         """False for special tokens, and for the rows that pad a model's vocabulary."""

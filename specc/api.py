@@ -12,7 +12,7 @@ from typing import Any
 from specc.runtime.artifact import open_artifact
 from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model
-from specc.runtime.options import real_number, whole_number
+from specc.runtime.options import whole_number
 
 MAX_THREADS = 1024
 
@@ -28,7 +28,6 @@ def load(
 
     `cache_gb` limits the keys and values of all requests together, cached prefixes included.
     """
-    cache_gb = None if cache_gb is None else real_number("cache_gb", cache_gb, 0, 1e5)
     return _load(path, checked_threads(threads), cache_gb=cache_gb, prefix_cache=prefix_cache)
 
 

@@ -17,6 +17,7 @@ from specc.runtime.gpu.executor import GpuExecutor
 from specc.runtime.machine import cpu_name, usable_cores
 from specc.runtime.memory import PLAN_FILE, Memory
 from specc.runtime.native import NativeExecutor
+from specc.runtime.options import real_number
 from specc.runtime.rounds import Rounds
 
 _IDLE_BYTES = 1 << 30  # of cached prefixes, unless the user gives the cache's size
@@ -43,7 +44,7 @@ def cost_table(plan: bytes, backend: str, threads: int | None) -> Callable[[Roun
 
 def _pages_within(plan: dict[str, Any], cache_gb: float) -> int:
     least = -(-(plan["buffers"]["committed"]["width"] + 2) // plan["page_size"])
-    if (pages := int(cache_gb * 1e9) // plan["page_bytes"]) < least:
+    if (pages := int(real_number("cache_gb", cache_gb, 0, 1e5) * 1e9) // plan["page_bytes"]) < least:
         raise SpeccError(
             f"cache_gb is too small for a request; give over {least * plan['page_bytes'] / 1e9:.3g}"
         )

@@ -13,6 +13,7 @@ from specc.cli.compare import compare
 from specc.cli.compile import compile_
 from specc.cli.inspect import inspect
 from specc.cli.run import run
+from specc.cli.serve import serve
 from specc.cli.terminal import note
 from specc.cli.train import train
 from specc.runtime.errors import SpeccError
@@ -31,6 +32,7 @@ app.command()(run)
 app.command()(bench)
 app.command()(compare)
 app.command()(train)
+app.command()(serve)
 app.command()(inspect)
 
 

@@ -47,7 +47,17 @@ def compile_(
         typer.Option(metavar="f32|bf16|f16|int8|int4", help="The target's precision. By default, as stored."),
     ] = None,
     draft_weights: Annotated[
-        str | None, typer.Option(metavar="f32|bf16|f16|int8|int4", help="The drafter's precision.")
+        str | None,
+        typer.Option(
+            metavar="f32|bf16|f16|int8|int4", help="The drafter's precision. By default, the fastest."
+        ),
+    ] = None,
+    draft_head: Annotated[
+        str | None,
+        typer.Option(
+            metavar="shared|int8|int4",
+            help="For a drafter that borrows the target's head: that, or a cheaper copy.",
+        ),
     ] = None,
     max_draft_tokens: Annotated[
         int | None, typer.Option(metavar="K", help="The most drafts that a round can verify.")
@@ -63,7 +73,8 @@ def compile_(
     isa: Annotated[
         str | None,
         typer.Option(
-            metavar="NAME", help="avx512_bf16, avx512, avx2 or portable. By default, this CPU's best."
+            metavar="NAME",
+            help="avx512_bf16, avx512_vnni, avx512, avx2 or portable. By default, this CPU's best.",
         ),
     ] = None,
     taps: Annotated[
@@ -119,6 +130,7 @@ def compile_(
             fusion=fusion,
             weights=weights,
             draft_weights=draft_weights,
+            draft_head=draft_head,
             max_draft_tokens=max_draft_tokens,
             context=context,
             tokenizer=tokenizer,

@@ -1,0 +1,85 @@
+"""`specc serve`."""
+
+import importlib.util
+import ipaddress
+from contextlib import ExitStack
+from typing import Annotated
+
+import typer
+
+from specc.api import checked_threads
+from specc.cli import arguments
+from specc.cli.terminal import note
+from specc.runtime.artifact import open_artifact
+from specc.runtime.errors import SpeccError
+
+_EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client", "llguidance"), "ray": ("ray",)}
+
+
+def serve(
+    path: arguments.ArtifactPath,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="P", min=0, max=65535, help="0 takes any free one.")] = 8000,
+    name: Annotated[
+        str | None,
+        typer.Option(metavar="TEXT", help="The model's name. By default, the artifact's folder's."),
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="SPECC_API_KEY", help="Ask clients for this bearer token."),
+    ] = None,
+    max_queue: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Sequences that may wait; more get status 429.")
+    ] = 256,
+    tool_format: Annotated[
+        str | None, typer.Option(metavar="hermes|llama", help="By default, as the chat template suggests.")
+    ] = None,
+    draft_tokens: arguments.DraftTokens = "auto",
+    cache_gb: arguments.CacheGb = None,
+    prefix_cache: Annotated[
+        bool, typer.Option(help="Keep the pages of prefixes that may come again.")
+    ] = True,
+    threads: arguments.Threads = None,
+    drain_seconds: Annotated[
+        int, typer.Option(metavar="S", min=0, help="How long SIGTERM waits for open requests.")
+    ] = 120,
+    replicas: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=1024, help="Run this many engines on Ray Serve.")
+    ] = None,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="A Ray cluster to join. By default, one is started here."),
+    ] = None,
+) -> None:
+    """Serve an artifact behind OpenAI's API."""
+    if tool_format not in (None, "hermes", "llama"):
+        raise SpeccError(f"--tool-format must be hermes or llama, not {tool_format!r}")
+    if api_key is not None and not api_key.strip():
+        raise SpeccError("--api-key is empty, which would let anyone in; give a key, or leave it out")
+    if ray_address and not replicas:
+        raise SpeccError("--ray-address is for replicas; add --replicas")
+    for extra in ["serve", "ray"] if replicas else ["serve"]:
+        if missing := [each for each in _EXTRAS[extra] if importlib.util.find_spec(each) is None]:
+            raise SpeccError(
+                f"serving needs {missing[0]}, which is missing; install specc with its {extra} extra"
+            )
+    from specc.loading import open_engine
+    from specc.runtime.server.app import Server, ServerOptions
+    from specc.runtime.server.listening import bind, listen, url_of
+
+    options = ServerOptions(name, api_key, max_queue, tool_format, arguments.parse_draft_tokens(draft_tokens))
+    loading = checked_threads(threads), cache_gb, prefix_cache
+    with ExitStack() as resources:
+        listener, artifact = resources.enter_context(bind(host, port)), open_artifact(path)
+        if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            note("specc: warning: anyone who can reach this port can use the model; consider --api-key")
+        if replicas:
+            from specc.replicas import replicated
+
+            app = resources.enter_context(replicated(artifact, loading, options, replicas, ray_address))
+        else:
+            resources.callback((engine := open_engine(artifact, *loading)).close)
+            resources.callback((server := Server(artifact, engine, options)).scheduler.close)
+            app = server.app
+        ready = f"Serving {name or artifact.path.name} at {url_of(listener)}/v1"
+        listen(app, listener, drain_seconds, lambda: note(ready))
