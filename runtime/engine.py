@@ -231,6 +231,8 @@ class Engine:
                 verifying=self.rounds.seconds - self.rounds.drafting_seconds,
                 drafting=self.rounds.drafting_seconds,
             )
+            # All wait for the drafter, and those that called it pay.
+            drafting *= len(batch) / max(sum(each.steps > 0 for each in outcomes), 1)
             row = rows / max(sum(block.scored - 1 for _, block in batch), 1)
         for (sequence, block), outcome in zip(batch, outcomes, strict=True):
             if not (block.tree_size or block.request.draft_tokens is None):

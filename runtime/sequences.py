@@ -18,7 +18,8 @@ class Sequence:
         self.drafts, self.account = Drafts(), Account()
         # A drafter that reads the target's states cannot catch up, so it needs pages that it has absorbed.
         self._needs_absorbed = rounds.drafter_reads_states and request.draft_tokens != 0
-        self._key = bytes([self._needs_absorbed])
+        # Plain requests leave the drafter's entries out, so their pages would cost others acceptance.
+        self._key = bytes([request.draft_tokens != 0])
 
     @property
     def is_decoding(self) -> bool:

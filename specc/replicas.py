@@ -18,11 +18,11 @@ from ray.serve.request_router import FIFOMixin, RequestRouter
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from specc.ir.signature import MAX_SEQUENCES
 from specc.loading import open_engine
 from specc.runtime.artifact import Artifact, open_artifact
 from specc.runtime.errors import SpeccError
 from specc.runtime.machine import usable_cores
+from specc.runtime.memory import PLAN_FILE
 from specc.runtime.server.app import Server, ServerOptions, until_disconnect
 from specc.runtime.server.bodies import authorise, parse_json, read_body
 from specc.runtime.server.errors import ApiError, event
@@ -131,14 +131,15 @@ def replicated(
     threads = loading[0] or max(usable_cores() // (1 if address else count), 1)
     needs = {"num_cpus": threads, "num_gpus": int(artifact.manifest["options"]["device"] == "cuda")}
     name = f"specc-{xxhash.xxh3_64_hexdigest(f'{artifact.path} {options.name}'.encode())}"
+    plan = json.loads((artifact.path / PLAN_FILE).read_bytes())
     deployment: Any = serve.deployment(
         Replica,
         num_replicas=count,
         ray_actor_options=needs,
-        max_ongoing_requests=MAX_SEQUENCES,
+        max_ongoing_requests=plan["buffers"]["sequences"]["capacity"],
         max_queued_requests=options.max_queue + 1,
         max_constructor_retry_count=2,
-        request_router_config=RequestRouterConfig(request_router_class=PrefixRouter),
+        request_router_config=RequestRouterConfig(request_router_class=f"{__name__}:PrefixRouter"),
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

@@ -56,5 +56,7 @@ def test_the_check_sees_late_and_relative_imports():
 
 
 def test_the_api_and_the_command_line_import_no_compiler():
-    program = "import sys, specc, specc.cli; print({'torch', 'transformers', 'tvm'} & set(sys.modules))"
+    program = (
+        "import sys, specc.cli, specc.replicas; print({'torch', 'transformers', 'tvm'} & set(sys.modules))"
+    )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"

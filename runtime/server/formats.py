@@ -118,7 +118,7 @@ def lark(
 
 
 def _json(schema: dict[str, Any], is_strict: bool) -> str:
-    """Unless it is strict, a keyword that llguidance cannot enforce is passed over, as OpenAI's API allows."""
+    """Unless it is strict, a keyword that llguidance cannot enforce is passed over, as at OpenAI."""
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}})
 
 

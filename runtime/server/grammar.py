@@ -26,11 +26,11 @@ class Vocabulary:
 
     @cached_property
     def _guided(self) -> LLTokenizer | None:
+        if self._tokenizer is None:
+            return None
         try:
             size, ends = self._limits.vocabulary, list(self._limits.end_ids)
-            return self._tokenizer and LLTokenizer(
-                self._tokenizer.to_json(), n_vocab=size, eos_token=ends or None
-            )
+            return LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=ends or None)
         except ValueError:  # it reads only tokenizers that work on bytes
             return None
 
@@ -42,7 +42,7 @@ class Vocabulary:
         return (self._tokenizer.decode([token]) if self._tokenizer else str(token)).encode()
 
     def id_of(self, marker: str) -> int | None:
-        return self._tokenizer and self._tokenizer.id_of(marker)
+        return self._tokenizer.id_of(marker) if self._tokenizer else None
 
     def terminal(self, marker: str) -> str:
         """In Lark. Text never matches a special token."""
@@ -78,7 +78,7 @@ class _State:
 class Constraint:
     """The output is free until it has written each `awaited` marker, and then follows the matcher.
 
-    It cannot end before the `closing` marker. An `opening` token may come first, and then awaits that one too.
+    It cannot end before the `closing` marker, which is awaited too if the `opening` token comes first.
     """
 
     def __init__(

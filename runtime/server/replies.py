@@ -73,7 +73,7 @@ class Reply:
         for index, function in enumerate((x for kind, x in parts if kind == "call"), first_call):
             call = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(call | {"index": index} if is_streamed else call)
-        reason: str | None = update.result and update.result.finish_reason
+        reason = update.result.finish_reason if update.result else None
         entries = [
             self._entry(each.token_id, each.logprob)
             | {"top_logprobs": [self._entry(*other) for other in each.top]}

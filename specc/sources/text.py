@@ -20,6 +20,8 @@ _NAME_ONE = "give --tokenizer a Hub id, a folder or a tokenizer.json file"
 
 
 def load_named_tokenizer(name: str | os.PathLike[str]) -> TextAssets:
+    if not isinstance(name, str | os.PathLike):
+        raise refusal(type(name).__name__, "is not a tokenizer's name", "save it, and give its folder")
     path = locate(name, weights=False)
     if not path.is_dir() and path.name != layout.TOKENIZER:
         return _assets(_parse(path), None, {})

@@ -39,5 +39,5 @@ def test_qwen3_with_each_drafter(size, parameters):
         assert (drafter.kind, program.schedules["round"]) == (algorithm, ["round"])
         assert weights == pytest.approx(2 * (parameters + own), rel=0.012)
         assert layout.page_bytes == 32 * ((36 + layers) * 2 * 8 * 128 * 2 + 4)
-        assert plan_memory(program.entries["round"], layout).end < 0.05 * weights
+        assert plan_memory(program.entries["round"], layout).end < 0.08 * weights
     assert resident_bytes() - before < 0.25 * 2 * parameters

@@ -1,59 +1,124 @@
-"""The choice of draft length, on a simulated machine."""
+"""The choice of draft length, on a simulated machine, and the table of costs behind it."""
 
+import json
 import random
 
 import pytest
+from kit import rounds_of
 from random_drafters import drafter_of, small_target
 
 import specc
+from specc.runtime import costs
+from specc.runtime.costs import Costs
+from specc.runtime.drafts import CHAIN, Drafts
+from specc.runtime.engine import Engine
 from specc.runtime.pacing import Account, Pacer
 from specc.runtime.request import Request
+from specc.runtime.rounds import Outcome
+
+MOST, FIRST_CHOICE = 7, CHAIN | 2
 
 
-def speedup(acceptance, confidence, step_cost, row_cost, fixed=None, most=7):
-    """Tokens for each plain round's worth of time."""
-    chooser, pacer, account = random.Random(0), Pacer(), Account()
-    drafts, tokens, seconds = [], 0, 0.0
-    for _ in range(3000):
-        verified = len(drafts) if fixed is not None else pacer.worth_verifying(drafts)
-        foreseen = next(i for i in range(most + 1) if i == len(drafts) or chooser.random() > acceptance)
-        accepted, judged = min(foreseen, verified), drafts[: min(foreseen, verified) + 1]
-        steps = fixed
-        if fixed is None:
-            least = pacer.min_survival()
-            steps = (
-                0
-                if account.paused_for
-                else next(i for i in range(1, most + 1) if i == most or confidence**i < least)
-            )
-        drafts = [confidence] * steps
-        verifying, drafting = (1 + row_cost * verified) * chooser.uniform(0.9, 1.1), step_cost * steps
-        pacer.time_round(verified + 1, steps, accepted + 1, verifying, drafting)
-        pacer.calibrate(judged, foreseen)
-        pacer.settle(account, verified, accepted, drafting)
-        tokens, seconds = tokens + accepted + 1, seconds + verifying + drafting
-    return tokens / seconds
+class Machine:
+    """Stands for `Rounds`. The right token is 0, and a round costs 1 until it is bound by its rows."""
+
+    page_size, max_rows, max_sequences, max_drafts, max_steps, looped_rounds = 32, 288, 32, MOST, MOST, 1
+    drafts_in_blocks = drafter_reads_states = False
+    pages = 10_000
+
+    def __init__(self, acceptance, confidence, step_cost, row_cost):
+        self.memory, self.total, self.random = self, 0.0, random.Random(0)
+        self.acceptance, self.confidence = acceptance, confidence
+        self.step_cost, self.row_cost = step_cost, row_cost
+
+    def cost(self, rows):
+        return 1 + self.row_cost * (rows - 1)
+
+    def run(self, blocks):
+        outcomes = list(map(self.outcome, blocks))
+        self.drafting_seconds = self.step_cost * max(each.steps for each in outcomes)
+        verifying = self.cost(sum(len(each.tokens) for each in blocks)) * self.random.uniform(0.9, 1.1)
+        self.seconds = verifying + self.drafting_seconds
+        self.total += self.seconds
+        return outcomes
+
+    def outcome(self, block):
+        odds = self.confidence / (1 - self.confidence) * block.odds[0]
+        chance, steps = odds / (1 + odds), 0
+        while steps < block.draft_steps and chance**steps >= block.min_survival:
+            steps += 1
+        tokens = [int(self.random.random() > self.acceptance) for _ in range(steps)]
+        drafts = Drafts(tokens, list(range(-1, steps - 1)), [chance] * steps, [FIRST_CHOICE] * steps)
+        count = min([*block.tokens, 1].index(1), block.request.tokens_left)
+        return Outcome([0] * count, [], 0, steps, drafts)
 
 
+def speedup(*parameters, fixed=None, clients=1):
+    machine, count = Machine(*parameters), 6000 // clients
+    engine = Engine(machine, lambda *_: {0: {rows: machine.cost(rows) for rows in (1, 2, 64)}})
+    for _ in range(clients):
+        engine.submit(Request([0], count, draft_tokens=fixed))
+    while engine.step():
+        pass
+    return count * machine.cost(clients) / machine.total
+
+
+@pytest.mark.parametrize("clients", [1, 16])
 @pytest.mark.parametrize(
     "machine",
     [(0.75, 0.6, 0.08, 0.015), (0.9, 0.5, 0.02, 0.02), (0.6, 0.9, 0.2, 0.05), (0.5, 0.5, 0.0, 0.2)],
 )
-def test_auto_is_near_the_best_fixed_length(machine):
-    assert speedup(*machine) > 0.93 * max(speedup(*machine, fixed=count) for count in range(8))
+def test_auto_is_near_the_best_fixed_length(machine, clients):
+    best = max(speedup(*machine, fixed=count, clients=clients) for count in range(MOST + 1))
+    assert speedup(*machine, clients=clients) > 0.95 * best
 
 
 @pytest.mark.parametrize("machine", [(0.0, 0.9, 0.1, 0.05), (0.02, 0.1, 0.3, 0.02), (0.9, 0.9, 1.2, 0.05)])
 def test_a_drafter_that_does_not_pay_costs_little(machine):
-    assert speedup(*machine, fixed=3) < 0.8
-    assert speedup(*machine) > 0.96
+    assert speedup(*machine, fixed=3) < 0.82
+    assert speedup(*machine) > 0.97
+
+
+def test_rows_go_to_the_likeliest_drafts_and_shrink_with_load():
+    pacer = Pacer(Costs({0: {1: 1.0, 8: 1.1, 64: 8.0}}, 288))
+    sure, unsure = ([0.95, 0.9, 0.85], 0), ([0.4, 0.2, 0.1], 0)
+    assert pacer.share([unsure], 1, 287) == [3]
+    assert pacer.share([unsure, sure], 2, 4) == [1, 3]
+    assert pacer.share([unsure] * 31 + [sure], 32, 256) == [0] * 32
+    assert pacer.share([unsure] * 5 + [sure], 6, 256) == [0] * 5 + [3]
+
+
+def test_a_long_context_makes_rows_dearer():
+    pacer = Pacer(Costs({0: {1: 1.0, 8: 1.07}, 2048: {1: 1.5, 8: 5.0}}, 288))
+    assert [pacer.share([([0.6, 0.3, 0.1], cached)], 1, 9) for cached in (0, 2048)] == [[3], [1]]
 
 
 def test_a_block_drafter_is_asked_for_a_little_more_than_was_just_verified(no_probe, monkeypatch):
     counts = iter([0, 1, 3, 4, 6])
-    monkeypatch.setattr(Pacer, "worth_verifying", lambda *_: next(counts))
-    monkeypatch.setattr(Pacer, "settle", lambda *_: None)
+    monkeypatch.setattr(Pacer, "share", lambda *_: [next(counts)])
+    monkeypatch.setattr(Account, "settle", lambda *_: None)
     monkeypatch.setattr(Pacer, "min_survival", lambda _: 0.0)
     with specc.compile(small_target(), draft=drafter_of("peagle"), backend="torch") as model:
         model._engine.submit(Request([3, 4], 30))
-        assert [model._engine.step()[0].draft_steps for _ in range(6)] == [7, 2, 3, 5, 6, 7]
+        assert [model._engine.step()[0].draft_steps for _ in range(6)] == [7, 3, 4, 6, 7, 7]
+
+
+@pytest.mark.parametrize(
+    "damage", ["", "[]", '{"format_version": 1, "seconds": {"0": {"1": -1}}}', '{"format_version": 2}']
+)
+def test_the_table_is_measured_once_and_again_if_its_file_is_damaged(
+    half_right, tmp_path, monkeypatch, damage
+):
+    monkeypatch.setenv("SPECC_CACHE", str(tmp_path))
+    rounds, path = rounds_of(half_right), tmp_path / "costs" / "key.json"
+    table = costs.stored("key", rounds, 0)
+    assert len(table) == 2 and costs.stored("key", rounds, 0) == table
+    path.write_text(damage)
+    assert costs.stored("key", rounds, 0) != table
+    assert json.loads(path.read_text())["format_version"] == 1
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(half_right, tmp_path, monkeypatch):
+    (tmp_path / "costs").touch()
+    monkeypatch.setenv("SPECC_CACHE", str(tmp_path))
+    assert costs.stored("key", rounds_of(half_right), 0)[0][1] > 0

@@ -17,7 +17,11 @@ PAGES = (0, 1, 2, 3, 4)
 BUILDS = [
     ("avx512_bf16", "bf16"),
     ("avx512", "f32"),
+    ("avx512_vnni", "int8"),
+    ("avx512_vnni", "int4"),
     ("avx512", "bf16"),
+    ("avx512", "int8"),
+    ("avx2", "int4"),
     ("avx2", "bf16"),
     ("avx2", "f16"),
     ("portable", "f32"),

@@ -33,6 +33,18 @@ def test_every_draft_length_gives_the_plain_ids(half_right, options):
 
 
 @pytest.mark.parametrize("options", OPTIONS)
+def test_a_tree_gives_the_plain_ids_in_fewer_rounds_than_a_chain(half_right, options):
+    prompts = [tokens(9, seed) for seed in range(8)]
+    plain, chains, trees = (
+        half_right.generate(prompts, max_tokens=90, draft_tokens=drafts, tree=tree, **options)
+        for drafts, tree in ((0, False), (5, False), (5, True))
+    )
+    assert [each.token_ids for each in trees] == [each.token_ids for each in plain]
+    assert any("parents" in each for each in trees[0].stats.rounds)
+    assert sum(len(each.stats.rounds) for each in trees) < sum(len(each.stats.rounds) for each in chains)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
 def test_the_target_accepts_all_of_its_own_drafts(self_drafting, options):
     result = self_drafting.generate(PROMPT, max_tokens=61, draft_tokens=5, **options)
     assert [each.accepted for each in result.stats.rounds] == [5] * 10

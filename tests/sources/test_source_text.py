@@ -6,6 +6,7 @@ from tokenizers import Tokenizer, models
 from torch import nn
 from transformers import AutoTokenizer, GPT2Config, LlamaTokenizer
 
+from specc import SpeccError
 from specc.sources import check_same_tokenizer, load_source
 
 
@@ -94,3 +95,8 @@ def test_a_drafter_must_agree_on_every_shared_id(tmp_path):
         check_same_tokenizer(target, drafter)
         check_same_tokenizer(drafter, target)
     assert_refused(source("a c b"), "id 4 is 'c' against 'b'", call=partial(check_same_tokenizer, target))
+
+
+def test_a_tokenizer_object_is_refused_with_a_way_out():
+    with pytest.raises(SpeccError, match="save it, and give its folder"):
+        with_tokenizer(word_tokenizer())

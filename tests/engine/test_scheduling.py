@@ -1,0 +1,104 @@
+"""Arrivals, cancellations, pre-emption and the prefix cache change no output and lose no page."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from kit import drafted, rounds_of, tokens
+from random_drafters import drafter_of, small_target
+
+import specc
+from specc.runtime.engine import Engine
+from specc.runtime.request import Request, Sampling
+
+
+@pytest.fixture(scope="module", params=["small model", "eagle3", "dspark"])
+def model(request, half_right):
+    if request.param == "small model":
+        yield half_right
+    else:
+        with specc.compile(small_target(), draft=drafter_of(request.param)) as compiled:
+            yield compiled
+
+
+def finished(engine, *requests):
+    for request in requests:
+        engine.submit(request)
+    while engine.step():
+        pass
+    return requests[0]
+
+
+def anew(request, **changes):
+    return replace(request, token_ids=[], logprobs=[], verifications=[], finish_reason=None, **changes)
+
+
+def any_request(chooser):
+    prompt = tokens(100, chooser.randrange(3))[: chooser.choice([0, 0, 0, 31, 32, 33, 64])]
+    prompt += tokens(chooser.randint(1, 9), chooser.randrange(4))
+    sampling = Sampling(chooser.choice([0, 0.8]), frequency_penalty=0.3, seed=chooser.randrange(9))
+    drafts, tree = chooser.choice([(0, False), (2, False), (6, True), (None, True), (None, False)])
+    return Request(prompt, chooser.randint(1, 80), sampling, (7,), 0, 1, drafts, tree)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_any_history_gives_each_request_its_own_output(model, seed, monkeypatch):
+    chooser, rounds, requests = random.Random(seed), rounds_of(model), []
+    monkeypatch.setattr(rounds.memory, "pages", 9)
+    engine = Engine(rounds, idle_pages=chooser.choice([3, 9]))
+    for _ in range(400):
+        if (event := chooser.random()) < 0.2 and len(engine.waiting) < 5:
+            requests.append(any_request(chooser))
+            engine.submit(requests[-1])
+        elif event < 0.23 and requests:
+            engine.cancel(chooser.choice(requests[-8:]))
+        else:
+            engine.step()
+        held = {page for each in engine.running.values() for page in each.pages}
+        assert engine.pages.free == 9 - len(held)
+    while engine.step():
+        pass
+    assert not (engine.waiting or engine.running)
+    assert engine.totals.preemptions and engine.totals.cached_tokens
+    assert any(not each.finish_reason for each in requests)
+    assert sorted(engine.pages.take() for _ in range(9)) == list(range(9))
+    for request in requests:
+        alone = finished(Engine(rounds), anew(request, draft_tokens=0, tree=False))
+        count = None if request.finish_reason else len(request.token_ids)
+        assert (request.token_ids, request.logprobs) == (alone.token_ids[:count], alone.logprobs[:count])
+
+
+@pytest.mark.parametrize(("shared", "found"), [(100, 96), (65, 64), (64, 32), (63, 32)])
+def test_a_cache_hit_gives_the_drafts_of_a_cold_run(model, shared, found):
+    """An EAGLE's entry depends on the next token, so a page is shared only if that one is too."""
+    first, options = tokens(100), {"max_tokens": 30, "draft_tokens": 2}
+    second = first[:shared] + [(each + 1) % 100 for each in first[shared:]]
+    rounds_of(model)
+    cold = model.generate(second, **options)
+    rounds_of(model)
+    model.generate(first, max_tokens=30, draft_tokens=0)
+    model.generate(first, **options)
+    warm = model.generate(second, **options)
+    assert (cold.stats.cached_tokens, warm.stats.cached_tokens) == (0, found)
+    assert (warm.token_ids, drafted(warm)) == (cold.token_ids, drafted(cold))
+
+
+def test_a_long_prompt_is_read_in_chunks_while_the_others_decode(half_right):
+    engine, talking = Engine(rounds_of(half_right)), Request([1], 50, draft_tokens=0)
+    engine.submit(talking)
+    engine.step()
+    engine.submit(Request(tokens(150), 5, draft_tokens=0))
+    assert [[len(block.tokens) for block in engine.step()] for _ in range(3)] == [[1, 96], [1, 54], [1, 1]]
+
+
+def test_threads_share_a_model_with_a_small_cache(half_right):
+    def answer(model, seed):
+        return model.generate(tokens(40, seed), max_tokens=90, temperature=1, seed=seed).token_ids
+
+    with specc.load(half_right.artifact.path, cache_gb=2e-4) as small, ThreadPoolExecutor(8) as pool:
+        assert small._engine.pages.total < 20
+        together = list(pool.map(answer, [small] * 16, range(16)))
+    assert together == [answer(half_right, seed) for seed in range(16)]
+    with pytest.raises(specc.SpeccError, match="cache_gb is too small"):
+        specc.load(half_right.artifact.path, cache_gb=1e-9)

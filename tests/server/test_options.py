@@ -1,0 +1,212 @@
+"""OpenAI's own client against a real process, with speculation on."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from scripted import EOS
+from server_kit import CALL, HELLO, THOUGHT, serving
+
+SHAPES = [{}, {"draft_tokens": 5}, {"draft_tokens": 9, "tree": True}]
+NO_END = {EOS: -100}
+
+
+class Answer(pydantic.BaseModel, extra="forbid"):
+    colour: Literal["red", "초록", "blue"]
+    is_sure: bool
+    count: int = pydantic.Field(ge=0, le=999)
+
+
+FORMAT = {"type": "json_schema", "json_schema": {"name": "answer", "schema": Answer.model_json_schema()}}
+TOOLS = [
+    {"type": "function", "function": {"name": "paint", "parameters": Answer.model_json_schema()}},
+    {"type": "function", "function": {"name": "rest"}},
+]
+
+
+def joined(chunks, part="content", index=0):
+    return "".join(getattr(x.delta, part, None) or "" for c in chunks for x in c.choices if x.index == index)
+
+
+def test_models_and_health(server):
+    assert [each.id for each in server.client.models.list()] == ["tiny"]
+    assert server.client.models.retrieve("tiny").max_model_len == 4096
+    assert server.http.get("/health").json() == {"status": "ok"}
+    with pytest.raises(openai.NotFoundError, match="the model here is tiny"):
+        server.chat(model="gpt")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"temperature": 0},
+        {"temperature": 0.6},
+        {"top_p": 0.5},
+        {"top_k": 3},
+        {"min_p": 0.5},
+        {"seed": 2**40},
+        {"frequency_penalty": 1.5},
+        {"presence_penalty": 1.5},
+        {"repetition_penalty": 1.8},
+        {"logit_bias": {65: 6.0}},
+        {"logit_bias": {EOS: 100}, "min_tokens": 7},
+        {"logit_bias": {EOS: 5}, "ignore_eos": True},
+    ],
+    ids=str,
+)
+def test_an_option_changes_the_text_as_in_plain_decoding(server, local, options):
+    usual = {"temperature": 1.0, "seed": 1, "max_tokens": 60, "draft_tokens": 0, "raw": True}
+    plain = local.generate("Hello", **usual | options)
+    assert plain.text != local.generate("Hello", **usual).text
+    for shape in SHAPES:
+        reply = server.complete(max_tokens=60, extra=options | shape)
+        assert (reply.choices[0].text, reply.choices[0].finish_reason) == (plain.text, plain.finish_reason)
+        assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (6, len(plain.token_ids))
+
+
+def test_streamed_choices_and_usage_equal_the_whole(server):
+    whole = server.chat(n=3)
+    chunks = list(server.chat(n=3, stream=True, stream_options={"include_usage": True}))
+    texts = [each.message.content for each in whole.choices]
+    assert len(set(texts)) == 3 and texts[0] == server.chat().choices[0].message.content
+    assert [joined(chunks, index=i) for i in range(3)] == texts
+    assert joined(chunks, "role") == "assistant"
+    assert sum(x.finish_reason is not None for chunk in chunks for x in chunk.choices) == 3
+    assert (chunks[-1].choices, chunks[-1].usage.total_tokens) == ([], whole.usage.total_tokens)
+
+
+def test_characters_that_straddle_tokens_are_streamed_whole(server):
+    text = "안녕하세요 👩‍🔬🎉"
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": text}}}
+    chunks = list(server.chat(stream=True, response_format=wanted, max_tokens=80))
+    assert len(chunks) > 3 and json.loads(joined(chunks)) == text
+
+
+def test_several_prompts_token_ids_and_echo(server):
+    reply = server.complete(["a", "bc"], n=2, echo=True)
+    assert [each.index for each in reply.choices] == [0, 1, 2, 3]
+    assert reply.choices[2].text == "bc" + server.complete([256, 98, 99]).choices[0].text
+
+
+def test_a_stop_string_cuts_text_logprobs_and_usage_alike(server):
+    letters = {"logit_bias": dict.fromkeys(range(97, 123), 30), "logprobs": 0}
+    text = server.complete(**letters).choices[0].text
+    for start in range(1, 14):
+        cut = text.index(stop := text[start : start + 3])
+        reply = server.complete(stop=["never", stop], extra={"draft_tokens": 5}, **letters)
+        (choice,), streamed = reply.choices, server.complete(stop=stop, stream=True, **letters)
+        assert choice.text == text[:cut] == "".join(each.choices[0].text for each in streamed)
+        assert choice.finish_reason == "stop"
+        assert reply.usage.completion_tokens == len(choice.logprobs.tokens) == cut + 3
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_logprobs_are_those_of_plain_decoding(server, local, shape):
+    plain = local.generate(HELLO, max_tokens=40, temperature=1, seed=1, top_logprobs=2, draft_tokens=0)
+    entries = server.chat(logprobs=True, top_logprobs=2, extra=shape).choices[0].logprobs.content
+    assert [(x.logprob, [y.logprob for y in x.top_logprobs]) for x in entries] == [
+        (x.logprob, [y for _, y in x.top]) for x in plain.logprobs
+    ]
+    assert all(x.bytes == [y] for x, y in zip(entries, plain.token_ids, strict=True) if y < 256)
+    chunks = server.chat(logprobs=True, top_logprobs=2, extra=shape, stream=True)
+    assert [
+        x for each in chunks if each.choices[0].logprobs for x in each.choices[0].logprobs.content
+    ] == entries
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_schema_holds_whatever_the_drafter_proposes(server, seed):
+    options = {"response_format": FORMAT, "max_tokens": 200, "seed": seed}
+    plain = server.chat(extra={"draft_tokens": 0}, **options).choices[0]
+    assert plain.finish_reason == "stop" and Answer.model_validate_json(plain.message.content)
+    assert all(server.chat(extra=each, **options).choices[0] == plain for each in SHAPES)
+
+
+def test_the_client_s_parse_helper_and_any_json_object(server):
+    reply = server.client.chat.completions.parse(model="tiny", messages=HELLO, response_format=Answer)
+    assert isinstance(reply.choices[0].message.parsed, Answer)
+    closing = dict.fromkeys(b'"}]', 6)
+    reply = server.chat(response_format={"type": "json_object"}, logit_bias=closing, max_tokens=900)
+    assert isinstance(json.loads(reply.choices[0].message.content), dict)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_schema_starts_right_after_reasoning_that_ends_inside_a_block(server, seed):
+    options = {"response_format": FORMAT, "max_tokens": 900, "seed": seed, "logit_bias": {THOUGHT: 3}}
+    thinking = {"chat_template_kwargs": {"enable_thinking": True}}
+    plain = server.chat(extra=thinking | {"draft_tokens": 0}, **options).choices[0].message
+    assert plain.reasoning_content and Answer.model_validate_json(plain.content)
+    for shape in SHAPES:
+        chunks = list(server.chat(extra=thinking | shape, stream=True, **options))
+        assert (joined(chunks, "reasoning_content"), joined(chunks)) == (
+            plain.reasoning_content,
+            plain.content,
+        )
+
+
+def called(choice):
+    return [(x.function.name, json.loads(x.function.arguments)) for x in choice.message.tool_calls or ()]
+
+
+def check_tools(server):
+    options = {"tools": TOOLS, "max_tokens": 900}
+    named = {"type": "function", "function": {"name": "paint"}}
+    (choice,) = server.chat(tool_choice=named, **options).choices
+    ((name, arguments),) = called(choice)
+    assert (name, choice.finish_reason, choice.message.content) == ("paint", "tool_calls", None)
+    assert Answer(**arguments)
+    with server.client.chat.completions.stream(
+        model="tiny", messages=HELLO, seed=1, tool_choice=named, **options
+    ) as stream:
+        assert called(stream.get_final_completion().choices[0]) == called(choice)
+    choices = server.chat(tool_choice="required", parallel_tool_calls=False, n=12, **options).choices
+    assert {name for each in choices for ((name, _),) in [called(each)]} == {"paint", "rest"}
+    assert not called(server.chat(tool_choice="none", tools=TOOLS).choices[0])
+    result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "done"}
+    later = server.chat([*HELLO, choice.message, result], tools=TOOLS)
+    assert later.usage.prompt_tokens > server.chat(tools=TOOLS).usage.prompt_tokens + 60
+
+
+def test_hermes_tools(server):
+    check_tools(server)
+    options = {"tools": TOOLS, "max_tokens": 2000, "logit_bias": {CALL: 3}, "n": 6}
+    plain = server.chat(extra={"draft_tokens": 0}, **options).choices
+    assert any(each.message.content and called(each) for each in plain)
+    assert any(len(called(each)) > 1 for each in plain)
+    assert list(map(called, server.chat(**options).choices)) == list(map(called, plain))
+
+
+def test_llama_tools(artifact):
+    with serving(artifact, "--tool-format", "llama") as server:
+        check_tools(server)
+        assert called(server.chat(tools=TOOLS, logit_bias={ord("{"): 20}, max_tokens=200).choices[0])
+        assert server.chat(tools=TOOLS, logit_bias={ord("{"): -100}).choices[0].message.content
+
+
+def test_a_reply_does_not_depend_on_the_other_clients_or_on_the_cache(server):
+    def ask(seed):
+        return server.complete("Once upon a time. " * 6 + "x" * seed, seed=seed, extra=SHAPES[seed % 3])
+
+    with ThreadPoolExecutor(12) as pool:
+        together = list(pool.map(ask, range(40)))
+    alone = list(map(ask, range(40)))
+    assert [each.choices for each in together] == [each.choices for each in alone]
+    assert all(each.usage.prompt_tokens_details.cached_tokens >= 96 for each in alone)
+
+
+def test_metrics_count_what_a_request_did(server, local):
+    drafts = "spec_decode_num_{}_total".format
+    names = ["prompt_tokens_total", "generation_tokens_total", "time_to_first_token_seconds_count"]
+    names += ["inter_token_latency_seconds_count"]
+    names += map(drafts, ("drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos"))
+    before = list(map(server.metric, names))
+    server.complete(temperature=0, logit_bias=NO_END, extra={"draft_tokens": 3})
+    result = local.generate("Hello", raw=True, max_tokens=40, logit_bias=NO_END, draft_tokens=3)
+    rounds, accepted = len(result.stats.rounds), sum(each.accepted for each in result.stats.rounds)
+    grown = [server.metric(name) - each for name, each in zip(names, before, strict=True)]
+    assert grown == [6, 40, 1, rounds, rounds, 3 * rounds, accepted, accepted]
+    idle = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
+    assert list(map(server.metric, idle)) == [0, 0, 0]

@@ -1,0 +1,73 @@
+"""Splitting an answer, and wording a conversation."""
+
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specc.runtime.server.formats import conversation, tool_format_of
+from specc.runtime.server.parsing import MARKERS, Parser
+from specc.runtime.server.schema import Chat, validated
+
+CALL = '{"name": "f", "arguments": {"x": "</tool_call>"}}'
+PARSED = "call", {"name": "f", "arguments": '{"x": "</tool_call>"}'}
+
+
+def parsed(pieces, **options):
+    parser = Parser(functions={"f"}, **options)
+    parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", is_last=True)
+    merged = []
+    for kind, run in itertools.groupby(parts, lambda part: part[0]):
+        merged += run if kind == "call" else [(kind, "".join(text for _, text in run))]
+    return merged
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        (" a <think>b", {}, [("content", " a <think>b")]),
+        ("<think>\na</think>\n\nb", {}, [("reasoning", "a"), ("content", "b")]),
+        ("a</thin", {"is_reasoning": True}, [("reasoning", "a</thin")]),
+        (
+            f"a<tool_call>\n{CALL}\n</tool_call>\n<tool_call>{CALL}</tool_call>",
+            {},
+            [("content", "a"), PARSED, PARSED],
+        ),
+        ('<tool_call>{"name": "g"}</tool_call>', {}, [("content", '<tool_call>{"name": "g"}</tool_call>')]),
+        ('<tool_call>{"name": "f", "arg', {}, [("content", '<tool_call>{"name": "f", "arg')]),
+        (CALL.replace("arguments", "parameters"), {"tool_format": "llama"}, [PARSED]),
+        ('{"a": 1}', {"tool_format": "llama"}, [("content", '{"a": 1}')]),
+    ],
+)
+def test_known_answers_whole_and_a_character_at_a_time(text, options, expected):
+    assert parsed([text], **options) == parsed(text, **options) == expected
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    st.lists(st.sampled_from([*MARKERS, CALL, "<", "{", '"', " ", "\n", "a"])),
+    st.booleans(),
+    st.sampled_from(["hermes", "llama"]),
+)
+def test_where_the_pieces_end_changes_nothing(pieces, is_reasoning, tool_format):
+    text, options = "".join(pieces), {"is_reasoning": is_reasoning, "tool_format": tool_format}
+    assert parsed([text], **options) == parsed(pieces, **options) == parsed(text, **options)
+
+
+def test_a_template_that_knows_no_tools_gets_them_as_text():
+    call = {"id": "1", "function": {"name": "f", "arguments": '{"x": 1}'}}
+    messages = [
+        {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "content": "2"},
+    ]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    (system, asked, told), variables = conversation(
+        validated(Chat, {"messages": messages, "tools": tools}), ""
+    )
+    assert system["content"].startswith("Be brief.\n\n") and json.dumps(tools[0]) in system["content"]
+    assert asked["content"] == '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
+    assert (told, variables) == ({"role": "user", "content": "<tool_response>\n2\n</tool_response>"}, {})
+    assert [tool_format_of(each) for each in ("", "<tool_call>", "ipython")] == ["hermes", "hermes", "llama"]
