@@ -1,19 +1,16 @@
 """specc and its peers behind one call: greedy decoding from the same ids, with prefill timed apart."""
 
 import json
-import socket
-import subprocess
 import time
-import urllib.request
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import specc
+from servers import LOOPBACK, running
 
-_LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+import specc
 
 
 @dataclass(frozen=True)
@@ -74,36 +71,17 @@ def hugging_face(model: Any, **given: Any) -> Contender:
 @contextmanager
 def llama_cpp(server: Path, model: Path, threads: int, options: Sequence[object] = ()) -> Iterator[Contender]:
     """Its own clock is used, so HTTP costs it nothing."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [server, "-m", model, "-t", threads, "-c", 2048, "-np", 1, "--cache-ram", 0, "--port", port]
-    command += ["--host", "127.0.0.1", *options]
-    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def run(prompt: list[int], count: int) -> Run:
         body = {"prompt": prompt, "n_predict": count, "temperature": 0, "top_k": 1}
         body |= {"cache_prompt": False, "return_tokens": True}
-        with _LOOPBACK.open(f"http://127.0.0.1:{port}/completion", json.dumps(body).encode()) as response:
+        with LOOPBACK.open(f"{url}/completion", json.dumps(body).encode()) as response:
             reply = json.load(response)
         timings = reply["timings"]
         decode_seconds = timings["predicted_ms"] / 1e3
         return Run(reply["tokens"], timings["prompt_ms"] / 1e3, timings["predicted_n"] - 1, decode_seconds)
 
-    try:
-        while not _is_healthy(port):
-            if process.poll() is not None:
-                raise SystemExit(f"llama-server did not start: {' '.join(map(str, command))}")
-            time.sleep(0.5)
+    with running(
+        [server, "-m", model, "-t", threads, "-c", 2048, "-np", 1, "--cache-ram", 0, *options]
+    ) as url:
         yield run
-    finally:
-        process.terminate()
-        process.wait()
-
-
-def _is_healthy(port: int) -> bool:
-    try:
-        _LOOPBACK.open(f"http://127.0.0.1:{port}/health").close()
-    except OSError:
-        return False
-    return True

@@ -32,7 +32,8 @@ def main() -> None:
     shapes = {"plain": (0, False), "auto": ("auto", True), "auto, chains only": ("auto", False)}
     shapes |= {f"chain of {count}": (count, False) for count in arguments.chains}
     shapes |= {f"tree of {count}": (count, True) for count in arguments.trees}
-    model, entries = specc.load(arguments.artifact), read_prompts(arguments.prompts)[: arguments.limit]
+    model = specc.load(arguments.artifact)  # its prefix cache saves waiting, and prefill is not timed
+    entries = read_prompts(arguments.prompts)[: arguments.limit]
     model.generate(entries[-1].prompt, max_tokens=32)
 
     results = {name: list[Result]() for name in shapes}

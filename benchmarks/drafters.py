@@ -118,7 +118,7 @@ def main() -> None:
         Path(each).name: compiled(arguments.target, each, arguments.output)
         for each in ("ngram", *arguments.drafters)
     }
-    # N-gram lookup is always at its best, so that it is a fair rival.
+    # N-gram lookup is always at its best, so that it is a fair rival. With `auto` it joins every tree too.
     contenders = {PLAIN: (models["ngram"], 0), "ngram, auto": (models.pop("ngram"), "auto")}
     for name, length in itertools.product(models, arguments.draft_tokens):
         contenders[f"{name}, {length}"] = models[name], length if length == "auto" else int(length)

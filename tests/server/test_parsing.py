@@ -20,7 +20,8 @@ def parsed(pieces, **options):
     parts = [part for piece in pieces for part in parser.push(piece)] + parser.push("", is_last=True)
     merged = []
     for kind, run in itertools.groupby(parts, lambda part: part[0]):
-        merged += run if kind == "call" else [(kind, "".join(text for _, text in run))]
+        values = [value for _, value in run]
+        merged += [(kind, each) for each in (values if kind == "call" else ["".join(values)])]
     return merged
 
 
