@@ -119,8 +119,9 @@ class QuantizedPanels:
         tiles = f.let(ceil_div(rows, _TILE_ROWS))
         ahead = f.let(select(equal(tiles, 1), PREFETCH_DISTANCE, blocks * size))
         lanes, x = self._dot.lanes, f.pointer(packed, "int32")
-        # With 32 registers the whole panel's codes fit, and two rows then hide each other's latency.
-        vectors, together = (2, 2) if self.library.isa.has_vnni else (1, 1)
+        # 32 registers hold a whole panel's codes as bytes. Two rows hide the latency of VNNI's sums.
+        vectors = 2 if lanes == 16 and self._dot.activations == "int8" else 1
+        together = 2 if self.library.isa.has_vnni else 1
         with f.loop(0, rows, _TILE_ROWS) as first, f.loop(0, blocks) as block:
             start, end = f.let(panel + block * size), f.let(smaller(first + _TILE_ROWS, rows))
             words, grids = f.pointer(start, "int32"), f.pointer(start + size - PANEL * GRID_BYTES, "uint16")
