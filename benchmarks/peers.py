@@ -32,7 +32,7 @@ MODEL_SETTINGS += [
     f"--spec-type ngram-simple,draft-simple {_LOOKUP(3, 7)} {_MODEL(3, 0.5)}",
     LOOKUP_SETTINGS[1],
 ]
-SWEEP_PROMPTS, PREFILL_TOKENS, PREFILL_REPEATS = 4, 256, 3
+PREFILL_TOKENS, PREFILL_REPEATS = 128, 3
 
 
 def race(field: Mapping[str, Contender], prompts: Sequence[list[int]], count: int) -> dict[str, list[Run]]:
@@ -60,7 +60,7 @@ def best_setting(arguments: argparse.Namespace, prompts: Sequence[list[int]]) ->
     with ExitStack() as servers:
         settings = MODEL_SETTINGS if arguments.draft_gguf else LOOKUP_SETTINGS
         field = {each: servers.enter_context(llama(arguments, each)) for each in settings}
-        runs = race(field, prompts[:SWEEP_PROMPTS], arguments.max_tokens // 2)
+        runs = race(field, prompts[: arguments.sweep], arguments.max_tokens // 2)
     print_table(["llama.cpp's setting", "Tokens/s"], [[name, f"{rate(runs[name]):.1f}"] for name in runs])
     return max(runs, key=lambda name: rate(runs[name]))
 
@@ -139,6 +139,7 @@ def main() -> None:
         "-o", "--output", type=Path, required=True, help="a folder for the rows and the chart"
     )
     parser.add_argument("--limit", type=int, help="use only the first prompts")
+    parser.add_argument("--sweep", type=int, default=4, help="prompts on which to choose llama.cpp's setting")
     parser.add_argument("--max-tokens", type=int, default=64)
     arguments = parser.parse_args()
     manifest, saved = (

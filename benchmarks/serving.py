@@ -15,7 +15,7 @@ from servers import running
 
 from specc.prompts import read_prompts
 
-REQUESTS = {1: 10, 4: 15, 16: 32, 32: 64}  # by clients
+REQUESTS = {1: 5, 4: 10, 16: 16, 32: 32}  # by clients
 LONGEST_PROMPT = 600  # characters, so that decoding is most of the work
 
 

@@ -12,7 +12,6 @@ import ray
 import xxhash
 from ray import serve
 from ray.exceptions import RayActorError
-from ray.serve.config import RequestRouterConfig
 from ray.serve.exceptions import BackPressureError
 from ray.serve.request_router import FIFOMixin, RequestRouter
 from starlette.requests import Request
@@ -139,7 +138,7 @@ def replicated(
         max_ongoing_requests=plan["buffers"]["sequences"]["capacity"],
         max_queued_requests=options.max_queue + 1,
         max_constructor_retry_count=2,
-        request_router_config=RequestRouterConfig(request_router_class=f"{__name__}:PrefixRouter"),
+        request_router_config={"request_router_class": PrefixRouter},
         logging_config={"enable_access_log": False, "log_level": "WARNING"},
     )
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")

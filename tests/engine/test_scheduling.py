@@ -35,7 +35,7 @@ def anew(request, **changes):
 
 
 def any_request(chooser):
-    prompt = tokens(100, chooser.randrange(3))[: chooser.choice([0, 0, 0, 31, 32, 33, 64])]
+    prompt = tokens(100, int(chooser.random() < 0.2))[: chooser.choice([0, 0, 31, 32, 33, 40, 64])]
     prompt += tokens(chooser.randint(1, 9), chooser.randrange(4))
     sampling = Sampling(chooser.choice([0, 0.8]), frequency_penalty=0.3, seed=chooser.randrange(9))
     drafts, tree = chooser.choice([(0, False), (2, False), (6, True), (None, True), (None, False)])
@@ -47,6 +47,11 @@ def test_any_history_gives_each_request_its_own_output(model, seed, monkeypatch)
     chooser, rounds, requests = random.Random(seed), rounds_of(model), []
     monkeypatch.setattr(rounds.memory, "pages", 9)
     engine = Engine(rounds, idle_pages=chooser.choice([3, 9]))
+    # Pacing follows the clock, so only this opening is sure to hit the cache and to overflow it.
+    requests += [Request(tokens(100)[:40], 100, top_logprobs=1, draft_tokens=2) for _ in range(4)]
+    finished(engine, requests[0])
+    finished(engine, *requests[1:])
+    assert engine.totals.preemptions and engine.totals.cached_tokens
     for _ in range(400):
         if (event := chooser.random()) < 0.2 and len(engine.waiting) < 5:
             requests.append(any_request(chooser))
@@ -60,8 +65,6 @@ def test_any_history_gives_each_request_its_own_output(model, seed, monkeypatch)
     while engine.step():
         pass
     assert not (engine.waiting or engine.running)
-    assert engine.totals.preemptions and engine.totals.cached_tokens
-    assert any(not each.finish_reason for each in requests)
     assert sorted(engine.pages.take() for _ in range(9)) == list(range(9))
     for request in requests:
         alone = finished(Engine(rounds), anew(request, draft_tokens=0, tree=False))

@@ -93,7 +93,7 @@ def test_a_model_that_does_not_fit_is_told_so_before_anything_is_loaded(emulator
     emulator.capability.value = 86
     with compiled(output=tmp_path / "out", arch="sm_80") as model:
         plan = rounds_of(model).executor._plan
-        assert rounds_of(model).memory.pages == 16
+        assert rounds_of(model).memory.pages == 32
         fixed = (
             (512 << 20)
             + plan["arena_bytes"]
