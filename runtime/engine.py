@@ -172,9 +172,8 @@ class Engine:
         request, rounds = sequence.request, self.rounds
         block = Block(request, sequence.pages, sequence.cached, tokens, scored, absorbed=sequence.absorbed)
         if request.draft_tokens is None:
-            block.draft_steps = sequence.account.steps(
-                rounds.max_steps, chain if rounds.drafts_in_blocks else None
-            )
+            most = 0 if self._pacer.is_saturated else rounds.max_steps
+            block.draft_steps = sequence.account.steps(most, chain if rounds.drafts_in_blocks else None)
             block.min_survival = self._pacer.min_survival()
         elif request.draft_tokens:
             block.draft_steps = min(request.draft_tokens, rounds.max_steps)
@@ -243,7 +242,7 @@ class Engine:
             for draft, is_right in verdicts:
                 if drafts.origins[draft] & CHAIN:
                     self._pacer.note_first_choice(is_right)
-            if is_paced:  # copied drafts come without the drafter
+            if is_paced and not self._pacer.is_saturated:  # copied drafts come without the drafter
                 earned = sum(
                     is_right for i, is_right in verdicts if i < verified and not drafts.origins[i] & COPIED
                 )

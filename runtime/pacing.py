@@ -14,6 +14,7 @@ _PATIENCE = 2.0  # plain rounds' worth of loss before a pause
 _FIRST_PAUSE, _LONGEST_PAUSE = 16, 256
 _BLOCK_GROWTH = 3
 _LEAST_SURVIVAL = 0.02  # a row that the table calls free is not quite
+_SATURATED = 0.75  # of a token's time: if a draft's row costs more, even sure drafts hardly pay for drafting
 _STALL = 2.0  # times the expected time, past which a round says nothing of costs
 
 
@@ -70,6 +71,7 @@ class Pacer:
         self._gain, self._next_chance = 1.0, 0.5
         self._scale = 0.0  # seconds as they are now, over the table's
         self._sequences, self._plain, self._expected, self._edge = 1, 1.0, 1.0, 0.0
+        self.is_saturated = False
 
     def share(self, offers: Sequence[tuple[list[float], int]], taken: int, room: int) -> list[int]:
         """How many drafts to verify for each sequence, from their falling chances and its length.
@@ -79,6 +81,7 @@ class Pacer:
         costs, counts, rows = self.costs, [0] * len(offers), taken
         self._sequences = len(offers)
         self._plain = self._expected = costs.plain(len(offers), sum(cached for _, cached in offers))
+        self.is_saturated = costs.next_row(len(offers), 0) * len(offers) > _SATURATED * self._plain
         rate = self._gain * len(offers) / self._plain
         ranked = sorted(((-x, i) for i, (chances, _) in enumerate(offers) for x in chances))[:room]
         for chance, i in ranked:

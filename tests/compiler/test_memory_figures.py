@@ -7,6 +7,7 @@ import pytest
 from kit import tiny
 
 import specc
+from specc.ir.signature import MAX_ROWS
 
 # With log-probabilities, or the logits would never be stored.
 FULL_BATCH = """
@@ -14,7 +15,7 @@ import re, sys, specc, specc.loading
 def peak():
     return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
 before = peak()
-specc.load(sys.argv[1]).generate([[1, 2]] * 16, max_tokens=62, draft_tokens=int(sys.argv[2]), logprobs=True)
+specc.load(sys.argv[1]).generate([[1, 2]] * 32, max_tokens=62, draft_tokens=int(sys.argv[2]), logprobs=True)
 print(peak() - before)
 """
 
@@ -25,8 +26,8 @@ def test_the_workspace_follows_the_draft_length_and_the_plan_is_near_the_peak(tm
     for drafts in (4, 16):
         with specc.compile(source, output=tmp_path / "out", max_draft_tokens=drafts, context=64) as model:
             memory = model.artifact.manifest["memory"]
-        planned = memory["weights"] + memory["workspace"] + 16 * 64 * memory["cache_per_token"]
+        planned = memory["weights"] + memory["workspace"] + 32 * 64 * memory["cache_per_token"]
         command = [sys.executable, "-c", FULL_BATCH, tmp_path / "out", str(drafts)]
         assert int(subprocess.check_output(command)) == pytest.approx(planned, rel=0.2)
         workspaces[drafts] = memory["workspace"]
-    assert workspaces[16] / workspaces[4] == pytest.approx(17 / 5, rel=0.1)
+    assert workspaces[16] / workspaces[4] == pytest.approx(MAX_ROWS / (32 * 5), rel=0.1)

@@ -88,6 +88,16 @@ def test_rows_go_to_the_likeliest_drafts_and_shrink_with_load():
     assert pacer.share([unsure] * 5 + [sure], 6, 256) == [0] * 5 + [3]
 
 
+def test_a_batch_that_is_bound_by_its_rows_drafts_nothing_until_it_thins():
+    machine = Machine(0.8, 0.8, 0.01, 0.15)
+    engine = Engine(machine, lambda *_: {0: {rows: machine.cost(rows) for rows in (1, 2, 64)}})
+    for count in [300] + [50] * 31:
+        engine.submit(Request([0], count))
+    _, *rounds = ([block.draft_steps for block in blocks] for blocks in iter(engine.step, []))
+    assert all(not any(each) for each in rounds if len(each) == 32)
+    assert all(each == [MOST] for each in rounds if len(each) == 1) and len(rounds) < 200
+
+
 def test_a_long_context_makes_rows_dearer():
     pacer = Pacer(Costs({0: {1: 1.0, 8: 1.07}, 2048: {1: 1.5, 8: 5.0}}, 288))
     assert [pacer.share([([0.6, 0.3, 0.1], cached)], 1, 9) for cached in (0, 2048)] == [[3], [1]]
