@@ -51,8 +51,9 @@ def main() -> None:
     parser.add_argument("artifact", type=Path)
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=24)
+    parser.add_argument("--cache-gb", type=float, default=0.05, help="small, so that prefixes fill it early")
     arguments, outcomes, rows = parser.parse_args(), Counter[str](), []
-    command = [sys.executable, "-m", "specc", "serve", arguments.artifact, "--cache-gb", 0.05]
+    command = [sys.executable, "-m", "specc", "serve", arguments.artifact, "--cache-gb", arguments.cache_gb]
     with (
         running(command) as url,
         httpx.Client(base_url=url, timeout=600, trust_env=False) as http,
