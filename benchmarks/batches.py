@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from report import print_table
+from serving import LONGEST_PROMPT
 
 import specc
 from specc.prompts import read_prompts
@@ -12,7 +13,7 @@ from specc.runtime.engine import Engine
 from specc.runtime.request import Request
 
 REQUESTS = {1: 5, 4: 12, 16: 32, 32: 64}  # by clients
-LONGEST_PROMPT, TURN_SECONDS = 600, 0.25  # characters, as in serving.py
+TURN_SECONDS = 0.25
 
 
 class Clients:
