@@ -7,6 +7,9 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.specc-installed
 ARTIFACT := build/demo.specc
 
+# Compiling every dependency to bytecode takes minutes, so Python compiles and keeps only what it imports.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-gpu bench-gpu lint install
 
 demo: install
@@ -33,6 +36,6 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt tests/upstream.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[all]"
-	$(BIN)/python -m pip install --no-deps --requirement tests/upstream.txt
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[all]"
+	$(BIN)/python -m pip install --no-compile --no-deps --requirement tests/upstream.txt
 	touch $@
