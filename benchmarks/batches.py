@@ -6,6 +6,7 @@ from pathlib import Path
 
 from report import print_table
 from serving import LONGEST_PROMPT
+from turns import engines
 
 import specc
 from specc.prompts import read_prompts
@@ -13,7 +14,7 @@ from specc.runtime.engine import Engine
 from specc.runtime.request import Request
 
 REQUESTS = {1: 5, 4: 12, 16: 32, 32: 64}  # by clients
-TURN_SECONDS = 0.25
+TURN_SECONDS = 0.05
 
 
 class Clients:
@@ -42,17 +43,16 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--max-tokens", type=int, default=96)
     arguments, rows = parser.parse_args(), []
-    models = [specc.load(arguments.artifact, prefix_cache=False) for _ in range(2)]
-    entries, ends = read_prompts(arguments.prompts), tuple(models[0].artifact.manifest["end_ids"])
-    prompts = [models[0].encode(each.prompt) for each in entries if len(each.prompt) <= LONGEST_PROMPT]
-    for model in models:
-        model.generate(prompts[-1], max_tokens=32)
+    model = specc.load(arguments.artifact, prefix_cache=False)
+    field = engines(model, ("plain", "auto"))
+    entries, ends = read_prompts(arguments.prompts), tuple(model.artifact.manifest["end_ids"])
+    prompts = [model.encode(each.prompt) for each in entries if len(each.prompt) <= LONGEST_PROMPT]
     for count, total in REQUESTS.items():
         sides, chosen = [], (prompts * total)[:total]
-        for model, drafts in zip(models, (0, None), strict=True):
+        for engine, drafts in zip(field.values(), (0, None), strict=True):
             options = {"end_ids": ends, "draft_tokens": drafts, "tree": True}
             requests = [Request(each, arguments.max_tokens, **options) for each in chosen]
-            sides.append(Clients(model._engine, count, requests))
+            sides.append(Clients(engine, count, requests))
         while (behind := min(sides, key=lambda each: each.progress)).progress < total:
             behind.take_turn()
         tokens = sum(len(each.token_ids) for each in requests)

@@ -1,22 +1,18 @@
 """`auto` against every fixed length, and trees against chains of as many rows, on one artifact."""
 
 import argparse
-import random
 from pathlib import Path
 
 from report import print_table
+from turns import Timed, engines, race, rate
 
 import specc
 from specc.prompts import read_prompts
-from specc.runtime.result import Result
+from specc.runtime.request import Request, Sampling
 
 
-def rate(results: list[Result]) -> float:
-    return sum(len(x.token_ids) - 1 for x in results) / sum(x.stats.decode_seconds for x in results)
-
-
-def tokens_per_round(results: list[Result]) -> float:
-    return sum(len(x.token_ids) - 1 for x in results) / sum(len(x.stats.rounds) for x in results)
+def tokens_per_round(runs: list[Timed]) -> float:
+    return sum(each.decoded for each in runs) / sum(len(each.request.verifications) for each in runs)
 
 
 def main() -> None:
@@ -29,18 +25,21 @@ def main() -> None:
     parser.add_argument("--chains", type=int, nargs="*", default=[1, 2, 3, 5, 7])
     parser.add_argument("--trees", type=int, nargs="*", default=[3, 7, 15])
     arguments = parser.parse_args()
-    shapes = {"plain": (0, False), "auto": ("auto", True), "auto, chains only": ("auto", False)}
-    shapes |= {f"chain of {count}": (count, False) for count in arguments.chains}
-    shapes |= {f"tree of {count}": (count, True) for count in arguments.trees}
+    fixed = {f"chain of {count}": (count, False) for count in arguments.chains}
+    fixed |= {f"tree of {count}": (count, True) for count in arguments.trees}
+    shapes = {"plain": (0, False), "auto": (None, True), **fixed}
     model = specc.load(arguments.artifact)  # its prefix cache saves waiting, and prefill is not timed
-    entries = read_prompts(arguments.prompts)[: arguments.limit]
-    model.generate(entries[-1].prompt, max_tokens=32)
+    entries, ends = read_prompts(arguments.prompts)[: arguments.limit], model.artifact.manifest["end_ids"]
 
-    results = {name: list[Result]() for name in shapes}
+    field, results = engines(model, shapes), {name: list[Timed]() for name in shapes}
     for seed, entry in enumerate(entries):
-        options = {"max_tokens": arguments.max_tokens, "temperature": arguments.temperature, "seed": seed}
-        for name, (drafts, tree) in random.Random(seed).sample(list(shapes.items()), len(shapes)):
-            results[name].append(model.generate(entry.prompt, draft_tokens=drafts, tree=tree, **options))
+        job = model.encode(entry.prompt), arguments.max_tokens, Sampling(arguments.temperature, seed=seed)
+        requests = {
+            name: Request(*job, end_ids=tuple(ends), draft_tokens=drafts, tree=tree)
+            for name, (drafts, tree) in shapes.items()
+        }
+        for name, run in race(field, requests).items():
+            results[name].append(run)
 
     categories = list(dict.fromkeys(each.category for each in entries))
 
@@ -53,12 +52,11 @@ def main() -> None:
         [name, f"{tokens_per_round(results[name]):.2f}", *(f"{speed_up(name, each):.2f}" for each in columns)]
         for name in list(shapes)[1:]
     ]
-    if fixed := [f"chain of {count}" for count in arguments.chains]:
+    if fixed:
         best = (speed_up("auto", each) / max(speed_up(name, each) for name in fixed) for each in columns)
-        rows.append(["auto over the best chain", "", *(f"{each:.2f}" for each in best)])
-    same = all(
-        [x.token_ids for x in each] == [x.token_ids for x in results["plain"]] for each in results.values()
-    )
+        rows.append(["auto over the best of those", "", *(f"{each:.2f}" for each in best)])
+    ids = {name: [each.request.token_ids for each in runs] for name, runs in results.items()}
+    same = all(each == ids["plain"] for each in ids.values())
     print(f"Plain decoding: {rate(results['plain']):.1f} tokens/s. All ids equal its own: {same}.\n")
     print_table(["", "Tokens a round", "Speed-up", *categories], rows)
 

@@ -6,10 +6,13 @@ import statistics
 from pathlib import Path
 
 from report import print_table, ratios, spread
+from turns import engines, race, rate
 
 import specc
 from specc.prompts import read_prompts
+from specc.runtime.request import Request
 
+DRAFT_TOKENS = {"plain": 0, "auto": None}
 QUESTIONS = (
     "Summarize the text above.",
     "What is the last passage about?",
@@ -26,17 +29,19 @@ def main() -> None:
     arguments = parser.parse_args()
     model, rows = specc.load(arguments.artifact), []
     text = [token for each in read_prompts(arguments.prompts) for token in model.encode(each.prompt)]
-    model.generate(text[:16], max_tokens=32)
+    field = engines(model, DRAFT_TOKENS)
     for length in sorted(arguments.lengths):
-        plain, paced, shift = [], [], len(rows)  # so that no length finds another's pages
+        races, shift = [], len(rows)  # so that no length finds another's pages
         for question in map(model.encode, QUESTIONS):
             prompt = text[shift : shift + length - len(question)] + question
-            for runs, drafts in ((plain, 0), (paced, "auto")):
-                options = {"max_tokens": arguments.max_tokens, "ignore_eos": True, "draft_tokens": drafts}
-                runs.append(model.generate(prompt, **options).stats)
-        rates = [[each.tokens_per_second for each in runs] for runs in (paced, plain)]
+            requests = {
+                name: Request(prompt, arguments.max_tokens, draft_tokens=drafts, tree=True)
+                for name, drafts in DRAFT_TOKENS.items()
+            }
+            races.append(race(field, requests))
+        rates = [[rate([each[name]]) for each in races] for name in ("auto", "plain")]
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        times = f"{plain[0].time_to_first_token:.1f}", f"{1e3 / statistics.median(rates[1]):.1f}"
+        times = f"{races[0]['plain'].prefill_seconds:.1f}", f"{1e3 / statistics.median(rates[1]):.1f}"
         rows.append([length, *times, spread(ratios(*rates)), f"{peak:.0f}"])
     print_table(["Prompt", "Prefill, s", "A plain token, ms", "Speed-up", "Peak memory, MiB"], rows)
 
