@@ -1,9 +1,11 @@
 """Runs requests to their end, a round at a time, in one ragged batch."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, islice
 
+from specc.runtime.accounts import Account
 from specc.runtime.costs import GUESS, Costs, Table
 from specc.runtime.drafts import CHAIN, COPIED, Calibration, Drafts
 from specc.runtime.errors import SpeccError
@@ -42,6 +44,7 @@ class Engine:
         self.rounds, self.pages, self.totals = rounds, Pages(rounds.memory.pages, idle_pages), Totals()
         self._pacer, self._cost_table = Pacer(Costs(GUESS, rounds.max_rows)), cost_table
         self._calibrations = Calibration(), Calibration()  # of greedy and of sampled requests
+        self._accounts, self._is_saturated = defaultdict[int, Account](Account), False
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Sequence] = {}
 
@@ -112,8 +115,7 @@ class Engine:
                 >= self.rounds.max_rows
             ):
                 return
-            request = self.waiting[0]
-            sequence = Sequence(request, self.pages, self.rounds)
+            sequence = self._new_sequence(request := self.waiting[0])
             sequence.take_cached_prefix()
             rows = sequence.to_read - sequence.cached
             if sequence.missing_pages(rows) + len(self.running) > self.pages.free:  # the others will grow
@@ -126,9 +128,28 @@ class Engine:
                 self.totals.prompt_tokens += len(request.prompt)
                 self.totals.cached_tokens += sequence.cached
 
+    def _new_sequence(self, request: Request) -> Sequence:
+        """A drafter that reads states costs time even as it waits, so some requests go without it."""
+        rounds, free = self.rounds, self.pages.free * self.rounds.page_size
+        coming = [
+            len(each.prompt) + len(each.token_ids)
+            for each in islice(self.waiting, rounds.max_sequences - len(self.running))
+        ]
+        lengths = [max(each.cached, each.to_read) for each in self.running.values()]
+        lengths += coming[: max(sum(total <= free for total in accumulate(coming)), 1)]
+        account, has_drafter = self._account(len(lengths)), request.draft_tokens != 0
+        if request.draft_tokens is None and rounds.drafter_reads_states:
+            has_drafter = not (account.is_long_paused or self._pacer.is_saturated(len(lengths), sum(lengths)))
+        return Sequence(request, self.pages, rounds, account.for_request(), has_drafter)
+
+    def _account(self, sequences: int) -> Account:
+        return self._accounts[sequences.bit_length()]
+
     def _batch(self) -> _Batch:
         """Fixed lengths and anchors come first, then prompts, and then the drafts that pay."""
         batch, paced, reading, room = [], [], [], self.rounds.max_rows
+        cached = sum(each.cached for each in self.running.values())
+        self._is_saturated = self._pacer.is_saturated(len(self.running), cached)
         for request, sequence in self.running.items():
             if not sequence.is_decoding:
                 reading.append(sequence)
@@ -172,15 +193,25 @@ class Engine:
         request, rounds = sequence.request, self.rounds
         block = Block(request, sequence.pages, sequence.cached, tokens, scored, absorbed=sequence.absorbed)
         if request.draft_tokens is None:
-            most = 0 if self._pacer.is_saturated else rounds.max_steps
-            block.draft_steps = sequence.account.steps(most, chain if rounds.drafts_in_blocks else None)
+            block.draft_steps = self._paced_steps(sequence, chain)
             block.min_survival = self._pacer.min_survival()
+            block.tree_size = rounds.max_drafts if request.tree and not self._is_saturated else 0
         elif request.draft_tokens:
             block.draft_steps = min(request.draft_tokens, rounds.max_steps)
-        if request.tree and request.draft_tokens != 0:
-            block.tree_size = request.draft_tokens or rounds.max_drafts
+            block.tree_size = request.draft_tokens if request.tree else 0
         block.odds = self._calibrations[request.sampling.temperature > 0].odds
         return block
+
+    def _paced_steps(self, sequence: Sequence, chain: int | None) -> int:
+        """While the engine's account is paused, only a sequence with credit of its own drafts."""
+        rounds, shared = self.rounds, self._account(len(self.running))
+        is_trusted = sequence.account.balance > 0 or not shared.paused_for
+        if rounds.drafter_reads_states and shared.is_long_paused and not is_trusted:
+            sequence.has_drafter = False
+        if not sequence.has_drafter:
+            return -1
+        most = rounds.max_steps if is_trusted and not self._is_saturated else 0
+        return sequence.account.steps(most, chain if rounds.drafts_in_blocks else None)
 
     def _with_masks(self, sequence: Sequence, block: Block) -> bool:
         """False if the request's grammar failed, which ends it."""
@@ -222,32 +253,40 @@ class Engine:
                 block = replace(block, tokens=[outcome.committed[-1], *outcome.drafts.tokens])
 
     def _learn(self, batch: _Batch, outcomes: list[Outcome]) -> None:
-        drafting = row = 0.0
-        if is_paced := all(x.is_decoding and x.request.draft_tokens is None for x, _ in batch):
-            drafting, rows = self._pacer.time_round(
-                tokens=sum(len(each.committed) for each in outcomes),
-                steps=max(each.steps for each in outcomes),
-                verifying=self.rounds.seconds - self.rounds.drafting_seconds,
-                drafting=self.rounds.drafting_seconds,
-            )
-            # All wait for the drafter, and those that called it pay.
-            drafting *= len(batch) / max(sum(each.steps > 0 for each in outcomes), 1)
-            row = rows / max(sum(block.scored - 1 for _, block in batch), 1)
+        earned = []
         for (sequence, block), outcome in zip(batch, outcomes, strict=True):
-            if not (block.tree_size or block.request.draft_tokens is None):
-                continue
-            drafts, verified = sequence.drafts, block.scored - 1
-            verdicts = drafts.judged(outcome.committed)
-            self._calibrations[block.request.sampling.temperature > 0].learn(drafts, verdicts)
-            for draft, is_right in verdicts:
-                if drafts.origins[draft] & CHAIN:
-                    self._pacer.note_first_choice(is_right)
-            if is_paced and not self._pacer.is_saturated:  # copied drafts come without the drafter
-                earned = sum(
-                    is_right for i, is_right in verdicts if i < verified and not drafts.origins[i] & COPIED
-                )
-                own = sum(not each & COPIED for each in drafts.origins[:verified])
-                sequence.account.settle(earned - drafting - row * own)
+            if block.tree_size or block.request.draft_tokens is None:
+                drafts, verdicts = sequence.drafts, sequence.drafts.judged(outcome.committed)
+                self._calibrations[block.request.sampling.temperature > 0].learn(drafts, verdicts)
+                for draft, is_right in verdicts:
+                    if drafts.origins[draft] & CHAIN:
+                        self._pacer.note_first_choice(is_right)
+                own = [i for i, each in enumerate(drafts.origins[: block.scored - 1]) if not each & COPIED]
+                earned.append((sum(is_right for i, is_right in verdicts if i in own), len(own)))
+        # Catching up is paid once for a prompt or a pause, and says nothing of the rounds to come.
+        if not self._is_saturated and all(
+            sequence.is_decoding
+            and sequence.request.draft_tokens is None
+            and outcome.absorbed - block.absorbed <= 2 * (self.rounds.max_drafts + 1)
+            for (sequence, block), outcome in zip(batch, outcomes, strict=True)
+        ):
+            self._settle(batch, outcomes, earned)
+
+    def _settle(self, batch: _Batch, outcomes: list[Outcome], earned: list[tuple[int, int]]) -> None:
+        """`earned` counts the drafts accepted and verified, without the copies, which need no drafter."""
+        drafting, rows = self._pacer.time_round(
+            tokens=sum(len(each.committed) for each in outcomes),
+            steps=max(each.steps for each in outcomes),
+            verifying=self.rounds.seconds - self.rounds.drafting_seconds,
+            drafting=self.rounds.drafting_seconds,
+        )
+        row = rows / max(sum(block.scored - 1 for _, block in batch), 1)
+        gains = [accepted - row * verified for accepted, verified in earned]
+        self._account(len(batch)).settle(sum(gains) / len(batch) - drafting)
+        # All wait for the drafter, and those that called it pay.
+        charge = drafting * len(batch) / max(sum(each.steps > 0 for each in outcomes), 1)
+        for (sequence, _), outcome, gain in zip(batch, outcomes, gains, strict=True):
+            sequence.account.settle(gain - charge * (outcome.steps > 0))
 
     def _commit(self, sequence: Sequence, block: Block, outcome: Outcome) -> None:
         request, committed, totals = sequence.request, outcome.committed, self.totals

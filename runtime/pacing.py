@@ -5,14 +5,10 @@ that the time it takes would have earned anyway. Time is counted in plain rounds
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from specc.runtime.costs import Costs
 
 _MEMORY = 0.98  # of a measurement's weight is left a round later
-_PATIENCE = 2.0  # plain rounds' worth of loss before a pause
-_FIRST_PAUSE, _LONGEST_PAUSE = 16, 256
-_BLOCK_GROWTH = 3
 _LEAST_SURVIVAL = 0.02  # a row that the table calls free is not quite
 _SATURATED = 0.75  # of a token's time: if a draft's row costs more, even sure drafts hardly pay for drafting
 _STALL = 2.0  # times the expected time, past which a round says nothing of costs
@@ -37,31 +33,6 @@ class _Line:
         self.slope = min(max((self._xy + 4 * mean) / (self._xx + 4), 0.0), mean)
 
 
-@dataclass
-class Account:
-    """One request's record with its drafter, in plain rounds gained."""
-
-    balance: float = 0.0
-    paused_for: int = 0
-    next_pause: int = _FIRST_PAUSE
-
-    def settle(self, gained: float) -> None:
-        """Pauses a drafter that costs more than it earns, for longer each time."""
-        if self.paused_for:
-            self.paused_for -= 1
-            return
-        self.balance = min(self.balance + gained, 4 * _PATIENCE)
-        if self.balance > _PATIENCE:
-            self.next_pause = _FIRST_PAUSE
-        elif self.balance < -_PATIENCE:
-            self.paused_for, self.balance = self.next_pause, 0.0
-            self.next_pause = min(2 * self.next_pause, _LONGEST_PAUSE)
-
-    def steps(self, most: int, verified: int | None) -> int:
-        """A block cannot stop early, so it is kept near the length that was just `verified`."""
-        return 0 if self.paused_for else most if verified is None else min(most, verified + _BLOCK_GROWTH)
-
-
 class Pacer:
     """`share` begins a round, and `time_round` ends it."""
 
@@ -71,7 +42,11 @@ class Pacer:
         self._gain, self._next_chance = 1.0, 0.5
         self._scale = 0.0  # seconds as they are now, over the table's
         self._sequences, self._plain, self._expected, self._edge = 1, 1.0, 1.0, 0.0
-        self.is_saturated = False
+
+    def is_saturated(self, sequences: int, cached: int) -> bool:
+        """Whether a batch is bound by its rows. `cached` is the sum of its lengths."""
+        costs = self.costs
+        return costs.next_row(sequences, 0) * sequences > _SATURATED * costs.plain(sequences, cached)
 
     def share(self, offers: Sequence[tuple[list[float], int]], taken: int, room: int) -> list[int]:
         """How many drafts to verify for each sequence, from their falling chances and its length.
@@ -81,7 +56,6 @@ class Pacer:
         costs, counts, rows = self.costs, [0] * len(offers), taken
         self._sequences = len(offers)
         self._plain = self._expected = costs.plain(len(offers), sum(cached for _, cached in offers))
-        self.is_saturated = costs.next_row(len(offers), 0) * len(offers) > _SATURATED * self._plain
         rate = self._gain * len(offers) / self._plain
         ranked = sorted(((-x, i) for i, (chances, _) in enumerate(offers) for x in chances))[:room]
         for chance, i in ranked:

@@ -89,7 +89,7 @@ class Rounds:
         started = time.perf_counter()
         self._write(blocks)
         extent = self._extent(blocks)
-        schedule = self._schedules["round" if extent.steps >= 0 else "plain"]
+        schedule = self._schedules["round" if extent.steps >= 0 or extent.grows_tree else "plain"]
         self.drafting_seconds, setup_seconds = self.executor.run(schedule, extent)
         outcomes = [self._read(number, block) for number, block in enumerate(blocks)]
         self.seconds = time.perf_counter() - started - setup_seconds

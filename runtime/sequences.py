@@ -1,7 +1,7 @@
 """A running request's place in the cache."""
 
+from specc.runtime.accounts import Account
 from specc.runtime.drafts import Drafts
-from specc.runtime.pacing import Account
 from specc.runtime.pages import Pages, page_key
 from specc.runtime.request import Request
 from specc.runtime.rounds import Rounds
@@ -10,16 +10,18 @@ from specc.runtime.rounds import Rounds
 class Sequence:
     """It reads the prompt, and any output from before a pre-emption. Then its newest token is the anchor."""
 
-    def __init__(self, request: Request, pool: Pages, rounds: Rounds) -> None:
+    def __init__(
+        self, request: Request, pool: Pages, rounds: Rounds, account: Account, has_drafter: bool
+    ) -> None:
         self.request, self._pool, self._rounds = request, pool, rounds
         self.to_read = len(request.prompt) + len(request.token_ids)
         self.pages: list[int] = []
         self.cached = self.absorbed = self._published = 0
-        self.drafts, self.account = Drafts(), Account()
+        self.drafts, self.account, self.has_drafter = Drafts(), account, has_drafter
         # A drafter that reads the target's states cannot catch up, so it needs pages that it has absorbed.
-        self._needs_absorbed = rounds.drafter_reads_states and request.draft_tokens != 0
+        self._needs_absorbed = rounds.drafter_reads_states and has_drafter
         # Plain requests leave the drafter's entries out, so their pages would cost others acceptance.
-        self._key = bytes([request.draft_tokens != 0])
+        self._key = bytes([has_drafter])
 
     @property
     def is_decoding(self) -> bool:

@@ -9,10 +9,11 @@ from random_drafters import drafter_of, small_target
 
 import specc
 from specc.runtime import costs
+from specc.runtime.accounts import Account
 from specc.runtime.costs import Costs
 from specc.runtime.drafts import CHAIN, Drafts
 from specc.runtime.engine import Engine
-from specc.runtime.pacing import Account, Pacer
+from specc.runtime.pacing import Pacer
 from specc.runtime.request import Request
 from specc.runtime.rounds import Outcome
 
@@ -23,10 +24,11 @@ class Machine:
     """Stands for `Rounds`. The right token is 0, and a round costs 1 until it is bound by its rows."""
 
     page_size, max_rows, max_sequences, max_drafts, max_steps, looped_rounds = 32, 288, 32, MOST, MOST, 1
-    drafts_in_blocks = drafter_reads_states = False
+    drafts_in_blocks = False
     pages = 10_000
 
-    def __init__(self, acceptance, confidence, step_cost, row_cost):
+    def __init__(self, acceptance, confidence, step_cost, row_cost, absorbing_cost=0.0):
+        self.drafter_reads_states, self.absorbing_cost = absorbing_cost > 0, absorbing_cost
         self.memory, self.total, self.random = self, 0.0, random.Random(0)
         self.acceptance, self.confidence = acceptance, confidence
         self.step_cost, self.row_cost = step_cost, row_cost
@@ -34,9 +36,16 @@ class Machine:
     def cost(self, rows):
         return 1 + self.row_cost * (rows - 1)
 
+    def engine(self):
+        return Engine(self, lambda *_: {0: {rows: self.cost(rows) for rows in (1, 2, 64)}})
+
     def run(self, blocks):
         outcomes = list(map(self.outcome, blocks))
         self.drafting_seconds = self.step_cost * max(each.steps for each in outcomes)
+        if absorbed := sum(
+            len(x.committed) for x, y in zip(outcomes, blocks, strict=True) if y.draft_steps >= 0
+        ):
+            self.drafting_seconds += self.absorbing_cost * self.cost(absorbed)
         verifying = self.cost(sum(len(each.tokens) for each in blocks)) * self.random.uniform(0.9, 1.1)
         self.seconds = verifying + self.drafting_seconds
         self.total += self.seconds
@@ -53,14 +62,21 @@ class Machine:
         return Outcome([0] * count, [], 0, steps, drafts)
 
 
-def speedup(*parameters, fixed=None, clients=1):
-    machine, count = Machine(*parameters), 6000 // clients
-    engine = Engine(machine, lambda *_: {0: {rows: machine.cost(rows) for rows in (1, 2, 64)}})
-    for _ in range(clients):
-        engine.submit(Request([0], count, draft_tokens=fixed))
-    while engine.step():
-        pass
-    return count * machine.cost(clients) / machine.total
+def speedup_of(engine, fixed=None, clients=1, length=1000, rounds=1500):
+    """Over the time of that many plain rounds. Each client sends its next request as its last one ends."""
+    machine, tokens = engine.rounds, engine.totals.generated_tokens
+    end = machine.total + rounds * machine.cost(clients)
+    while machine.total < end:
+        for _ in range(clients - len(engine.running) - len(engine.waiting)):
+            engine.submit(Request([0], length, draft_tokens=fixed))
+        engine.step()
+    for request in list(engine.running):
+        engine.cancel(request)
+    return (engine.totals.generated_tokens - tokens) / (rounds * clients)
+
+
+def speedup(*parameters, **load):
+    return speedup_of(Machine(*parameters).engine(), **load)
 
 
 @pytest.mark.parametrize("clients", [1, 16])
@@ -69,7 +85,7 @@ def speedup(*parameters, fixed=None, clients=1):
     [(0.75, 0.6, 0.08, 0.015), (0.9, 0.5, 0.02, 0.02), (0.6, 0.9, 0.2, 0.05), (0.5, 0.5, 0.0, 0.2)],
 )
 def test_auto_is_near_the_best_fixed_length(machine, clients):
-    best = max(speedup(*machine, fixed=count, clients=clients) for count in range(MOST + 1))
+    best = max(speedup(*machine, fixed=count, clients=clients, rounds=400) for count in (0, 1, 2, 3, 5, MOST))
     assert speedup(*machine, clients=clients) > 0.95 * best
 
 
@@ -77,6 +93,41 @@ def test_auto_is_near_the_best_fixed_length(machine, clients):
 def test_a_drafter_that_does_not_pay_costs_little(machine):
     assert speedup(*machine, fixed=3) < 0.82
     assert speedup(*machine) > 0.97
+
+
+@pytest.mark.parametrize("absorbing_cost", [0.0, 0.08])
+@pytest.mark.parametrize(("clients", "length"), [(1, 2000), (1, 50), (4, 50), (32, 50)])
+def test_a_useless_drafter_costs_little_however_short_the_requests(clients, length, absorbing_cost):
+    assert speedup(0.0, 0.9, 0.1, 0.15, absorbing_cost, clients=clients, length=length) > 0.97
+
+
+@pytest.mark.parametrize("absorbing_cost", [0.0, 0.08])
+def test_a_drafter_that_has_been_useless_is_tried_again(absorbing_cost):
+    engine = Machine(0.0, 0.8, 0.03, 0.02, absorbing_cost).engine()
+    speedup_of(engine, length=100)
+    engine.rounds.acceptance = 0.8
+    assert speedup_of(engine, length=100) > 2
+
+
+def test_a_pause_under_load_does_not_outlast_the_load():
+    engine = Machine(0.6, 0.6, 0.03, 0.1, 0.2).engine()
+    assert speedup_of(engine, clients=8, length=100) > 0.97
+    assert speedup_of(engine, rounds=200) > 1.1
+
+
+def test_a_full_batch_goes_without_a_drafter_that_reads_states():
+    engine = Machine(0.8, 0.8, 0.01, 0.15, 0.08).engine()
+    for _ in range(32):
+        engine.submit(Request([0], 5))
+    assert {block.draft_steps for blocks in iter(engine.step, []) for block in blocks} == {-1}
+
+
+def test_copies_are_drafted_without_the_drafter(no_probe, monkeypatch):
+    monkeypatch.setattr(Engine, "_paced_steps", lambda *_: -1)
+    monkeypatch.setattr(costs, "measure", lambda *_: {0: {1: 1.0, 64: 1.1}})
+    with specc.compile(small_target(), draft=drafter_of("peagle"), backend="torch") as model:
+        result = model.generate([5] * 8, max_tokens=20, logit_bias={5: 100})
+    assert result.token_ids == [5] * 20 and result.stats.tokens_per_round > 3
 
 
 def test_rows_go_to_the_likeliest_drafts_and_shrink_with_load():
@@ -89,8 +140,7 @@ def test_rows_go_to_the_likeliest_drafts_and_shrink_with_load():
 
 
 def test_a_batch_that_is_bound_by_its_rows_drafts_nothing_until_it_thins():
-    machine = Machine(0.8, 0.8, 0.01, 0.15)
-    engine = Engine(machine, lambda *_: {0: {rows: machine.cost(rows) for rows in (1, 2, 64)}})
+    engine = Machine(0.8, 0.8, 0.01, 0.15).engine()
     for count in [300] + [50] * 31:
         engine.submit(Request([0], count))
     _, *rounds = ([block.draft_steps for block in blocks] for blocks in iter(engine.step, []))

@@ -12,7 +12,7 @@ from specc.ir.signature import MAX_SEQUENCES
 
 _SEQUENCES, _CANDIDATES, _PER_STEP = map(tl.constexpr, (MAX_SEQUENCES, fields.CANDIDATES, trees.PER_STEP))
 _SUREST, _ALONE, _BESIDE = map(tl.constexpr, (trees.SUREST, trees.ALONE, trees.BESIDE))
-_COUNT, _ANCHOR, _, _STEPS, _DRAFTED, _ABSORBED, _PROPOSED = (tl.constexpr(int(each)) for each in Outcome)
+_COUNT, _ANCHOR, _, _, _DRAFTED, _ABSORBED, _PROPOSED = (tl.constexpr(int(each)) for each in Outcome)
 _MIN_SURVIVAL, _FIRST_ODDS, _RIVAL_ODDS, _BESIDE_ODDS, _ALONE_ODDS, _ASIDE_ODDS = (
     tl.constexpr(int(each)) for each in list(Sampling)[Sampling.MIN_SURVIVAL :]
 )
@@ -118,7 +118,7 @@ def grow_tree(
     origins += tl.where(nodes % _PER_STEP >= _CANDIDATES, _ASIDE, 0)
     count, above = tl.load(outcome + _DRAFTED), steps - 1
     numbers = tl.where(is_chain & (steps < count), steps, -1)
-    if (size > 0) & (tl.load(outcome + _COUNT) > 0) & (tl.load(outcome + _STEPS) >= 0):
+    if (size > 0) & (tl.load(outcome + _COUNT) > 0):
         length, source = longest_match(history, pages, last, last, BLOCK)
         node = last * 0 - 1
         for depth in range(tl.where(length > 0, size, 0)):

@@ -138,7 +138,7 @@ def grow_tree(
 
         with k.when(equal(size, 0)), k.loop(0, fields[Outcome.DRAFTED]) as step:
             propose(step * PER_STEP, step - 1)
-        with k.when(both(size > 0, fields[Outcome.COUNT] > 0, fields[Outcome.DRAFT_STEPS] >= 0)):
+        with k.when(both(size > 0, fields[Outcome.COUNT] > 0)):
             nodes.join_copy(history, page_table[sequence], fields[Outcome.ANCHOR], size, sampling[sequence])
             chosen, best = k.cell(-1), k.cell(number(1.0))
             with k.repeat_while(both(count.peek() < size, best.peek() > 0.0)):

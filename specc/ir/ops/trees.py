@@ -128,7 +128,7 @@ def grow_tree(
         size, chosen = int(sequences[sequence, Sequence.TREE_SIZE]), []
         if not size:
             chosen = list(range(0, fields[Outcome.DRAFTED] * PER_STEP, PER_STEP))
-        elif fields[Outcome.COUNT] and fields[Outcome.DRAFT_STEPS] >= 0:
+        elif fields[Outcome.COUNT]:
             text = history.view(-1)[places(page_table, sequence, torch.arange(fields[Outcome.ANCHOR] + 1))]
             nodes.join_copy(text.tolist(), size, sampling[sequence])
             chosen = nodes.likeliest(size)
