@@ -27,7 +27,7 @@ def main() -> None:
     arguments = parser.parse_args()
     fixed = {f"chain of {count}": (count, False) for count in arguments.chains}
     fixed |= {f"tree of {count}": (count, True) for count in arguments.trees}
-    shapes = {"plain": (0, False), "auto": (None, True), **fixed}
+    shapes = {"plain": (0, False), "auto": (None, True), "auto, no tree": (None, False), **fixed}
     model = specc.load(arguments.artifact)  # its prefix cache saves waiting, and prefill is not timed
     entries, ends = read_prompts(arguments.prompts)[: arguments.limit], model.artifact.manifest["end_ids"]
 

@@ -42,7 +42,7 @@ class Engine:
         self, rounds: Rounds, cost_table: Callable[[Rounds, int], Table] | None = None, idle_pages: int = 0
     ) -> None:
         self.rounds, self.pages, self.totals = rounds, Pages(rounds.memory.pages, idle_pages), Totals()
-        self._pacer, self._cost_table = Pacer(Costs(GUESS, rounds.max_rows)), cost_table
+        self._pacer, self._cost_table = Pacer(Costs(GUESS)), cost_table
         self._calibrations = Calibration(), Calibration()  # of greedy and of sampled requests
         self._accounts, self._is_saturated = defaultdict[int, Account](Account), False
         self.waiting: deque[Request] = deque()
@@ -57,7 +57,7 @@ class Engine:
         if self._cost_table and self.pages.free:
             page = self.pages.take()
             try:
-                self._pacer = Pacer(Costs(self._cost_table(self.rounds, page), self.rounds.max_rows))
+                self._pacer = Pacer(Costs(self._cost_table(self.rounds, page)))
             finally:
                 self.pages.give_back([page])
             self._cost_table = None

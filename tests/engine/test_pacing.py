@@ -131,7 +131,7 @@ def test_copies_are_drafted_without_the_drafter(no_probe, monkeypatch):
 
 
 def test_rows_go_to_the_likeliest_drafts_and_shrink_with_load():
-    pacer = Pacer(Costs({0: {1: 1.0, 8: 1.1, 64: 8.0}}, 288))
+    pacer = Pacer(Costs({0: {1: 1.0, 8: 1.1, 64: 8.0}}))
     sure, unsure = ([0.95, 0.9, 0.85], 0), ([0.4, 0.2, 0.1], 0)
     assert pacer.share([unsure], 1, 287) == [3]
     assert pacer.share([unsure, sure], 2, 4) == [1, 3]
@@ -148,8 +148,17 @@ def test_a_batch_that_is_bound_by_its_rows_drafts_nothing_until_it_thins():
     assert all(each == [MOST] for each in rounds if len(each) == 1) and len(rounds) < 200
 
 
+@pytest.mark.parametrize(("free_rows", "drafts"), [(8, 7), (12, 11), (18, 15)])
+def test_the_choice_follows_a_machine_that_has_changed_since_its_table(free_rows, drafts):
+    pacer, chooser = Pacer(Costs({0: {1: 1.0, 12: 1.0, 24: 2.0}})), random.Random(0)
+    for _ in range(600):
+        (count,) = pacer.share([([chooser.choice([0.1, 0.1, 0.9])] * chooser.randint(1, 15), 0)], 1, 287)
+        pacer.time_round(2, 0, 3 * max(1, (count + 1) / free_rows) * chooser.uniform(0.9, 1.1), 0.0)
+    assert pacer.share([([0.1] * 15, 0)], 1, 287) == [pytest.approx(drafts, abs=1)]
+
+
 def test_a_long_context_makes_rows_dearer():
-    pacer = Pacer(Costs({0: {1: 1.0, 8: 1.07}, 2048: {1: 1.5, 8: 5.0}}, 288))
+    pacer = Pacer(Costs({0: {1: 1.0, 8: 1.07}, 2048: {1: 1.5, 8: 5.0}}))
     assert [pacer.share([([0.6, 0.3, 0.1], cached)], 1, 9) for cached in (0, 2048)] == [[3], [1]]
 
 
@@ -176,6 +185,22 @@ def test_the_table_is_measured_once_and_again_if_its_file_is_damaged(
     path.write_text(damage)
     assert costs.stored("key", rounds, 0) != table
     assert json.loads(path.read_text())["format_version"] == 1
+
+
+def test_the_table_is_not_misled_by_drift_or_by_one_lucky_round(half_right, monkeypatch):
+    rounds, paces, sweeps = rounds_of(half_right), random.Random(0), []
+
+    def run(blocks):
+        rows = len(blocks[0].tokens)
+        if (blocks[0].start, rows) == (0, 1):
+            sweeps.append(paces.uniform(1, 2))
+        rounds.seconds = sweeps[-1] * (9 + rows) * (0.3 if len(sweeps) == rows else 1)
+
+    monkeypatch.setattr(rounds, "run", run)
+    short = costs.measure(rounds, 0)[0]
+    assert {rows: 10 * each / short[1] - 9 for rows, each in short.items()} == pytest.approx(
+        {rows: rows for rows in short}
+    )
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(half_right, tmp_path, monkeypatch):
