@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
+from torch.fx import config as fx_config
 
 from specc.ir.errors import CompileError
 from specc.ir.exported import LAYOUT_OPS, Exported
@@ -88,7 +89,7 @@ def _export(module: nn.Module, examples: tuple[Tensor, ...], name: str) -> Expor
         shapes[example] = {1: Dim.DYNAMIC}
     modes = {layer: layer.training for layer in module.modules()}
     try:
-        with _refusing(name), torch.no_grad():
+        with _refusing(name), _tracing_quickly(), torch.no_grad():
             return torch.export.export(module.eval(), examples, dynamic_shapes=shapes, strict=False)
     finally:
         for layer, training in modes.items():
@@ -96,7 +97,7 @@ def _export(module: nn.Module, examples: tuple[Tensor, ...], name: str) -> Expor
 
 
 def _functional(program: ExportedProgram, name: str) -> ExportedProgram:
-    with _refusing(name):
+    with _refusing(name), _tracing_quickly():
         table = torch.export.default_decompositions()
         for op in [op for op in table if op.overloadpacket.__name__ in _KEPT and not _may_alias(op)]:
             table.pop(op)
@@ -109,12 +110,23 @@ def _may_alias(op: Any) -> bool:
 
 
 @contextlib.contextmanager
+def _tracing_quickly() -> Iterator[None]:
+    was_collecting, had_no_traces = gc.isenabled(), getattr(fx_config, "do_not_emit_stack_traces", False)
+    gc.disable()  # tracing makes millions of objects, and scanning them takes a fifth of its time
+    fx_config.do_not_emit_stack_traces = True  # no pass reads them
+    try:
+        yield
+    finally:
+        fx_config.do_not_emit_stack_traces = had_no_traces
+        if was_collecting:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def _refusing(name: str) -> Iterator[None]:
     """Export prints graphs and long advice when it fails; keep the first line."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
-    was_collecting = gc.isenabled()
-    gc.disable()  # tracing makes millions of objects, and scanning them takes a fifth of its time
     try:
         with quiet_libraries(), contextlib.redirect_stderr(io.StringIO()):
             yield
@@ -131,8 +143,6 @@ def _refusing(name: str) -> Iterator[None]:
         ) from error
     finally:
         logging.disable(disabled)
-        if was_collecting:
-            gc.enable()
 
 
 def _placeholders(program: ExportedProgram) -> list[tuple[Node, Any]]:
