@@ -10,7 +10,7 @@ ARTIFACT := build/demo.specc
 # Compiling every dependency to bytecode takes minutes, so Python compiles and keeps only what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-gpu bench-gpu lint install
+.PHONY: demo test test-all test-gpu bench-gpu lint install
 
 demo: install
 	$(BIN)/specc compile "$(MODEL)" --draft "$(DRAFT)" -o $(ARTIFACT)
@@ -18,6 +18,9 @@ demo: install
 	$(BIN)/specc bench $(ARTIFACT) --prompts examples/prompts.jsonl --max-tokens 64
 
 test: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-all: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # These two use the Python and torch that are installed, and need no network.

@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import importlib.util
 import os
 
@@ -5,6 +7,8 @@ import pytest
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
+
+gc.set_threshold(50_000)  # with torch and transformers loaded, each full collection is slow
 
 ON_A_GPU = os.environ.get("SPECC_TEST_GPU") == "1"
 if not ON_A_GPU:
@@ -53,11 +57,13 @@ def target():
 
 
 @pytest.fixture(scope="session")
-def self_drafting(target):
+def self_drafting(target, sharing_captures):
     """Every draft is accepted."""
     import specc
 
-    with specc.compile(target, draft=target, max_draft_tokens=5) as model:
+    with sharing_captures():
+        model = specc.compile(target, draft=target, max_draft_tokens=5)
+    with model:
         yield model
 
 
@@ -75,22 +81,21 @@ def near_miss():
 
 
 @pytest.fixture(scope="session")
-def half_right(target, near_miss):
+def half_right(target, near_miss, sharing_captures):
     import specc
 
-    with specc.compile(target, draft=near_miss, max_draft_tokens=5) as model:
+    with sharing_captures():
+        model = specc.compile(target, draft=near_miss, max_draft_tokens=5)
+    with model:
         yield model
 
 
 @pytest.fixture(scope="session")
-def captures():
-    return {}
-
-
-@pytest.fixture
-def capture_once(captures, monkeypatch):
+def sharing_captures():
     """Export takes most of a compile, and many compiles share a target or a drafter."""
     from specc.capture import capture_function, capture_model
+
+    captures = {}
 
     def weights(module):
         return tuple((each.dtype, float(each.detach().sum())) for each in module.parameters())
@@ -101,7 +106,8 @@ def capture_once(captures, monkeypatch):
         return captures[key]
 
     def model(module, name):
-        return once((name, weights(module)), capture_model, module, name)
+        config = next((repr(each.config) for each in module.modules() if hasattr(each, "config")), "")
+        return once((name, config, weights(module)), capture_model, module, name)
 
     def function(owner, method, examples):
         if not type(owner).__module__.startswith("specc."):
@@ -113,9 +119,21 @@ def capture_once(captures, monkeypatch):
         key = method.__qualname__, settings, weights(owner), shapes
         return once(key, capture_function, owner, method, examples)
 
-    monkeypatch.setattr("specc.building.capture_model", model)
-    monkeypatch.setattr("specc.drafters.stage.capture_model", model)
-    monkeypatch.setattr("specc.drafters.stage.capture_function", function)
+    @contextlib.contextmanager
+    def sharing():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("specc.building.capture_model", model)
+            patch.setattr("specc.drafters.stage.capture_model", model)
+            patch.setattr("specc.drafters.stage.capture_function", function)
+            yield
+
+    return sharing
+
+
+@pytest.fixture
+def capture_once(sharing_captures):
+    with sharing_captures():
+        yield
 
 
 @pytest.fixture

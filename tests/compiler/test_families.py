@@ -36,7 +36,10 @@ def test_a_family_generates_what_hugging_face_does(family, tmp_path):
                 assert model.generate(prompt, max_tokens=24, draft_tokens=drafts).token_ids == expected
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("openai-community/gpt2", marks=pytest.mark.slow)],
+)
 def test_a_real_model_generates_what_hugging_face_does(name):
     try:
         source = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

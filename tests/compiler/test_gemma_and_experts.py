@@ -8,7 +8,7 @@ from graphs import Runner
 from kit import generated, logits_through, tiny, tokens
 
 import specc
-from specc.capture import capture_model
+from specc import building
 from specc.program import _tapped, rewrite_target
 from specc.sources import load_source
 
@@ -49,22 +49,27 @@ def build(name):
     return model
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_ids_and_logits_match(name, tmp_path):
+@pytest.fixture(scope="module", params=FAMILIES)
+def saved(request, tmp_path_factory):
+    build(request.param).save_pretrained(folder := tmp_path_factory.mktemp("family"))
+    return request.param, folder
+
+
+def test_ids_and_logits_match(saved, capture_once):
+    name, folder = saved
     source, text = build(name), tokens(70)
-    source.save_pretrained(tmp_path)
-    with specc.compile(tmp_path) as model:
+    with specc.compile(folder) as model:
         expected = source(torch.tensor([text])).logits[0].detach()
         np.testing.assert_allclose(logits_through(model, text, [33, 1, 36]), expected, atol=5e-4)
         assert model.generate(text[:9], max_tokens=30).token_ids == generated(source, text[:9], 30)
         assert len([key for key in model._engine.rounds.memory.state if key.startswith("target")]) == 2
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_taps_are_the_inputs_of_its_layers(name):
-    source, text, seen = build(name), tokens(6), []
+def test_taps_are_the_inputs_of_its_layers(saved, capture_once):
+    name, folder = saved
+    source, loaded, text, seen = build(name), load_source(folder), tokens(6), []
     readers = [*source.model.layers, source.model.norm]
-    target = rewrite_target(capture_model(load_source(source).model, name), 30, "float32")
+    target = rewrite_target(building.capture_model(loaded.model, loaded.name), 30, "float32")
     assert target.layers == len(source.model.layers)
     for reader in readers:
         reader.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0][0].detach().clone()))

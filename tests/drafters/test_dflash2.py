@@ -12,6 +12,8 @@ from kit import VOCABULARY, rounds_of, tiny, tokens
 
 from specc.runtime.request import Request
 
+pytestmark = pytest.mark.usefixtures("capture_once")
+
 BLOCK, MASK, CANDIDATES = 6, 100, 7
 OPTIONS = {"block_size": BLOCK, "mask_token_id": MASK, "selector_rank": 10, "selector_top_k": CANDIDATES}
 OPTIONS |= {"conv_kernel_size": 3, "conv_group_size": 8}

@@ -29,13 +29,15 @@ BUILDS = [
 
 
 @pytest.fixture(scope="module", params=BUILDS, ids="-".join)
-def model(request):
+def model(request, sharing_captures):
     isa, weights = request.param
     if not cpu_features().issuperset(ISAS[isa].features):
         pytest.skip(f"this CPU lacks {isa}")
     # One layer sees everything, and the other a window.
     source = tiny("Qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1)
-    with specc.compile(source, isa=isa, weights=weights) as compiled:
+    with sharing_captures():
+        compiled = specc.compile(source, isa=isa, weights=weights)
+    with compiled:
         yield compiled
 
 

@@ -89,7 +89,7 @@ def test_pages_go_out_lowest_first():
 
 
 @pytest.mark.parametrize("variant", [{"fusion": "separate"}, {"backend": "torch"}])
-def test_other_builds_give_the_same_rounds(half_right, target, near_miss, variant):
+def test_other_builds_give_the_same_rounds(half_right, target, near_miss, variant, capture_once):
     prompts = [PROMPT, tokens(40)]
     with specc.compile(target, draft=near_miss, max_draft_tokens=5, **variant) as other:
         for options in OPTIONS:
@@ -111,7 +111,7 @@ def test_a_fused_round_is_one_call(half_right, monkeypatch):
 
 
 @pytest.mark.parametrize("vocabulary", [VOCABULARY - 20, VOCABULARY + 27])
-def test_a_drafter_with_other_padding_and_fewer_positions(half_right, target, vocabulary):
+def test_a_drafter_with_other_padding_and_fewer_positions(half_right, target, vocabulary, capture_once):
     drafter = tiny("GPT2", vocab_size=vocabulary, max_position_embeddings=16, num_hidden_layers=1)
     with specc.compile(target, draft=drafter, draft_weights="bf16", max_draft_tokens=2) as model:
         for options in OPTIONS:

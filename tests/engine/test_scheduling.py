@@ -14,11 +14,13 @@ from specc.runtime.request import Request, Sampling
 
 
 @pytest.fixture(scope="module", params=["small model", "eagle3", "dspark"])
-def model(request, half_right):
+def model(request, half_right, sharing_captures):
     if request.param == "small model":
         yield half_right
     else:
-        with specc.compile(small_target(), draft=drafter_of(request.param)) as compiled:
+        with sharing_captures():
+            compiled = specc.compile(small_target(), draft=drafter_of(request.param))
+        with compiled:
             yield compiled
 
 

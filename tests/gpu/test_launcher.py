@@ -20,6 +20,8 @@ from specc.ir.weights import Weight
 from specc.runtime.gpu.driver import Device
 from specc.runtime.request import Request
 
+pytestmark = pytest.mark.usefixtures("capture_once")
+
 UP, DOWN, REPLAY, WAIT = (
     "cuMemcpyHtoDAsync_v2",
     "cuMemcpyDtoHAsync_v2",
