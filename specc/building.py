@@ -228,13 +228,13 @@ def _parameters(tensors: Iterable[Tensor]) -> int:
 
 
 def _fastest_precision(source: Source, drafter: Drafter, settings: Settings, weights: str) -> str:
-    """A language model loses more drafts in 4 bits than it saves in time. A GPU gains little from either."""
+    """A language model loses drafts in 4 bits, which pays only beside a 4-bit target. A GPU gains little."""
     size, stored = _parameters(drafter.tensors()), _stored_precision(drafter.tensors(), weights)
     if (drafter.name, size) == (source.name, _parameters(source.tensors())):
         return weights if weights in BITS else stored  # it may be the target, whose weights it then shares
     if (settings.device, settings.chosen_backend) != ("cpu", "tvm") or size < _LEAST_QUANTIZED_DRAFTER:
         return stored
-    return "int8" if isinstance(drafter, SmallModel) else "int4"
+    return "int8" if isinstance(drafter, SmallModel) and weights != "int4" else "int4"
 
 
 def _stored_precision(tensors: Iterable[Tensor], default: str = "f32") -> str:
