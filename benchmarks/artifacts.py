@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from report import print_table, ratios
+from report import print_table, ratios, with_range
 from turns import Timed, engines, race, rate
 
 import specc
@@ -31,9 +31,7 @@ def main() -> None:
     base, rows = results[arguments.artifacts[0]], []
     for name, runs in results.items():
         each = ratios(*([rate([run]) for run in side if run.decoded] for side in (runs, base)))
-        rows.append(
-            [name, f"{rate(runs):.1f}", f"{rate(runs) / rate(base):.2f} ({min(each):.2f} to {max(each):.2f})"]
-        )
+        rows.append([name, f"{rate(runs):.1f}", with_range(rate(runs) / rate(base), each)])
     print_table(["", "Tokens/s", "Over the first"], rows)
 
 

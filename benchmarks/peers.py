@@ -9,7 +9,7 @@ from typing import Any
 
 import contenders
 from contenders import Contender, Run
-from report import print_table, ratios, spread
+from report import print_table, ratios, spread, with_range
 
 import specc
 from specc.prompts import read_prompts
@@ -93,7 +93,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
 def print_tables(results: Mapping[str, Any]) -> None:
     def over(result: Any, name: str, base: str) -> str:
         each = ratios(result["by_prompt"][name], result["by_prompt"][base])
-        return f"{result['rates'][name] / result['rates'][base]:.2f} ({min(each):.2f} to {max(each):.2f})"
+        return with_range(result["rates"][name] / result["rates"][base], each)
 
     speeds, comparisons = [], []
     for label, each in results.items():

@@ -4,9 +4,13 @@ import statistics
 from collections.abc import Sequence
 
 
+def with_range(figure: float, values: Sequence[float], digits: int = 2) -> str:
+    return f"{figure:.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
 def spread(values: Sequence[float], digits: int = 2) -> str:
     """The median, then the range."""
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+    return with_range(statistics.median(values), values, digits)
 
 
 def ratios(values: Sequence[float], bases: Sequence[float]) -> list[float]:
