@@ -1,5 +1,6 @@
 """A graph as `torch.export` gave it, and an evaluator for any part of it at any length."""
 
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -91,10 +92,32 @@ class Exported:
         return [node for node in self.graph.nodes if node in live]
 
 
+@functools.cache
+def _warm_vector_maths() -> None:
+    """MKL may give a coarse kernel to one thread of a function's first call (PyTorch issue 188792)."""
+    for dtype in (torch.float32, torch.float64):
+        for name in (
+            "sin",
+            "cos",
+            "tan",
+            "exp",
+            "log",
+            "log2",
+            "log10",
+            "sqrt",
+            "tanh",
+            "erf",
+            "erfc",
+            "atan",
+        ):
+            getattr(torch, name)(torch.ones(1, dtype=dtype))
+
+
 class Evaluator:
     """Computes nodes at one length, in float32 wherever the source has 16-bit floats."""
 
     def __init__(self, exported: Exported, length: int, tokens: Tensor | None = None) -> None:
+        _warm_vector_maths()
         self._exported, self.length, self._tokens = exported, length, tokens
         self._values: dict[Node, Any] = dict(exported.constants)
 
