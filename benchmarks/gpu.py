@@ -1,174 +1,276 @@
-"""A GPU at Qwen3-8B's sizes and a batch of 1. Random weights and forced acceptance: this is cost alone."""
+"""A GPU at Qwen3-8B's sizes. Random weights and forced acceptance: this is cost alone."""
 
 import argparse
 import statistics
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import contenders
 import torch
 import transformers
-from programs import random_drafter, write_programs
+import xxhash
+from gpu_programs import QWEN3_8B, Recipe, Sizes, compile_all, load
 from report import print_table, ratios, spread
 
-from specc.capture import capture_model
-from specc.loading import open_rounds
-from specc.program import build_program, rewrite_target
-from specc.runtime.request import Request
+from specc.codegen.triton.tiles import Tile, Tuning
+from specc.runtime.request import Request, Sampling
 from specc.runtime.rounds import Block, Rounds
-from specc.settings import Settings
-from specc.sources import load_source
-from specc.sources.stand_ins import stand_in
-from specc.toolchain import toolchain
 
-QWEN3_8B = {
-    "vocab_size": 151936,
-    "hidden_size": 4096,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
+TOKENS_A_ROUND = 5
+RECIPES = {
+    "bf16": Recipe(),
+    "bf16-drafter": Recipe(draft_weights="bfloat16"),
+    "separate": Recipe(fusion="separate"),
+    **{name: Recipe(name) for name in ("int4", "int8", "fp8")},
 }
-DFLASH = {
-    "num_hidden_layers": 5,
-    "dflash_config": {"mask_token_id": 0, "target_layer_ids": [1, 9, 17, 25, 33]},
+Timer = Callable[[], float]
+
+
+def _retiled(change: Callable[[Tile], Tile]) -> Tuning:
+    return Tuning({kind: list(map(change, tiles)) for kind, tiles in Tuning().tiles.items()})
+
+
+TUNINGS = {
+    "default": Tuning(),
+    "mma-only": _retiled(lambda tile: replace(tile, wgmma=False)),
+    "wgmma-only": _retiled(lambda tile: replace(tile, wgmma=True)),
+    "a-stage-fewer": _retiled(lambda tile: replace(tile, stages=tile.stages - 1)),
+    "a-stage-more": _retiled(lambda tile: replace(tile, stages=tile.stages + 1)),
+    "half-the-depth": _retiled(lambda tile: replace(tile, depth=tile.depth // 2, stages=tile.stages + 2)),
+    "no-prefetch": Tuning(prefetch_bytes=0),
 }
-ROWS, TOKENS_A_ROUND = 16, 5
+SWEEP = {
+    f"{x}-{name}": Recipe(x, tuning=each) for x in ("bfloat16", "int4") for name, each in TUNINGS.items()
+}
 
 
-def load(
-    sizes: dict[str, Any], drafter: dict[str, Any], backend: str, folder: Path
-) -> tuple[dict[str, Rounds], int]:
-    """The fused and the separate rounds, and the bytes that plain decoding reads."""
-    tools = toolchain(Settings(device="cuda", backend=backend))
-    source = load_source(stand_in(transformers.Qwen3ForCausalLM, transformers.Qwen3Config(**sizes)))
-    target = rewrite_target(capture_model(source.model, source.name), 1024, "bfloat16")
-    dflash = random_drafter("DFlash", sizes | drafter)
-    programs = {
-        fusion: build_program(target, dflash, ROWS - 1, "bfloat16", fusion)
-        for fusion in ("fused", "separate")
-    }
-    plans = write_programs(programs, tools.lower, folder)
-    return {name: open_rounds(folder / name, plan, backend) for name, plan in plans.items()}, plans["fused"][
-        "weight_bytes"
-    ]["plain"]
+class Bench:
+    """One program, whose sequences have all read the same prompt."""
+
+    def __init__(self, sizes: Sizes, folder: Path, device: str, sequences: int = 1) -> None:
+        self._sizes, self._own_pages = sizes, (sizes.cached + 2 * sizes.block) // 32 + 1
+        self._spare = sequences * self._own_pages
+        self.rounds, self.weight_bytes = load(folder, self._spare + sizes.batch.rows // 32 + 2, device)
+        self._text = [i % 50 for i in range(sizes.batch.rows)]
+        self._request = Request(self._text[: sizes.cached], 100)
+        for number in range(sequences):
+            self.rounds.run(
+                [Block(self._request, self._pages(number), 0, self._request.prompt, 1, draft_steps=0)]
+            )
+
+    def close(self) -> None:
+        self.rounds.close()
+
+    def round(
+        self, sequences: int, rows: int, steps: int = -1, sampling: Sampling | None = None, tree: int = 0
+    ) -> Timer:
+        """The first drafts are the target's own tokens, so that `TOKENS_A_ROUND` are committed."""
+        request, tokens, start = (
+            replace(self._request, sampling=sampling or Sampling()),
+            [1] * rows,
+            self._sizes.cached,
+        )
+        for row in range(1, min(TOKENS_A_ROUND, rows)):
+            tokens[row] = self.rounds.run([Block(request, self._pages(0), start, tokens[:row], row)])[
+                0
+            ].committed[-1]
+        block = Block(request, [], start, tokens, rows, draft_steps=steps, tree_size=tree)
+        blocks = [replace(block, pages=self._pages(number)) for number in range(sequences)]
+        if any(len(each.committed) < min(TOKENS_A_ROUND, rows) for each in self.rounds.run(blocks)):
+            raise SystemExit(f"{sequences} sequences of {rows} rows do not give the tokens of one")
+        return _timer(self.rounds, blocks)
+
+    def prefill(self, rows: int, steps: int = -1) -> Timer:
+        return _timer(self.rounds, [replace(self._prefilling(0, rows), draft_steps=steps)])
+
+    def bits(self, rows: int) -> str:
+        """A hash of the last logits of a long prompt that is read so many rows at a time."""
+        for start in range(0, len(self._text), rows):
+            self.rounds.run([replace(self._prefilling(start, rows), request=Request([0], 9, top_logprobs=0))])
+        return xxhash.xxh32_hexdigest(self.rounds.memory.live("logits").tobytes())
+
+    def _prefilling(self, start: int, rows: int) -> Block:
+        return Block(
+            self._request, range(self._spare, self.rounds.memory.pages), start, self._text[start:][:rows], 1
+        )
+
+    def _pages(self, number: int) -> range:
+        return range(number * self._own_pages, (number + 1) * self._own_pages)
 
 
-def round_timer(rounds: Rounds, cached: int, rows: int, steps: int) -> Callable[[], float]:
-    """The first drafts are the target's own picks, so the drafter has `TOKENS_A_ROUND` rows to absorb."""
-    prompt, pages, request = [1] * cached, range(cached // rounds.page_size + 3), Request([1] * cached, 100)
-    rounds.run([Block(request, pages, 0, prompt, scored=1, draft_steps=steps)])
-    tokens = [1] * rows
-    for row in range(1, min(TOKENS_A_ROUND, rows)):
-        tokens[row] = rounds.run([Block(request, pages, cached, tokens[:row], scored=row)])[0].committed[-1]
-    block = Block(request, pages, cached, tokens, scored=rows, draft_steps=steps)
-
+def _timer(rounds: Rounds, blocks: list[Block]) -> Timer:
     def seconds() -> float:
-        rounds.run([block])
+        rounds.run(blocks)
         return rounds.seconds
 
     return seconds
 
 
-def device_seconds(rounds: Rounds, replays: int) -> float:
-    """Of the last round's graph, replayed back to back with no host in between."""
-    executor: Any = rounds.executor
-    began = time.perf_counter()
-    for _ in range(replays):
-        executor._device.replay(executor.last_graph)
-    executor._device.wait()
-    return (time.perf_counter() - began) / replays
-
-
-def peer_timers(
-    sizes: dict[str, Any], device: str, cached: int, tokens: int
-) -> dict[str, Callable[[], float]]:
-    with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.Qwen3Config(**sizes), dtype=torch.bfloat16
-        ).eval()
-
-    def timer(**options: Any) -> Callable[[], float]:
-        contender = contenders.hugging_face(model, **options)
-        return lambda: (run := contender([1] * cached, tokens)).decode_seconds / run.decoded
-
-    # With a static cache, `generate` compiles its step in the mode that uses CUDA graphs.
-    return {
-        "Hugging Face eager": timer(),
-        "torch.compile with CUDA graphs": timer(cache_implementation="static"),
-    }
-
-
-def bandwidth_timer(device: str, size: int) -> Callable[[], float]:
-    """Seconds to read `size` bytes."""
-    data = torch.ones(size // 4, device=device)
-
+def _torch_timer(work: Callable[[], torch.Tensor]) -> Timer:
     def seconds() -> float:
         began = time.perf_counter()
-        data.sum().item()
+        work().item()
         return time.perf_counter() - began
 
     return seconds
 
 
-def run(
-    sizes: dict[str, Any],
-    drafter: dict[str, Any],
-    backend: str,
-    device: str = "cuda",
-    cached: int = 256,
-    repeats: int = 20,
-) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        engines, weight_bytes = load(sizes, drafter, backend, Path(folder))
-    fused, separate = engines["fused"], engines["separate"]
-    timers = {
-        "Reading the weights": bandwidth_timer(device, weight_bytes),
-        **peer_timers(sizes, device, cached, tokens=repeats + 2),
-        "specc, plain": round_timer(fused, cached, 1, -1),
-        f"specc, verifying {ROWS} rows": round_timer(fused, cached, ROWS, -1),
-        "specc, a separate DFlash round": round_timer(separate, cached, ROWS, ROWS - 1),
-        "specc, a fused DFlash round": round_timer(fused, cached, ROWS, ROWS - 1),
-    }
-    seconds = defaultdict(list)
-    for _ in range(1 + repeats):
-        for name, timer in timers.items():
-            seconds[name].append(timer())
-        seconds["Its graph alone"].append(device_seconds(fused, repeats))
-    series = {name: each[1:] for name, each in seconds.items()}  # the first turn compiles and captures
-    floor, _, _, plain, verifying, staged, whole, graph = series.values()
+def in_turns(timers: Mapping[Any, Timer], repeats: int) -> dict[Any, list[float]]:
+    """Each runs twice in its turn, and the second counts: a large round slows the one after it."""
+    turns = [[(timer(), timer())[1] for timer in timers.values()] for _ in range(repeats)]
+    return dict(zip(timers, map(list, zip(*turns, strict=True)), strict=True))
 
-    print(f"Random weights; {TOKENS_A_ROUND} tokens a DFlash round by force; {cached} cached; {backend}.\n")
-    rates = {
-        name: (TOKENS_A_ROUND if "DFlash" in name else 1) / statistics.median(each)
-        for name, each in series.items()
-    }
-    rows = [
-        [
-            name,
-            spread([1e3 * x for x in each]),
-            f"{rates[name]:.0f}" if each not in (floor, verifying, graph) else "",
-        ]
-        for name, each in series.items()
+
+def _milliseconds(seconds: list[float]) -> str:
+    return spread([1e3 * each for each in seconds])
+
+
+def one_sequence(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
+    rows, table = sizes.block, []
+    sampled = Sampling(temperature=0.7, top_k=20, top_p=0.8)
+    with closing(Bench(sizes, folder / "bf16", device)) as base:
+        data = torch.ones(base.weight_bytes["plain"] // 4, device=device)
+        for name in RECIPES:
+            with closing(Bench(sizes, folder / name, device)) as bench:
+                timers = {
+                    "reading": _torch_timer(data.sum),
+                    "bf16": base.round(1, 1),
+                    "plain": bench.round(1, 1),
+                }
+                timers |= {"verify": bench.round(1, rows), "round": bench.round(1, rows, rows - 1)}
+                timers["sampled"] = bench.round(1, rows, rows - 1, sampled, rows - 1)
+                reading, bf16, plain, *others = in_turns(timers, repeats).values()
+                share = (
+                    bench.weight_bytes.get("plain", base.weight_bytes["plain"]) / base.weight_bytes["plain"]
+                )
+            figures = (
+                [share * x for x in ratios(reading, plain)],
+                ratios(bf16, plain),
+                *(ratios(x, plain) for x in others),
+            )
+            table.append([name, _milliseconds(plain), *map(spread, figures)])
+    print(f"One sequence. Reading the bf16 weights takes {_milliseconds(reading)} ms.\n")
+    header = [
+        "",
+        "Plain step, ms",
+        "Of bandwidth",
+        "Speed over bf16",
+        f"Verifying {rows} rows, in plain steps",
     ]
-    print_table(["", "Milliseconds", "Tokens/s"], rows)
-    goals = [
-        ["Plain decoding, as a share of the bandwidth", spread(ratios(floor, plain)), "0.8 or more"],
-        [f"{ROWS} rows over one", spread(ratios(verifying, plain)), "1.1 or less"],
-        ["The host's share of a round", spread([1 - each for each in ratios(graph, whole)], 3), "under 0.02"],
-        ["Separate over fused", spread(ratios(staged, whole)), ""],
-    ]
-    print_table(["", "Measured", "Goal on an H100"], goals)
+    print_table([*header, "A DFlash round", "With top-k, top-p and a tree"], table)
+
+
+def batches(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
+    most, table, lengths = sizes.batch.sequences, [], (sizes.block, sizes.block // 2)
+    for name in ("bf16", "int4"):
+        with closing(Bench(sizes, folder / name, device, most)) as bench:
+            for count in sorted({max(most // 16, 1), max(most // 4, 1), most}):
+                timers = {1: bench.round(count, 1)} | {
+                    rows: bench.round(count, rows, rows - 1) for rows in lengths
+                }
+                plain, *others = in_turns(timers, repeats).values()
+                gains = ([TOKENS_A_ROUND * x for x in ratios(plain, each)] for each in others)
+                table.append([name, count, _milliseconds(plain), *map(spread, gains)])
+    print_table(
+        ["", "Sequences", "Plain step, ms", *(f"Speculation over plain, {x} rows each" for x in lengths)],
+        table,
+    )
+
+
+def prefill(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
+    """The peer's layers are compiled one by one, which spares minutes of compiling."""
+    with torch.device(device):
+        config = transformers.Qwen3Config(**sizes.target)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for layer in model.model.layers if device == "cuda" else ():
+        layer.compile()
+    ids, table = torch.arange(sizes.batch.rows, device=device)[None] % 50, []
+    peer = _torch_timer(
+        torch.no_grad()(lambda: model(ids, use_cache=False, logits_to_keep=1).logits.argmax())
+    )
+    for name in ("bf16", "int4", "fp8"):
+        with closing(Bench(sizes, folder / name, device)) as bench:
+            theirs, ours = in_turns({"peer": peer, name: bench.prefill(sizes.batch.rows)}, repeats).values()
+        table.append([name, _milliseconds(ours), _milliseconds(theirs), spread(ratios(theirs, ours))])
+    print_table(
+        [f"Prefill of {sizes.batch.rows} tokens", "Milliseconds", "torch.compile in bf16", "Speed over that"],
+        table,
+    )
+
+
+def profile(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
+    """A kernel is charged the time from the previous one's end to its own, since they overlap."""
+    rows, most = sizes.block, sizes.batch.sequences
+    for name in ("bf16", "int4"):
+        with closing(Bench(sizes, folder / name, device, most)) as bench:
+            timers = {"plain": bench.round(1, 1), "round": bench.round(1, rows, rows - 1)}
+            timers |= {
+                f"{count} rounds": bench.round(count, rows, rows - 1) for count in (most // 16, most // 4)
+            }
+            timers |= {
+                f"{most} plain": bench.round(most, 1),
+                "prefill": bench.prefill(sizes.batch.rows, rows - 1),
+            }
+            for case, timer in timers.items():
+                timer()
+                with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+                    timer()
+                events = sorted(
+                    (x.time_range.end, x.name) for x in trace.events() if x.device_type.name == "CUDA"
+                )
+                spent, launches = Counter[str](), Counter(kernel for _, kernel in events)
+                for (before, _), (end, kernel) in pairwise(events):
+                    spent[kernel] += end - before
+                table = [
+                    [x, launches[x], f"{total:.0f}", f"{total / launches[x]:.1f}"]
+                    for x, total in spent.most_common()
+                ]
+                print_table([f"{name}, {case}: {spent.total():.0f} µs", "Launches", "µs", "Each"], table)
+
+
+def sweep(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
+    """Every hash in a precision's rows should be the same."""
+    counts, table = [each for each in (1, 16, 64, 128, 256, 512, 2048) if each <= sizes.batch.rows], []
+    for name in SWEEP:
+        with closing(Bench(sizes, folder / name, device)) as bench:
+            seconds = in_turns({rows: bench.prefill(rows) for rows in counts}, repeats).values()
+            hashes = sorted({bench.bits(rows) for rows in counts[1:]})
+        table.append([name, *(f"{1e3 * statistics.median(each):.2f}" for each in seconds), " ".join(hashes)])
+    print_table(["Milliseconds for so many rows", *map(str, counts), "Hashes of the logits"], table)
+
+
+SECTIONS = {each.__name__: each for each in (one_sequence, batches, prefill, profile, sweep)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default, all")
+    parser.add_argument("--programs", type=Path, help="a folder that keeps the compiled programs")
+    parser.add_argument("--arch", help="only compile, for such a GPU")
+    parser.add_argument("--repeats", type=int, default=9)
+    given = parser.parse_args()
+    if not (given.arch or torch.cuda.is_available()):
+        raise SystemExit("this benchmark needs a GPU, and a torch that was built for CUDA")
+    sections, architecture = (
+        given.sections or [*SECTIONS],
+        given.arch or "sm_{}{}".format(*torch.cuda.get_device_capability()),
+    )
+    recipes = (SWEEP if "sweep" in sections else {}) | (RECIPES if sections != ["sweep"] else {})
+    with tempfile.TemporaryDirectory() as temporary:
+        compile_all(QWEN3_8B, recipes, architecture, folder := given.programs or Path(temporary))
+        if not given.arch:
+            print(
+                f"{torch.cuda.get_device_name()}. Random weights; a forced {TOKENS_A_ROUND} tokens a round.\n"
+            )
+            for name in sections:
+                SECTIONS[name](QWEN3_8B, folder, "cuda", given.repeats)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=("triton", "tvm"), default="triton")
-    if not torch.cuda.is_available():
-        raise SystemExit("this benchmark needs a GPU, and a torch that was built for CUDA")
-    run(QWEN3_8B, DFLASH, parser.parse_args().backend)
+    main()

@@ -1,6 +1,6 @@
 """A program's calls with their operands placed in memory: what every native back end starts from."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from specc.ir import ops
 from specc.ir.graph import is_weight, results_of, type_of, weight_of
 from specc.ir.op import Op
 from specc.ir.program import Program
+from specc.ir.quantization import BITS
 
 # The argument of each op that may be stored in panels.
 _MATRICES = {ops.linear: 1, ops.head_and_pick: 1, ops.routed_linear: 1, ops.lookup: 0}
@@ -28,7 +29,14 @@ class Shape:
     pitch: int
     dtype: str
     is_weight: bool = False
-    in_panels: bool = False
+    is_tiled: bool = False
+
+
+@dataclass(frozen=True)
+class Number:
+    """An argument that is given at launch, so that calls that differ in it share a GPU's kernel."""
+
+    value: int
 
 
 @dataclass(frozen=True)
@@ -52,12 +60,13 @@ class Call:
 
 
 class Placement:
-    def __init__(self, program: Program, weights: WeightFile, in_panels: bool) -> None:
+    def __init__(self, program: Program, weights: WeightFile, tiled: Collection[str] = ()) -> None:
+        """Matrices of the `tiled` precisions are stored as the back end's matmul reads them."""
         self.layout, self.weights = lay_out(program), weights
         graphs = program.entries.values()
         self._memory: dict[Graph, MemoryPlan] = {graph: plan_memory(graph, self.layout) for graph in graphs}
-        nodes = (node for graph in graphs for node in graph.nodes if in_panels)
-        self._in_panels = {weight for node in nodes for weight, _ in multiplied(node)}
+        nodes = (node for graph in graphs for node in graph.nodes)
+        self._tiled, self._multiplied = tiled, {weight for node in nodes for weight, _ in multiplied(node)}
 
     def describe(self) -> dict[str, Any]:
         return self.layout.describe(max(memory.end for memory in self._memory.values()) + 2 * ALIGNMENT)
@@ -66,28 +75,32 @@ class Placement:
         views = self._memory[graph].views
         return [node for node in graph.nodes if isinstance(node.target, Op) and node not in views]
 
-    def call(self, node: Node, arguments: tuple[Any, ...] | None = None) -> Call:
-        """A back end that fuses ops gives the `arguments` of the fused kernel."""
+    def call(self, node: Node) -> Call:
         op: Any = node.target
         operands: list[Operand] = []
 
-        def described(argument: Any, may_be_panels: bool = False) -> Hashable:
+        def described(argument: Any, is_matrix: bool = False) -> Hashable:
             if isinstance(argument, list | tuple):
-                return tuple(described(each, may_be_panels) for each in argument)
+                return tuple(described(each, is_matrix) for each in argument)
+            if isinstance(argument, Number):
+                operands.append(Operand("number", argument.value, 0))
+                return Shape(1, 1, 1, "number")
             if not isinstance(argument, Node):
                 return argument
             type_ = type_of(argument)
-            in_panels = may_be_panels and is_weight(argument) and weight_of(argument) in self._in_panels
+            is_tiled = False
             if is_weight(argument):
-                place = Place("weights", self.weights.offset(weight_of(argument), in_panels), pitch_of(type_))
+                is_read_so = type_.dtype in BITS or (is_matrix and weight_of(argument) in self._multiplied)
+                is_tiled = is_read_so and type_.dtype in self._tiled
+                place = Place("weights", self.weights.offset(weight_of(argument), is_tiled), pitch_of(type_))
             else:
                 place = self._memory[argument.graph].places[argument]
             operands.append(Operand(place.space, place.offset, self.layout.counts.get(type_.extent or "", 0)))
-            return Shape(type_.capacity, type_.width, place.pitch, type_.dtype, not type_.extent, in_panels)
+            return Shape(type_.capacity, type_.width, place.pitch, type_.dtype, not type_.extent, is_tiled)
 
-        numbered = enumerate(arguments or node.args)
+        numbered = enumerate(node.args)
         shapes = (
-            *map(described, _new_results(node)),
+            *map(described, new_results(node)),
             *(described(x, i == _MATRICES.get(op)) for i, x in numbered),
         )
         return Call(shapes, operands, gate_of(node), node.meta.get("drafting", False))
@@ -100,7 +113,7 @@ def bind(shapes: Any, operand: Any) -> Any:
     return tuple(bind(each, operand) for each in shapes) if isinstance(shapes, tuple) else shapes
 
 
-def _new_results(node: Node) -> list[Node]:
+def new_results(node: Node) -> list[Node]:
     op: Any = node.target
     return [each for i, each in enumerate(results_of(node)) if i not in op.updates]
 
@@ -108,7 +121,7 @@ def _new_results(node: Node) -> list[Node]:
 def gate_of(node: Node) -> str:
     """A call that counts new rows always runs, or its count would be stale."""
     read = [type_of(each).extent for each in node.all_input_nodes]
-    if results := _new_results(node):
+    if results := new_results(node):
         made = type_of(results[0]).extent
         return made if made and made in read else "sequences"
     return next(extent for extent in read if extent and extent not in ("pages", "sequences"))

@@ -1,7 +1,8 @@
 """The launch plan that both GPU back ends emit, and that `runtime/gpu` replays.
 
-Every argument of a kernel is an address. A grid is sized from a bound on its rows that the host knows
-before the round; the kernel reads the true count, and blocks beyond it do nothing.
+An argument is an offset into a space; the space of numbers starts at 0. A grid is sized from a bound on its
+rows that the host knows before the round; the kernel reads the true count, and blocks beyond it do nothing. A
+skippable launch does nothing at all while its gate has no rows, so the GPU may pass over it.
 """
 
 import re
@@ -18,8 +19,9 @@ from specc.ir.fields import STEP_LANES
 from specc.ir.graph import results_of, type_of
 from specc.ir.types import Type
 
-ARCHITECTURES = ("sm_80", "sm_86", "sm_89", "sm_90")
-MAX_SHARED_BYTES = 99 << 10  # the least that those allow a block
+# The shared memory that a block may have, on any GPU that runs such a cubin.
+ARCHITECTURES = dict.fromkeys(("sm_80", "sm_86", "sm_89"), 99 << 10)
+ARCHITECTURES |= {"sm_90": 227 << 10, "sm_100": 227 << 10, "sm_120": 99 << 10}
 _UNLIMITED = 1 << 30
 
 
@@ -94,6 +96,7 @@ class GpuPlan:
                     "rows": kernel.rows,
                     "grid": asdict(kernel.grid),
                     "drafting": call.is_drafting,
+                    "skippable": gate == call.gate and gate.startswith("step"),
                 }
                 for kernel, call, gate in launches
             ]

@@ -5,8 +5,10 @@ from typing import Any
 
 from torch.fx import Node
 
+from specc.codegen.fragments import SLAB, slab_bytes
 from specc.codegen.packing import PANEL, block_bytes
 from specc.ir import fields
+from specc.ir.errors import CompileError
 from specc.ir.graph import arguments, inputs, outputs, type_of
 from specc.ir.op import Op
 from specc.ir.program import Program
@@ -15,7 +17,10 @@ from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
 
 ALIGNMENT = 64
 COUNT_BYTES = ALIGNMENT  # a line for each count
+# The large and rarely used come first among results and last among inputs, where a copy can leave them out.
 _RESULTS = (
+    "logprobs",
+    "top_ids",
     "outcome",
     "committed",
     "sources",
@@ -23,11 +28,8 @@ _RESULTS = (
     "draft_parents",
     "confidences",
     "origins",
-    "logprobs",
-    "top_ids",
     "log",
 )
-# The large and rarely used come last, where a copy can stop short of them.
 _INPUTS = (
     "rows",
     "tokens",
@@ -53,6 +55,8 @@ def pitch_of(type_: Type) -> int:
 
 
 def bytes_of(type_: Type) -> int:
+    if type_.dtype == "fp8":
+        return round_up(type_.capacity, PANEL) // SLAB * slab_bytes(type_.width, type_.dtype)
     if type_.dtype in BITS:
         return -(-type_.capacity // PANEL) * (pitch_of(type_) // GROUP) * block_bytes(type_.dtype)
     return round_up(type_.capacity * pitch_of(type_) * ITEM_BYTES[type_.dtype], ALIGNMENT)
@@ -113,8 +117,11 @@ class Layout:
 
 
 def lay_out(program: Program) -> Layout:
-    types = (node.meta.get("type") for graph in program.entries.values() for node in graph.nodes)
-    extents = dict.fromkeys(each.extent for each in types if isinstance(each, Type) and each.extent)
+    found = (node.meta.get("type") for graph in program.entries.values() for node in graph.nodes)
+    types = [each for each in found if isinstance(each, Type) and each.extent]
+    if any(each.capacity * pitch_of(each) >= 1 << 31 for each in types):  # kernels index them in 32 bits
+        raise CompileError("a round's logits would have over 2**31 elements; lower --max-batch-tokens")
+    extents = dict.fromkeys(str(each.extent) for each in types)
     types_by_name, buffers, end = program.buffers(), dict[str, int](), 0
     for name in filter(types_by_name.__contains__, _RESULTS):
         buffers[name], end = end, end + bytes_of(types_by_name[name])

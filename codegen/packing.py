@@ -1,4 +1,4 @@
-"""How a quantized matrix lies in `weights.bin`, on every back end.
+"""How a quantized matrix lies in `weights.bin` for a CPU.
 
 It is `[panel][group]` of blocks. A block has 32 columns of 32 rows: `[word][row]` of codes, and then each
 row's grid. A word has four columns in its bytes; in int4, the next four are in their high halves.

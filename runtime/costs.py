@@ -16,6 +16,7 @@ from specc.runtime.rounds import Block, Rounds
 
 FORMAT_VERSION = 1
 _ROWS, _LONG_ROWS, _LONG_CONTEXT = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32, 64), (1, 8), 2048
+_LEAST_ROWS_TO_EXTEND = 512  # on a device that holds so many, 64 rows may still cost as little as one
 _LEAST_SWEEPS, _MOST_SWEEPS, _SECONDS = 3, 15, 2.0
 
 Table = dict[int, dict[int, float]]  # seconds, by cached positions and then by rows
@@ -65,12 +66,16 @@ def measure(rounds: Rounds, page: int) -> Table:
     pages = [page] * rounds.memory.buffers["page_table"].shape[1]
     room = len(pages) * rounds.page_size - rounds.max_drafts - 1
     sizes = [(0, rows) for rows in _ROWS if rows <= max(room, 2)]
+    if room >= _ROWS[-1] and rounds.max_rows >= _LEAST_ROWS_TO_EXTEND:
+        most = min(rounds.max_scored, rounds.max_sequences * _ROWS[-1])
+        sizes += [(0, 1 << bits) for bits in range(_ROWS[-1].bit_length(), most.bit_length())]
     if room > 2 * _ROWS[-1]:
         sizes += [(min(room - _LONG_ROWS[-1], _LONG_CONTEXT), rows) for rows in _LONG_ROWS]
     request, sweeps, deadline = Request([0], 1), list[list[float]](), time.monotonic() + _SECONDS
 
     def seconds(cached: int, rows: int) -> float:
-        rounds.run([Block(request, pages, cached, [0] * rows, scored=rows)])
+        each = min(rows, _ROWS[-1])
+        rounds.run([Block(request, pages, cached, [0] * each, scored=each)] * (rows // each))
         return rounds.seconds
 
     while len(sweeps) < (_MOST_SWEEPS if time.monotonic() < deadline else _LEAST_SWEEPS):
@@ -94,7 +99,9 @@ def stored(key: str, rounds: Rounds, page: int) -> Table:
     with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
         saved = json.loads(path.read_bytes())
         table = {int(at): {int(n): float(x) for n, x in row.items()} for at, row in saved["seconds"].items()}
-        is_sound = all(0 < n <= _ROWS[-1] and 0 < x < 1e6 for row in table.values() for n, x in row.items())
+        is_sound = all(
+            0 < n <= rounds.max_rows and 0 < x < 1e6 for row in table.values() for n, x in row.items()
+        )
         if saved["format_version"] == FORMAT_VERSION and is_sound:
             Costs(table).next_row(1, 0)
             return table

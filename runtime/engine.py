@@ -15,7 +15,7 @@ from specc.runtime.request import Request, Verification
 from specc.runtime.rounds import Block, Outcome, Rounds
 from specc.runtime.sequences import Sequence
 
-_PROMPT_ROWS_BESIDE_DECODING = 96  # more would stall the others, and be no faster
+_PROMPT_SHARE = 3  # beside decoding, prompts get one row in this many: more would stall the others
 
 _Batch = list[tuple[Sequence, Block]]
 
@@ -164,7 +164,7 @@ class Engine:
             ):
                 batch.append((sequence, self._verifying(sequence, len(sequence.drafts.tokens))))
                 room -= len(sequence.drafts.tokens) + 1
-        left = min(room, _PROMPT_ROWS_BESIDE_DECODING) if batch or paced else room
+        left = min(room, self.rounds.max_rows // _PROMPT_SHARE) if batch or paced else room
         for sequence in reading:
             if count := min(left, sequence.to_read - sequence.cached):
                 tokens = sequence.request.text(sequence.cached, count)

@@ -41,7 +41,8 @@ class Memory:
     ) -> None:
         self._plan, self._refresh = plan, refresh
         self.pages = pages or affordable_pages(plan, memory_bytes() // 2)
-        self.arena, self.pool = allocate(plan["arena_bytes"]), allocate(self.pages * plan["page_bytes"])
+        self.arena = allocate(plan["arena_bytes"])
+        self.pool = allocate(0 if refresh else self.pages * plan["page_bytes"])  # a GPU keeps its own
         self.counts = {name: self.arena[at : at + 4].view(np.int32) for name, at in plan["counts"].items()}
         self.buffers: dict[str, NDArray[Any]] = {}
         self._flat: dict[str, tuple[Any, int]] = {}
@@ -53,7 +54,8 @@ class Memory:
         starts = [entry["offset"] * self.pages for entry in plan["state"].values()]
         arrays = np.split(self.pool[:-OVERREAD], starts)[1:]
         self.state = {
-            name: each.reshape(self.pages, -1) for name, each in zip(plan["state"], arrays, strict=True)
+            name: each.reshape(self.pages, len(each) // self.pages)
+            for name, each in zip(plan["state"], arrays, strict=True)
         }
 
     def put(self, name: str, row: int, values: Sequence[float]) -> None:

@@ -27,6 +27,7 @@ class Extent:
     has_tree: bool
     inputs_end: int  # in the arena
     grows_tree: bool = False
+    results_start: int = 0  # in the arena
 
 
 class Executor(Protocol):
@@ -74,6 +75,7 @@ class Rounds:
         self._fields, self._schedules = plan["fields"], plan["schedules"]
         self.page_size: int = plan["page_size"]
         self.max_rows, self.max_sequences = len(memory.buffers["rows"]), len(memory.buffers["sequences"])
+        self.max_scored = len(memory.buffers["scored"])
         self.max_drafts: int = memory.buffers["committed"].shape[1] - 1
         self._entry_width = 2 * self.max_drafts + 3  # of a round in the log
         self.looped_rounds: int = (
@@ -83,6 +85,7 @@ class Rounds:
         self.drafter_reads_states = "accepted" in plan["counts"]
         self.max_steps = sum(extent.startswith("step") for extent in plan["counts"])
         self._sampling_fields = self._fields["sampling"][: -len(EVEN_ODDS)]
+        self._first_result = memory.end_of("outcome", 0)
         self.seconds = self.drafting_seconds = 0.0
 
     def run(self, blocks: Sequence[Block]) -> list[Outcome]:
@@ -129,6 +132,9 @@ class Rounds:
             has_tree=any(block.parents for block in blocks),
             inputs_end=self.memory.end_of(*last_input),
             grows_tree=any(block.tree_size for block in blocks),
+            results_start=0
+            if any(x.request.top_logprobs is not None for x in blocks)
+            else self._first_result,
         )
 
     def _write(self, blocks: Sequence[Block]) -> None:

@@ -53,7 +53,7 @@ class CapturedTarget:
     def __init__(self, source: Source, settings: Settings) -> None:
         self.source, self._exported = source, capture_model(source.model, source.name)
         self.context = _context(source, self._exported, settings)
-        self._rewritten: dict[str, IncrementalTarget] = {}
+        self._rewritten: dict[object, IncrementalTarget] = {}
         self._check: Check | None = None
 
     def build(
@@ -69,9 +69,9 @@ class CapturedTarget:
         draft_weights = settings.draft_weights or _fastest_precision(source, drafter, settings, weights)
         draft_head = settings.draft_head or (draft_weights if draft_weights in BITS else "shared")
         report("Rewriting the target", 0.3)
-        if weights not in self._rewritten:
-            self._rewritten[weights] = rewrite_target(self._exported, self.context, PRECISIONS[weights])
-        target = self._rewritten[weights]
+        if (key := (PRECISIONS[weights], settings.batch)) not in self._rewritten:
+            self._rewritten[key] = rewrite_target(self._exported, self.context, *key)
+        target = self._rewritten[key]
         vocabulary = target.site.signature.vocabulary
         end_ids = _end_ids(source, settings, vocabulary)
         if settings.taps is not None:
@@ -121,6 +121,8 @@ class CapturedTarget:
                 "context": self.context,
                 "max_draft_tokens": drafts,
                 "max_tree_tokens": tree_size,
+                "max_sequences": settings.batch.sequences,
+                "max_batch_tokens": settings.batch.rows,
                 "draft_window": settings.draft_window,
             },
             "end_ids": end_ids,
@@ -228,11 +230,14 @@ def _parameters(tensors: Iterable[Tensor]) -> int:
 
 
 def _fastest_precision(source: Source, drafter: Drafter, settings: Settings, weights: str) -> str:
-    """A language model loses drafts in 4 bits, which pays only beside a 4-bit target. A GPU gains little."""
+    """A language model loses drafts in 4 bits, which pays only beside a 4-bit target."""
     size, stored = _parameters(drafter.tensors()), _stored_precision(drafter.tensors(), weights)
     if (drafter.name, size) == (source.name, _parameters(source.tensors())):
         return weights if weights in BITS else stored  # it may be the target, whose weights it then shares
-    if (settings.device, settings.chosen_backend) != ("cpu", "tvm") or size < _LEAST_QUANTIZED_DRAFTER:
+    if (settings.device, settings.chosen_backend) not in (
+        ("cpu", "tvm"),
+        ("cuda", "triton"),
+    ) or size < _LEAST_QUANTIZED_DRAFTER:
         return stored
     return "int8" if isinstance(drafter, SmallModel) and weights != "int4" else "int4"
 

@@ -31,14 +31,17 @@ def open_engine(
     pages = None if cache_gb is None else _pages_within(plan, cache_gb)
     rounds = open_rounds(artifact.path, plan, backend, threads, pages)
     idle = (pages or max(_IDLE_BYTES // plan["page_bytes"], 1)) * prefix_cache
-    return Engine(rounds, cost_table(text, backend, threads), idle)
+    return Engine(rounds, cost_table(text, backend, threads, rounds), idle)
 
 
-def cost_table(plan: bytes, backend: str, threads: int | None) -> Callable[[Rounds, int], costs.Table] | None:
+def cost_table(
+    plan: bytes, backend: str, threads: int | None, rounds: Rounds
+) -> Callable[[Rounds, int], costs.Table] | None:
     """The reference back end is too slow to be worth timing."""
-    key = xxhash.xxh3_128_hexdigest(
-        plan + f"{platform.node()} {cpu_name()} {threads or usable_cores()}".encode()
+    device = (
+        rounds.executor.device.name if isinstance(rounds.executor, GpuExecutor) else threads or usable_cores()
     )
+    key = xxhash.xxh3_128_hexdigest(plan + f"{platform.node()} {cpu_name()} {device}".encode())
     return None if backend == "torch" else partial(costs.stored, key)
 
 

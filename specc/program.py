@@ -15,7 +15,7 @@ from specc.ir.exported import Exported
 from specc.ir.graph import arguments, calls, outputs, type_of, weight_of
 from specc.ir.program import Program
 from specc.ir.quantization import BITS
-from specc.ir.signature import Signature
+from specc.ir.signature import BatchLimits, Signature
 from specc.ir.weights import WeightTable
 from specc.passes.driver import Driver
 from specc.passes.fuse_round import STRATEGIES, Stages
@@ -42,8 +42,10 @@ class IncrementalTarget:
         return max(len(residual_stream(self.graph)) - 1, 0)
 
 
-def rewrite_target(exported: Exported, context: int, dtype: str) -> IncrementalTarget:
-    signature = Signature(context, exported.shape_at(exported.results[0], 2)[-1], max_drafts=0)
+def rewrite_target(
+    exported: Exported, context: int, dtype: str, batch: BatchLimits | None = None
+) -> IncrementalTarget:
+    signature = Signature(context, exported.shape_at(exported.results[0], 2)[-1], 0, batch or BatchLimits())
     driver = Driver()
     site = Site("target", signature, context, driver.weights, _beside(dtype))
     graph = make_incremental(exported, site, {"tokens": signature.types()["tokens"]})

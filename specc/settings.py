@@ -11,15 +11,17 @@ from specc.codegen.tvm.isa import ISAS
 from specc.drafters.protocol import SLOT_LAYOUTS
 from specc.ir.fields import MAX_END_IDS
 from specc.ir.quantization import BITS
-from specc.ir.signature import MAX_DRAFTS
+from specc.ir.signature import LEAST_ROWS, MAX_DRAFTS, BatchLimits
 from specc.passes.fuse_round import STRATEGIES
 from specc.passes.pipelines import Pipeline
 from specc.passes.rules import Pass
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import whole_number
 
-PRECISIONS = {"f32": "float32", "bf16": "bfloat16", "f16": "float16", "int8": "int8", "int4": "int4"}
+PRECISIONS = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"} | {name: name for name in BITS}
 MAX_CONTEXT = 1 << 20
+_DEFAULT_BATCHES = {"cpu": BatchLimits(32, 288), "cuda": BatchLimits(128, 2048)}
+_LARGEST_BATCH = BatchLimits(1024, 16384)
 _BACKENDS = {"cpu": ("tvm", "torch"), "cuda": ("triton", "tvm")}  # the default first
 
 
@@ -43,6 +45,8 @@ class Settings:
     draft_window: int | None = None
     passes: str | Sequence[str | Pass] | None = None
     emit: str | None = None
+    max_sequences: int | None = None
+    max_batch_tokens: int | None = None
 
     def __post_init__(self) -> None:
         _choose("device", self.device, _BACKENDS)
@@ -70,12 +74,17 @@ class Settings:
             raise SpeccError(f"end_ids must be a list of up to {MAX_END_IDS} token ids")
         if self.isa and (self.backend == "torch" or self.device != "cpu"):
             raise SpeccError("only TVM on a CPU has an instruction set to choose; leave isa out")
-        if (self.device, self.backend) == ("cuda", "tvm") and BITS.keys() & {
-            self.weights,
-            self.draft_weights,
-            self.draft_head,
-        }:
-            raise SpeccError("TVM has no GPU kernels for int8 or int4; use --backend triton")
+        quantized = BITS.keys() & {self.weights, self.draft_weights, self.draft_head}
+        if quantized and (self.device, self.backend) == ("cuda", "tvm"):
+            raise SpeccError(f"TVM has no GPU kernels for {min(quantized)}; use --backend triton")
+        if "fp8" in quantized and self.chosen_backend == "tvm":
+            raise SpeccError("a CPU has no kernels for fp8; use int8, or --device cuda")
+        if self.max_sequences is not None:
+            whole_number("max_sequences", self.max_sequences, 1, _LARGEST_BATCH.sequences)
+        if self.max_batch_tokens is not None:
+            whole_number("max_batch_tokens", self.max_batch_tokens, LEAST_ROWS, _LARGEST_BATCH.rows)
+        if self.batch.sequences > self.batch.rows:
+            raise SpeccError(f"{self.batch.sequences} sequences need a token each; raise --max-batch-tokens")
         if self.arch and self.device != "cuda":
             raise SpeccError("arch names a GPU; add --device cuda, or leave it out")
         for name in self.formats:
@@ -86,6 +95,13 @@ class Settings:
     def pipeline(self) -> Pipeline:
         default = STRATEGIES[self.fusion].pipeline
         return default if self.passes is None else default.changed(self.passes)
+
+    @property
+    def batch(self) -> BatchLimits:
+        """A limit that is not given leaves room for the other."""
+        default = _DEFAULT_BATCHES[self.device]
+        sequences = self.max_sequences or min(default.sequences, self.max_batch_tokens or default.rows)
+        return BatchLimits(sequences, self.max_batch_tokens or max(default.rows, 2 * sequences))
 
     @property
     def formats(self) -> list[str]:

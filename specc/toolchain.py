@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from specc.codegen.gpu_plan import ARCHITECTURES, MAX_SHARED_BYTES
+from specc.codegen.gpu_plan import ARCHITECTURES
 from specc.codegen.lowered import Lowered
 from specc.codegen.torch.lower import lower as lower_for_torch
 from specc.codegen.tvm.isa import ISAS, best_isa
@@ -72,6 +72,7 @@ def _for_gpu(backend: str, named: str | None) -> Toolchain:
         if not (named or usable):
             raise CompileError(f"this GPU is sm_{device.major}{device.minor}; specc compiles for {choices}")
     architecture = named or usable[-1]
+    lower: Callable[[Program, str, Path, WeightFile], Lowered]
     if backend == "triton":
         _require("triton", "triton, or specc with its cuda extra")
         from specc.codegen.triton.lower import lower
@@ -84,7 +85,7 @@ def _for_gpu(backend: str, named: str | None) -> Toolchain:
     def lower_within_limits(program: Program, folder: Path, weights: WeightFile) -> Lowered:
         lowered = lower(program, architecture, folder, weights)
         for name, kernel in lowered.plan["kernels"].items():
-            if kernel["shared"] > MAX_SHARED_BYTES:
+            if kernel["shared"] > ARCHITECTURES[architecture]:
                 raise CompileError(
                     f"the kernel {name} needs too much shared memory at these sizes; try --backend tvm"
                 )

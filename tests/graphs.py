@@ -8,7 +8,7 @@ from torch.fx import Graph
 
 from specc.codegen.torch.executor import TorchExecutor, map_weights
 from specc.codegen.weight_file import WeightFile
-from specc.ir.graph import add_input, add_weight, call, inputs, type_of
+from specc.ir.graph import add_input, add_weight, call, inputs, outputs, type_of
 from specc.ir.op import Op
 from specc.ir.program import Program
 from specc.ir.types import Type
@@ -47,6 +47,7 @@ class Runner:
     """`kind` is an instruction set, a GPU back end, or None for the ops' definitions."""
 
     def __init__(self, graph, kind=None, threads=2, pages=4):
+        self._results = list(outputs(graph))
         self._is_gpu = kind in ("triton", "tvm")
         choice = (
             {"device": "cuda", "backend": kind}
@@ -59,12 +60,12 @@ class Runner:
             folder = Path(name)
             lowered = toolchain(Settings(**choice)).lower(Program({"main": graph}, {}), folder, WeightFile())
             lowered.weights.write(folder, lambda done: None)
-            self._plan = plan = lowered.plan
+            self.plan = plan = lowered.plan
             self.memory = Memory(plan, pages)
             if self._is_gpu:
                 plan["bounds"] = {
                     name: {
-                        "sum": {"rows": sum(rule["sum"].values()) if "step" in name else 1},
+                        "sum": {"rows": 1 if name in ("rows", "sequences") else 64},
                         "steps": 0,
                         "most": rule["most"],
                     }
@@ -86,28 +87,41 @@ class Runner:
                 self.memory.state[name][:] = np.ascontiguousarray(value).view(np.uint8)
             else:
                 self.memory.buffers[name][: len(value)] = value
-                self.memory.counts[self._plan["buffers"][name]["extent"]][0] = len(value)
+                self.memory.counts[self.plan["buffers"][name]["extent"]][0] = len(value)
         if self._is_gpu:
-            self._run_on_gpu(with_state=bool(inputs.keys() & self.memory.state.keys()))
+            with self._executor.device.current():
+                self._run_on_gpu(with_state=bool(inputs.keys() & self.memory.state.keys()))
         else:
             self._executor.run(["main"], None)
-        return {name: self.memory.live(name).copy() for name in self.memory.buffers if name not in inputs}
+        return {name: self.memory.live(name).copy() for name in self._results if name in self.memory.buffers}
 
     def _run_on_gpu(self, with_state):
         executor, arena, pool = self._executor, self.memory.arena, self.memory.pool
-        device, spaces = executor._device, executor._spaces
-        executor.memory.arena[: self._plan["tables_end"]] = arena[: self._plan["tables_end"]]
+        device, spaces = executor.device, executor._spaces
+        executor.memory.arena[: self.plan["tables_end"]] = arena[: self.plan["tables_end"]]
         device.upload(spaces["arena"], arena.ctypes.data, len(arena))
         if with_state:
             device.upload(spaces["pool"], pool.ctypes.data, len(pool))
         rows = max(int(count[0]) for count in self.memory.counts.values())
-        executor.run(["main"], Extent(rows, 0, 0, 0, 0, False, self._plan["tables_end"]))
+        executor.run(["main"], Extent(rows, 0, 0, 0, 0, False, self.plan["tables_end"]))
         device.download(arena.ctypes.data, spaces["arena"], len(arena))
+        if with_state:
+            device.download(pool.ctypes.data, spaces["pool"], len(pool))
         device.wait()
 
     def __del__(self):
         if hasattr(self, "_executor"):
             self._executor.close()
+
+
+def assert_agree(graph, kind, batches, tolerance=2e-5, pages=4, cleaned=lambda results: None):
+    kernels, definitions = Runner(graph, kind, threads=3, pages=pages), Runner(graph, pages=pages)
+    for given in batches:
+        found, expected = kernels(**given), definitions(**given)
+        cleaned(found), cleaned(expected)
+        assert expected
+        for name in expected:
+            np.testing.assert_allclose(found[name], expected[name], tolerance, tolerance, err_msg=name)
 
 
 def apply(passes, graph, driver):

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 import specc.ir.ops  # noqa: F401  (fills OPS)
-from specc.codegen.packing import unpacked
+from specc.codegen.weight_file import dequantized
 from specc.ir.op import OPS
 from specc.ir.quantization import BITS
-from specc.ir.types import ITEM_BYTES
+from specc.ir.types import ITEM_BYTES, Type
 from specc.runtime.artifact import WEIGHTS_FILE
 
 if TYPE_CHECKING:
@@ -25,7 +25,9 @@ def map_weights(folder: Path, plan: dict[str, Any]) -> dict[str, Tensor]:
 
     def matrix(entry: dict[str, Any]) -> Tensor:
         if entry["dtype"] in BITS:
-            return unpacked(file[entry["offset"] :], entry["capacity"], entry["width"], entry["dtype"])
+            return dequantized(
+                file[entry["offset"] :], Type(None, entry["capacity"], entry["width"], entry["dtype"])
+            )
         size = entry["capacity"] * entry["pitch"] * ITEM_BYTES[entry["dtype"]]
         flat = file[entry["offset"] : entry["offset"] + size].view(getattr(torch, entry["dtype"]))
         return flat.view(-1, entry["pitch"])[:, : entry["width"]]

@@ -17,7 +17,7 @@ from typing import Any
 from specc.ir.errors import CompileError
 
 SOURCE_FILE = "kernels.triton"
-_MOST_WORKERS = 8
+_MOST_WORKERS = 16
 
 
 def assemble(folder: Path, requests: dict[str, Any], architecture: str) -> dict[str, dict[str, Any]]:
@@ -59,10 +59,12 @@ def _compile(
 ) -> dict[str, Any]:
     import triton
     from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import get_ptxas_version
     from triton.compiler import ASTSource
 
     signature = request["signature"]
-    aligned = {(i,): [["tt.divisibility", 16]] for i in range(len(signature))}
+    os.environ["DISABLE_MMA_V3"] = str(int(not request["wgmma"]))
+    aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if "*" in kind}
     target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
     compiled = triton.compile(
         ASTSource(getattr(module, name), signature, {}, aligned), target=target, options=request["options"]
@@ -76,12 +78,24 @@ def _compile(
         "file": f"{name}.cubin",
         "threads": 32 * compiled.metadata.num_warps,
         "shared": compiled.metadata.shared,
+        "cuda": 1000 * int(re.findall(r"release (\d+)", get_ptxas_version(target.arch))[0]),
         "parameters": declaration[1].count(".param"),  # Triton adds some of its own, which stay null
     }
 
 
+def _choose_tools(architecture: str) -> None:
+    import triton
+
+    # Blackwell's own instruction is not known to give the bits of `mma`.
+    os.environ["DISABLE_MMA_V5"] = "1"
+    # Triton's second assembler is CUDA 13's, whose cubins a driver for CUDA 12 refuses.
+    if architecture == "sm_90":
+        os.environ.setdefault("TRITON_PTXAS_BLACKWELL_PATH", triton.knobs.nvidia.ptxas.path)
+
+
 if __name__ == "__main__":
     _folder, _architecture = Path(sys.argv[1]), sys.argv[2]
+    _choose_tools(_architecture)
     _module = load_source(_folder)
     _share = json.load(sys.stdin).items()
     print(

@@ -11,35 +11,35 @@ from specc.codegen.composites import split_composites
 from specc.codegen.gpu_plan import GpuKernel, GpuPlan
 from specc.codegen.lowered import Lowered
 from specc.codegen.triton.assemble import SOURCE_FILE, assemble
-from specc.codegen.triton.fusions import head_into_pick, rope_into_cache
-from specc.codegen.triton.source import HEADER, WRITERS, Source
+from specc.codegen.triton.fusions import fuse
+from specc.codegen.triton.source import HEADER, WRITERS, Source, starts_early
+from specc.codegen.triton.tiles import Tuning
 from specc.codegen.weight_file import WeightFile
 from specc.ir.program import Program
+from specc.ir.quantization import BITS
 
 
-def lower(program: Program, architecture: str, folder: Path, weights: WeightFile) -> Lowered:
+def lower(
+    program: Program, architecture: str, folder: Path, weights: WeightFile, tuning: Tuning | None = None
+) -> Lowered:
     program, heads = split_composites(program)
-    placement = Placement(program, weights, in_panels=False)
+    fuse(program, heads, architecture)
+    placement = Placement(program, weights, tiled=BITS)
     plan, sources = GpuPlan(placement), list[Source]()
-    starts_early, picks = architecture == "sm_90", head_into_pick(heads)
 
     def write(kind: str, name: str, shapes: tuple[Hashable, ...]) -> list[GpuKernel]:
-        written = [Source(GpuKernel(f"{name}_{i}"), starts_early) for i in range(len(WRITERS[kind]))]
-        for source, writer in zip(written, WRITERS[kind], strict=True):
+        first = len(sources)
+        for number, writer in enumerate(WRITERS[kind]):
+            source = Source(GpuKernel(f"{name}_{number}"), architecture, tuning or Tuning())
             writer(source, *bind(shapes, source.operand))
-        sources.extend(written)
-        return [source.kernel for source in written]
+            sources.extend([source] * (not source.is_empty))
+        return [source.kernel for source in sources[first:]]
 
     for entry, graph in program.entries.items():
-        fusions = picks | rope_into_cache(graph)
         for step in placement.steps(graph):
-            if launched := fusions.get(step, (step, step.args)):
-                node: Any = launched[0]
-                kind = node.target.__name__
-                plan.add(entry, node, kind, placement.call(*launched), partial(write, kind))
+            op: Any = step.target
+            plan.add(entry, step, op.__name__, placement.call(step), partial(write, op.__name__))
 
     (folder / SOURCE_FILE).write_text("\n\n".join([HEADER, *(each.text() + "\n" for each in sources)]))
-    requests = {
-        each.kernel.name: {"signature": each.signature, "options": each.options()} for each in sources
-    }
-    return plan.finish(architecture, assemble(folder, requests, architecture), starts_early)
+    requests = {each.kernel.name: each.request() for each in sources}
+    return plan.finish(architecture, assemble(folder, requests, architecture), starts_early(architecture))

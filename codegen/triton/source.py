@@ -2,12 +2,14 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from specc.codegen.calls import Shape
 from specc.codegen.gpu_plan import GpuKernel, Grid
+from specc.codegen.triton.tiles import Tuning, power_of_two
 from specc.ir.formulas import Formula
 from specc.ir.quantization import BITS
 
@@ -17,8 +19,8 @@ import triton.language as tl
 from specc.codegen.triton.kernels import attention, bookkeeping, common, looping, matmul, rowwise
 from specc.codegen.triton.kernels import quantized, sampling, scores, trees
 """
-_POINTERS = {"float32": "*fp32", "bfloat16": "*bf16", "float16": "*fp16", "int32": "*i32"}
-_POINTERS |= dict.fromkeys(BITS, "*u8")
+_POINTERS = {"float32": "*fp32", "bfloat16": "*bf16", "float16": "*fp16", "int32": "*i32", "number": "i32"}
+_POINTERS |= dict.fromkeys(BITS, "*u32")
 _SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _FUNCTIONS = {
     **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "sigmoid", "erf", "sin", "cos", "floor")},
@@ -34,19 +36,36 @@ _FUNCTIONS = {
 }
 
 
+def starts_early(architecture: str) -> bool:
+    """Whether a kernel's blocks start while the one before it still runs. It has been tried only there."""
+    return architecture == "sm_90"
+
+
 @dataclass
 class Source:
     """Naming an operand or a region of scratch makes it a parameter."""
 
     kernel: GpuKernel
-    starts_early: bool  # as the previous kernel's blocks end, before their writes are visible
+    architecture: str
+    tuning: Tuning
     warps: int = 4
-    stages: int = 1
     registers: int | None = None
+    uses_wgmma: bool = True
+    waits_itself: bool = False  # for the kernel before it
+    continues_row: bool = False  # in a merged launch: the next `each_row` goes on in the last one's blocks
     signature: dict[str, str] = field(default_factory=dict)
     _lines: list[str] = field(default_factory=list)
+    _early_lines: list[str] = field(default_factory=list)
     _depth: int = 1
     _operands: int = 0
+
+    @property
+    def starts_early(self) -> bool:
+        return starts_early(self.architecture)
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._lines
 
     def operand(self, shape: Shape) -> "Matrix":
         self._operands += 1
@@ -64,21 +83,42 @@ class Source:
         return self.parameter("scratch", region, dtype)
 
     def write(self, text: str) -> None:
-        """Lines that follow one ending in a colon are inside it, to the end of the kernel."""
+        """Lines that follow one ending in a colon are inside it, to the end of the kernel or the `block`."""
         for line in textwrap.dedent(text).strip().splitlines():
             self._lines.append("    " * self._depth + line)
-        self._depth += self._lines[-1].endswith(":")
+        self._depth += text.rstrip().endswith(":")
 
     def call(self, function: str, *arguments: object) -> None:
         self.write(f"{function}({', '.join(map(str, arguments))})")
 
-    def each_row(self, matrix: "Matrix", y: int = 1, z: int = 1, warps: int = 4) -> None:
-        """A block for each row, which the lines after this know as `row`."""
-        self.kernel.grid, self.warps = Grid(y, z), warps
-        self.write(f"row = tl.program_id(0)\nif row < tl.load({matrix.count}):")
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        depth = self._depth
+        self.write(header)
+        yield
+        self._depth = depth
+
+    def before_waiting(self, function: str, *arguments: object) -> None:
+        self._early_lines.append(f"    {function}({', '.join(map(str, arguments))})")
+
+    def each_row(self, matrix: "Matrix", tiles: int = 1, warps: int = 4, most: int = Grid.most) -> None:
+        """That many blocks for each row. The lines after this know `row` and `tile`."""
+        if self.is_empty:
+            self.kernel.grid, self.warps = Grid(0), warps
+            self.write(f"for row in range(tl.program_id(0), tl.load({matrix.count}), tl.num_programs(0)):")
+        grid, self.warps = self.kernel.grid, max(self.warps, warps)
+        self.kernel.grid = replace(
+            grid, y=grid.y + tiles * (not self.continues_row), most=min(grid.most, most)
+        )
+        if self.continues_row:
+            self._depth = 3
+            self.write("tl.debug_barrier()")
+        else:
+            self._depth = 2
+            self.write(f"tile = tl.program_id(1) - {grid.y}\nif (tile >= 0) & (tile < {tiles}):")
 
     def one_block(self) -> None:
-        self.kernel.grid, self.warps = Grid(most=1), 1
+        self.kernel.grid = Grid(most=1)
 
     def formula(self, formula: Formula, operands: Sequence[str]) -> str:
         """Writes a line for each different part, and returns the name of the whole."""
@@ -101,18 +141,23 @@ class Source:
 
         return name(formula)
 
-    def options(self) -> dict[str, Any]:
-        # With no fusion of multiply and add, kernels that differ in their tiles still round alike.
-        return {
+    def request(self) -> dict[str, Any]:
+        """For `assemble`.
+
+        With no fusion of multiply and add, kernels that differ in their tiles round alike.
+        """
+        options = {
             "num_warps": self.warps,
-            "num_stages": self.stages,
+            "num_stages": 1,
             "maxnreg": self.registers,
             "enable_fp_fusion": False,
         }
+        return {"signature": self.signature, "options": options, "wgmma": self.uses_wgmma}
 
     def text(self) -> str:
-        lines = ["    common.wait_for_previous()"] * self.starts_early + self._lines
-        return "\n".join(["@triton.jit", f"def {self.kernel.name}({', '.join(self.signature)}):", *lines])
+        wait = ["    common.wait_for_previous()"] * (self.starts_early and not self.waits_itself)
+        header = f"def {self.kernel.name}({', '.join(self.signature)}):"
+        return "\n".join(["@triton.jit", header, *self._early_lines, *wait, *self._lines])
 
 
 @dataclass(frozen=True)
@@ -133,6 +178,16 @@ class Matrix:
         widening = "" if self.shape.dtype in ("int32", "float32") else ".to(tl.float32)"
         return f"tl.load({self[row]} + {columns}, {mask}, 0){widening}"
 
+    def store(self, row: str, value: str, columns: str = "columns", mask: str = "mask") -> None:
+        if self.shape.dtype not in ("int32", "float32"):
+            value = f"common.narrowed({value}, tl.{self.shape.dtype})"
+        self.source.call("tl.store", f"{self[row]} + {columns}", value, mask)
+
+    @property
+    def live(self) -> str:
+        """A lane for each row that it may have, true for those that it has."""
+        return f"(tl.arange(0, {power_of_two(self.shape.capacity)}) < tl.load({self.count}))"
+
     @property
     def count(self) -> str:
         return self.source.parameter("count", self.number, "int32")
@@ -146,7 +201,8 @@ class Matrix:
         return self.shape.pitch
 
 
-# For each kind of call, its kernels in order. Each takes a `Source` and then the call's shapes.
+# For each kind of call, its kernels in order. Each takes a `Source` and the call's shapes, and may write
+# nothing.
 WRITERS: dict[str, list[Callable[..., None]]] = {}
 
 
@@ -156,11 +212,3 @@ def writes(kind: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
         return writer
 
     return register
-
-
-def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:
-    return min(max(1 << (size - 1).bit_length(), least), most)
-
-
-def blocks(size: int, block: int) -> int:
-    return -(-size // block)

@@ -13,10 +13,11 @@ from specc.codegen.tvm.link import LIBRARY_FILE, link
 from specc.codegen.tvm.objects import Object, kernel_object
 from specc.codegen.weight_file import WeightFile
 from specc.ir.program import Program
+from specc.ir.types import ITEM_BYTES
 
 
 def lower(program: Program, isa: Isa, folder: Path, weights: WeightFile) -> Lowered:
-    placement, kernels = Placement(program, weights, in_panels=True), dict[str, Object]()
+    placement, kernels = Placement(program, weights, tiled=ITEM_BYTES), dict[str, Object]()
 
     def launch(node: Node) -> dict[str, Any]:
         op: Any = node.target

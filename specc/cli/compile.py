@@ -30,7 +30,9 @@ def compile_(
     device: Annotated[str, typer.Option(metavar="cpu|cuda", help="Where the artifact will run.")] = "cpu",
     arch: Annotated[
         str | None,
-        typer.Option(metavar="sm_90", help="sm_80, sm_86, sm_89 or sm_90. By default, this GPU's."),
+        typer.Option(
+            metavar="sm_90", help="sm_80, sm_86, sm_89, sm_90, sm_100 or sm_120. By default, this GPU's."
+        ),
     ] = None,
     backend: Annotated[
         str | None,
@@ -44,18 +46,20 @@ def compile_(
     ] = "fused",
     weights: Annotated[
         str | None,
-        typer.Option(metavar="f32|bf16|f16|int8|int4", help="The target's precision. By default, as stored."),
+        typer.Option(
+            metavar="f32|bf16|f16|fp8|int8|int4", help="The target's precision. By default, as stored."
+        ),
     ] = None,
     draft_weights: Annotated[
         str | None,
         typer.Option(
-            metavar="f32|bf16|f16|int8|int4", help="The drafter's precision. By default, the fastest."
+            metavar="f32|bf16|f16|fp8|int8|int4", help="The drafter's precision. By default, the fastest."
         ),
     ] = None,
     draft_head: Annotated[
         str | None,
         typer.Option(
-            metavar="shared|int8|int4",
+            metavar="shared|fp8|int8|int4",
             help="For a drafter that borrows the target's head: that, or a cheaper copy.",
         ),
     ] = None,
@@ -64,6 +68,18 @@ def compile_(
     ] = None,
     context: Annotated[
         int | None, typer.Option(metavar="N", help="The most tokens in a prompt and its output together.")
+    ] = None,
+    max_sequences: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="The most requests in a batch. By default, 32 on a CPU and 128 on a GPU."
+        ),
+    ] = None,
+    max_batch_tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="The most tokens in a round. By default, 288 on a CPU and 2,048 on a GPU."
+        ),
     ] = None,
     tokenizer: Tokenizer = None,
     end_ids: Annotated[
@@ -133,6 +149,8 @@ def compile_(
             draft_head=draft_head,
             max_draft_tokens=max_draft_tokens,
             context=context,
+            max_sequences=max_sequences,
+            max_batch_tokens=max_batch_tokens,
             tokenizer=tokenizer,
             end_ids=ids,
             isa=isa,

@@ -20,7 +20,6 @@ from specc.ir.exported import Exported
 from specc.ir.fields import STEP_LANES
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input, add_weight, call, inline, remove_dead_nodes, type_of, weight_of
-from specc.ir.signature import MAX_ROWS, MAX_SEQUENCES
 from specc.ir.types import Type, paged
 from specc.ir.weights import Weight, dtype_name
 from specc.passes.incremental import Site, longest_length, make_incremental
@@ -72,7 +71,8 @@ class Stage:
 
     def unread(self) -> Node:
         """Every position up to the anchor that is not in the drafter's cache, for one that needs only ids."""
-        self._state["outcome"], rows = self._call(ops.unread_rows, "outcome", MAX_ROWS + MAX_SEQUENCES)
+        batch = self._site.signature.batch
+        self._state["outcome"], rows = self._call(ops.unread_rows, "outcome", batch.rows + batch.sequences)
         return rows
 
     def block(self, spare: int = 0, filler: int = 0) -> tuple[Node, Node]:

@@ -2,6 +2,8 @@
 
 A grid is 16 bits. The high 10 are the step, as a float with 5 bits of exponent and no sign, and the low 6
 are the zero, in 64ths of the range of codes. So a weight takes 8.5 or 4.5 bits.
+
+fp8 is E4M3 with a float32 scale for each row.
 """
 
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor
 
 from specc.ir.errors import CompileError
 
-BITS = {"int8": 8, "int4": 4}
+BITS = {"int8": 8, "int4": 4, "fp8": 8}
 GROUP = 32
 ZERO_BITS, STEP_SHIFT = 6, 18
 LEAST_STEP = (127 - 24) << 23  # 2**-24, as the bits of a float32
@@ -42,6 +44,18 @@ def quantize(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
 def dequantize(codes: Tensor, grids: Tensor, dtype: str) -> Tensor:
     step, zero = _decoded(grids, dtype)
     return (codes - zero[..., None]).mul_(step[..., None]).flatten(1)
+
+
+def quantize_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes `[row, column]` and a scale for each row."""
+    scales = (rows.float().abs().amax(1) / torch.finfo(torch.float8_e4m3fn).max).clamp(min=1e-30)
+    if not scales.isfinite().all():
+        raise CompileError("some weights are not numbers, which fp8 cannot hold; use bf16 or f32 weights")
+    return (rows / scales[:, None]).to(torch.float8_e4m3fn).view(torch.uint8), scales
+
+
+def dequantize_fp8(codes: Tensor, scales: Tensor) -> Tensor:
+    return codes.view(torch.float8_e4m3fn).float() * scales[:, None]
 
 
 def _decoded(grids: Tensor, dtype: str) -> tuple[Tensor, Tensor]:

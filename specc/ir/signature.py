@@ -1,6 +1,6 @@
 """The inputs of a round, which every back end implements. `fields` describes their columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
@@ -8,9 +8,16 @@ from specc.ir.fields import MAX_BIASED_TOKENS, MAX_END_IDS, Row, Sampling, Score
 from specc.ir.graph import add_input
 from specc.ir.types import PAGE_SIZE, Type, paged
 
-MAX_ROWS = 288
-MAX_SEQUENCES = 32
 MAX_DRAFTS = 63
+LEAST_ROWS = MAX_DRAFTS + 1
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    """The most that one round holds."""
+
+    sequences: int = 32
+    rows: int = 288
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,7 @@ class Signature:
     context: int
     vocabulary: int
     max_drafts: int  # in a chain or a tree
+    batch: BatchLimits = field(default_factory=BatchLimits)
 
     @property
     def slack(self) -> int:
@@ -25,9 +33,10 @@ class Signature:
         return self.max_drafts + 1
 
     def types(self) -> dict[str, Type]:
-        rows = Type("rows", MAX_ROWS, len(Row), "int32")
-        sequences = Type("sequences", MAX_SEQUENCES, len(Sequence), "int32")
-        scored = Type("scored", min(MAX_ROWS, MAX_SEQUENCES * (self.max_drafts + 1)), len(Scored), "int32")
+        most_scored = min(self.batch.rows, max(self.batch.sequences * (self.max_drafts + 1), LEAST_ROWS))
+        rows = Type("rows", self.batch.rows, len(Row), "int32")
+        sequences = Type("sequences", self.batch.sequences, len(Sequence), "int32")
+        scored = Type("scored", most_scored, len(Scored), "int32")
         return {
             "rows": rows,
             "tokens": rows.integers(1),

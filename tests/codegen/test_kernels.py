@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from graphs import Builder, Runner
+from graphs import Builder, Runner, assert_agree
 
 from specc.codegen.tvm.isa import ISAS
 from specc.ir import formulas, ops
@@ -12,29 +12,8 @@ from specc.ir.formulas import operand
 from specc.ir.graph import add_input
 from specc.ir.signature import Signature
 from specc.ir.types import paged
-from specc.runtime.machine import cpu_features
 
 X, Y, Z = map(operand, range(3))
-
-
-@pytest.fixture(params=[*ISAS, *(pytest.param(each, marks=pytest.mark.gpu) for each in ("triton", "tvm"))])
-def isa(request):
-    """An instruction set, or a GPU back end."""
-    if request.param not in ISAS:
-        pytest.importorskip(request.param)
-        request.getfixturevalue("gpu")
-    elif not cpu_features().issuperset(ISAS[request.param].features):
-        pytest.skip(f"this CPU lacks {request.param}")
-    return request.param
-
-
-def assert_agree(graph, isa, batches, tolerance=2e-5, pages=4):
-    kernels, definitions = Runner(graph, isa, threads=3, pages=pages), Runner(graph, pages=pages)
-    for inputs in batches:
-        found, expected = kernels(**inputs), definitions(**inputs)
-        assert expected
-        for name in expected:
-            np.testing.assert_allclose(found[name], expected[name], tolerance, tolerance, err_msg=name)
 
 
 def test_matmul_at_every_row_count(isa):
@@ -65,10 +44,10 @@ def test_matmul_at_every_row_count(isa):
     assert_agree(g.finish(**results), isa, batches)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int4"])
+@pytest.mark.parametrize("dtype", ["int8", "int4", "fp8"])
 def test_quantized_matmul_lookup_and_experts(isa, dtype):
-    if isa == "tvm":
-        pytest.skip("TVM has no quantized kernels for a GPU")
+    if isa == "tvm" or (dtype == "fp8" and isa in ISAS):
+        pytest.skip("TVM has no such kernels")
     torch.manual_seed(0)
     g = Builder()
     x, residual, ids = g.input("x", 75), g.input("residual", 97), g.input("ids", 1, "int32")

@@ -7,7 +7,7 @@ import pytest
 from kit import tiny
 
 import specc
-from specc.ir.signature import MAX_ROWS
+from specc.ir.signature import BatchLimits
 
 # With log-probabilities, or the logits would never be stored.
 FULL_BATCH = """
@@ -30,4 +30,4 @@ def test_the_workspace_follows_the_draft_length_and_the_plan_is_near_the_peak(tm
         command = [sys.executable, "-c", FULL_BATCH, tmp_path / "out", str(drafts)]
         assert int(subprocess.check_output(command)) == pytest.approx(planned, rel=0.2)
         workspaces[drafts] = memory["workspace"]
-    assert workspaces[16] / workspaces[4] == pytest.approx(MAX_ROWS / (32 * 5), rel=0.1)
+    assert workspaces[16] / workspaces[4] == pytest.approx(BatchLimits().rows / (32 * 5), rel=0.1)

@@ -15,12 +15,20 @@ import torch
 import triton
 from triton.runtime import interpreter
 
+from emulator import arithmetic
 from specc.codegen.triton.assemble import SOURCE_FILE, load_source
 
 HERE = Path(__file__).parent
 CUDA_HEADERS = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
 _DTYPES = {"*fp32": torch.float32, "*bf16": torch.bfloat16, "*fp16": torch.float16, "*i32": torch.int32}
-_DTYPES["*u8"] = torch.uint8
+_DTYPES["*u32"] = torch.uint32
+
+
+def _argument(value, dtype):
+    if dtype is None:
+        return value
+    assert not value % 16
+    return torch.from_numpy(np.ctypeslib.as_array((ctypes.c_uint8 * 4).from_address(value))).view(dtype)
 
 
 class Emulator:
@@ -36,6 +44,10 @@ class Emulator:
             c_int.in_dll(library, each)
             for each in ("capability", "driver_version", "live_allocations", "early_launches")
         )
+        self.device_count, self.last_device, self.live_graphs = (
+            c_int.in_dll(library, each) for each in ("device_count", "last_device", "live_graphs")
+        )
+        self.context_depth, self.launched = library.context_depth, []
         self.free_memory = c_size_t.in_dll(library, "free_memory")
         self._callbacks = {
             "count_parameters": CFUNCTYPE(c_int, c_char_p, c_char_p)(lambda *key: self._kernels[key][0]),
@@ -50,6 +62,7 @@ class Emulator:
     def install(self, monkeypatch):
         self.capability.value, self.free_memory.value = 90, 64 << 30
         self.driver_version.value, self.early_launches.value = 13000, 0
+        self.device_count.value = 1
         monkeypatch.setattr("specc.runtime.gpu.driver.LIBRARY", self.path)
         monkeypatch.setattr("specc.codegen.triton.lower.assemble", self._assemble_triton)
         if importlib.util.find_spec("tvm"):
@@ -58,6 +71,7 @@ class Emulator:
         monkeypatch.setattr("specc.compiler.probe", lambda *_: None)  # sixty rounds would take minutes
         monkeypatch.setattr("specc.loading.cost_table", lambda *_: None)
         self._hasten_interpreter(monkeypatch)
+        arithmetic.install(monkeypatch)
 
     def _hasten_interpreter(self, monkeypatch):
         """Most of its time goes on patching `tl` again at each call, and on checks that nothing reads."""
@@ -73,6 +87,7 @@ class Emulator:
 
     def _run(self, image, name, grid, threads, arguments):
         self._patched.clear()
+        self.launched.append(name.decode())
         try:
             return self._kernels[image, name][1](grid, threads, arguments) or 0
         except BaseException:
@@ -91,21 +106,15 @@ class Emulator:
         shutil.copy(folder / SOURCE_FILE, home)
         module, binaries = load_source(home), {}
         for name, request in requests.items():
-            dtypes = [_DTYPES[each] for each in request["signature"].values()]
+            dtypes = [_DTYPES.get(each) for each in request["signature"].values()]
 
-            def run(grid, threads, addresses, function=getattr(module, name), dtypes=dtypes):  # noqa: B008
-                assert not any(address % 16 for address in addresses[: len(dtypes)])
-                memory = (
-                    np.ctypeslib.as_array((ctypes.c_uint8 * 4).from_address(each))
-                    for each in addresses[: len(dtypes)]
-                )
+            def run(grid, threads, given, function=getattr(module, name), dtypes=dtypes):  # noqa: B008
                 with np.errstate(all="ignore"):
-                    function[tuple(grid[:3])](
-                        *(torch.from_numpy(x).view(t) for x, t in zip(memory, dtypes, strict=True))
-                    )
+                    function[tuple(grid[:3])](*map(_argument, given[: len(dtypes)], dtypes))
 
             self._kernels[bytes(home), name.encode()] = len(dtypes), run
             binaries[name] = {"file": "interpreted", "threads": 1, "shared": 0, "parameters": len(dtypes) + 2}
+            binaries[name]["cuda"] = 13000 if architecture in ("sm_100", "sm_120") else 12000
         return binaries
 
     def _assemble_cuda(self, folder, architecture):

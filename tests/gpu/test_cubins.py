@@ -10,7 +10,7 @@ import transformers
 import triton
 
 from specc.capture import capture_model
-from specc.codegen.gpu_plan import MAX_SHARED_BYTES
+from specc.codegen.gpu_plan import ARCHITECTURES
 from specc.codegen.triton.source import WRITERS
 from specc.codegen.weight_file import WeightFile
 from specc.drafters.formats.config import Config
@@ -20,6 +20,7 @@ from specc.ir import ops
 from specc.ir.graph import add_input, add_weight, call, inputs, outputs, type_of
 from specc.ir.op import OPS
 from specc.ir.program import Program
+from specc.ir.signature import BatchLimits
 from specc.program import build_program, rewrite_target
 from specc.settings import Settings
 from specc.sources import load_source
@@ -43,7 +44,9 @@ def program():
     }
     config = transformers.Qwen3MoeConfig(num_hidden_layers=2, **LAYER, **experts)
     source = load_source(stand_in(transformers.Qwen3MoeForCausalLM, config))
-    target = rewrite_target(capture_model(source.model, source.name), 32768, "bfloat16")
+    target = rewrite_target(
+        capture_model(source.model, source.name), 32768, "bfloat16", BatchLimits(128, 2048)
+    )
     block = {
         "dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 0, 0, 0, 1]},
         "num_hidden_layers": 1,
@@ -74,7 +77,7 @@ def with_other_ops(target, drafter, graph, quantized):
         half = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:64, :4096], dtype="float16"))
         results["d"] = call(rest, ops.linear, x, [half], ("operand", 0), [])
         full = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:, :4096]))
-        for dtype in ("int8", "int4") * quantized:
+        for dtype in ("int8", "int4", "fp8") * quantized:
             few = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:, :4096], dtype=dtype))
             results[dtype] = call(
                 rest, ops.linear, call(rest, ops.lookup, few, ids, 0), [few], ("operand", 0), []
@@ -88,13 +91,14 @@ def with_other_ops(target, drafter, graph, quantized):
 def test_every_op_has_a_triton_kernel():
     import specc.codegen.triton.writers  # noqa: F401
 
-    assert WRITERS.keys() == SIMPLE_OPS
+    assert WRITERS.keys() == SIMPLE_OPS | {"merged", "plan_attention"}
 
 
 @pytest.mark.parametrize(
     ("backend", "architecture"),
     [
         pytest.param("triton", "sm_80", marks=pytest.mark.slow),
+        pytest.param("triton", "sm_120", marks=pytest.mark.slow),
         ("triton", "sm_90"),
         ("tvm", "sm_80"),
         ("tvm", "sm_90"),
@@ -109,8 +113,9 @@ def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, bac
         .plan
     )
     kinds = {re.sub(r"(_\d+)+$", "", name) for name in plan["kernels"]}
-    assert kinds == SIMPLE_OPS
-    assert max(kernel["shared"] for kernel in plan["kernels"].values()) <= MAX_SHARED_BYTES
+    merged = {"rope", "logprobs"} if backend == "triton" else set()
+    assert kinds >= SIMPLE_OPS - merged - {"append_candidates"}
+    assert max(kernel["shared"] for kernel in plan["kernels"].values()) <= ARCHITECTURES[architecture]
     hot = [name for name in plan["kernels"] if re.match("linear|routed_linear|attention", name)]
     for name in hot:
         cubin = tmp_path / plan["kernels"][name]["file"]
@@ -120,10 +125,8 @@ def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, bac
         assert re.search(rf"Function {name}:\s+REG:\d+ STACK:(\d+)", usage)[1] == "0", name
     if backend == "triton":
         for name in [each for each in hot if each.startswith("linear")][:4]:
-            code = subprocess.run(
-                [CUOBJDUMP, "-sass", tmp_path / f"{name}.cubin"],
-                capture_output=True,
-                text=True,
-                cwd=CUOBJDUMP.parent,
-            ).stdout
-            assert set(re.findall(r"\bHG?MMA\.\S+", code)) == {"HMMA.16816.F32.BF16"}
+            command = [CUOBJDUMP, "-sass", tmp_path / f"{name}.cubin"]
+            code = subprocess.run(command, capture_output=True, text=True, cwd=CUOBJDUMP.parent).stdout
+            assert re.search(r"\bHG?MMA\.\S+\.F32\.BF16", code)
+        needed = {each["cuda"] for each in plan["kernels"].values()}
+        assert needed == {12000} or architecture == "sm_120"

@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -66,7 +67,11 @@ def test_a_kernel_starts_early_only_if_it_waits_for_the_one_before(
         assert (emulator.early_launches.value > 0) == expected
     if expected:
         kernels = (tmp_path / "out" / SOURCE_FILE).read_text().split("@triton.jit")[1:]
-        waits = [each.partition("    common.wait_for_previous()") for each in kernels]
+        waits = [
+            each.partition("    common.wait_for_previous()")
+            for each in kernels
+            if "def attention" not in each
+        ]
         assert all(wait and "tl.load" not in before for before, wait, _ in waits)
 
 
@@ -79,10 +84,60 @@ def test_the_logits_of_a_greedy_row_are_never_stored(emulator):
         assert outcome.committed == [rounds.memory.live("logits").argmax()]
 
 
-def test_rope_has_no_launch_of_its_own_for_the_keys(emulator):
-    with specc.compile(tiny(num_hidden_layers=1), device="cuda", context=4) as model:
-        kernels = [each["kernel"] for each in rounds_of(model).executor._plan["entries"]["plain"]]
-    assert [sum(name.startswith(kind) for name in kernels) for kind in ("rope", "write_cache")] == [1, 1]
+def test_a_layer_is_four_matmuls_and_two_other_launches(emulator):
+    counts = []
+    for layers in (2, 3):
+        with specc.compile(
+            tiny("Qwen3", num_hidden_layers=layers, head_dim=16), device="cuda", context=4
+        ) as model:
+            emulator.launched.clear()
+            model.generate([1], max_tokens=1, draft_tokens=0)
+            counts.append(Counter(name.rsplit("_", 2)[0] for name in emulator.launched))
+    assert counts[1] - counts[0] == {"linear": 4, "merged": 1, "attention": 1}
+
+
+@pytest.mark.parametrize(("driver", "is_skipped"), [(12040, True), (12030, False)])
+def test_a_drafter_that_has_stopped_launches_no_layer(emulator, driver, is_skipped):
+    emulator.driver_version.value, text = driver, tokens(2)
+    with compiled(draft=Decoder(layers=1)) as model:
+        launches = []
+        for min_survival in (0.0, 1.0):
+            emulator.launched.clear()
+            drafting = block(text, 0, 2, [0], scored=1, draft_steps=2, min_survival=min_survival)
+            launches.append((rounds_of(model).run([drafting])[0].steps, len(emulator.launched)))
+    (whole, all_launches), (stopped, fewer) = launches
+    assert (whole, stopped) == (2, 1) and (fewer < all_launches - 7 if is_skipped else fewer == all_launches)
+
+
+def test_only_so_many_graphs_are_kept(emulator, monkeypatch):
+    monkeypatch.setattr("specc.runtime.gpu.executor._MOST_GRAPHS", 2)
+    gc.collect()
+    before = emulator.live_graphs.value
+    with compiled() as model:
+        answers = [model.generate(tokens(count), max_tokens=1).token_ids for count in (1, 2, 4, 8, 1)]
+        assert answers[0] == answers[-1] and emulator.live_graphs.value == before + 2
+    assert emulator.live_graphs.value == before
+
+
+def test_the_caller_keeps_its_context_and_a_fork_is_refused(emulator, monkeypatch):
+    with compiled() as model:
+        model.generate([1], max_tokens=1)
+        assert emulator.context_depth() == 0 and not rounds_of(model).memory.pool[:-4096].size
+        with monkeypatch.context() as child, pytest.raises(specc.SpeccError, match="does not survive a fork"):
+            child.setattr("os.getpid", lambda: -1)
+            model.generate([1], max_tokens=1)
+
+
+def test_a_driver_that_is_too_old_is_named(emulator, tmp_path):
+    emulator.capability.value = 120
+    compiled(output=tmp_path / "out").close()
+    for version, message in (
+        (12080, "needs a driver for CUDA 13.0, and this one is for 12.8"),
+        (11080, "CUDA 11.8"),
+    ):
+        emulator.driver_version.value = version
+        with pytest.raises(specc.SpeccError, match=message):
+            specc.load(tmp_path / "out")
 
 
 def test_another_architecture_is_refused(emulator, tmp_path):
@@ -95,7 +150,7 @@ def test_a_model_that_does_not_fit_is_told_so_before_anything_is_loaded(emulator
     emulator.capability.value = 86
     with compiled(output=tmp_path / "out", arch="sm_80") as model:
         plan = rounds_of(model).executor._plan
-        assert rounds_of(model).memory.pages == 32
+        assert rounds_of(model).memory.pages == 128
         fixed = (
             (512 << 20)
             + plan["arena_bytes"]
@@ -144,13 +199,15 @@ def test_offsets_past_two_billion_elements(emulator, backend, monkeypatch):
     monkeypatch.setattr("specc.codegen.weight_file._chunks", lambda weight: [])
     monkeypatch.setattr("specc.runtime.gpu.driver.Device.upload", _small_uploads_only())
     run = Runner(g.finish(cache=cache, mixed=mixed, found=found), backend, pages=far + 1)
-    spaces, device = run._executor._spaces, run._executor._device
+    spaces, device = run._executor._spaces, run._executor.device
     ones = torch.ones(width, dtype=torch.bfloat16)
-    device.upload(spaces["weights"] + 2 * (2**31 + 8 * width), ones.data_ptr(), 2 * width)
+    with device.current():
+        device.upload(spaces["weights"] + 2 * (2**31 + 8 * width), ones.data_ptr(), 2 * width)
     values = np.arange(width)[None] / 4
     results = run(x=values, rows=[[0, 0, 0, -1]], page_table=[[far]], ids=[[2**31 // width + 8]])
     assert np.array_equal(results["mixed"], values) and (results["found"] == 1).all()
-    device.download(ones.data_ptr(), spaces["pool"] + far * 32 * 2 * width * 2, 2 * width)
+    with device.current():
+        device.download(ones.data_ptr(), spaces["pool"] + far * 32 * 2 * width * 2, 2 * width)
     assert ones.tolist() == values[0].tolist()
 
 

@@ -1,6 +1,7 @@
 """Accepting drafts and laying out a drafter's rows. References: ops.acceptance, ops.drafting.
 
-Grid    one block, with a lane for each sequence, unless a kernel takes a row or a sequence
+Grid    one block, with a lane for each sequence, unless a kernel takes a row or a sequence.
+        `live` says which lanes have a sequence
 """
 
 import triton
@@ -17,13 +18,9 @@ from specc.codegen.triton.kernels.common import (
 )
 from specc.ir.fields import MAX_END_IDS, Outcome, Sequence
 from specc.ir.ops.drafting import LONGEST_MATCH
-from specc.ir.signature import MAX_SEQUENCES
+from specc.ir.signature import MAX_DRAFTS
 
-_SEQUENCES, _FIELDS, _ENDS = (
-    tl.constexpr(MAX_SEQUENCES),
-    tl.constexpr(len(Sequence)),
-    tl.constexpr(MAX_END_IDS),
-)
+_ENDS, _MOST_VERIFIED = tl.constexpr(MAX_END_IDS), tl.constexpr(MAX_DRAFTS + 1)
 _OUTCOME = tl.constexpr(len(Outcome))
 _COUNT, _ANCHOR, _LAST_ROW, _STEPS, _DRAFTED, _ABSORBED, _PROPOSED = (
     tl.constexpr(int(each)) for each in Outcome
@@ -63,11 +60,11 @@ def accept(
     own: tl.tensor,
     end_ids: tl.tensor,
     MOST: tl.constexpr,
-    MOST_ROWS: tl.constexpr,
 ) -> None:
     """For one sequence."""
     end = tl.load(own + _FIRST_ROW) + tl.load(own + _ROW_COUNT)
-    anchor, others = end - tl.load(own + _SCORED_COUNT), tl.arange(0, MOST_ROWS)
+    anchor = end - tl.load(own + _SCORED_COUNT)
+    others = anchor + tl.arange(0, _MOST_VERIFIED)
     parents = tl.load(rows + others * ROW_WIDTH + PARENT, others < end, -1)
     held = tl.load(tokens + others, others < end, -1)
     ends = tl.load(end_ids + tl.arange(0, _ENDS), tl.arange(0, _ENDS) < tl.load(own + _END_COUNT), -1)
@@ -97,23 +94,20 @@ def accept(
 
 
 @triton.jit
-def of_each(outcome: tl.tensor, sequences: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+def of_each(outcome: tl.tensor, live: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     """-1 in the lanes that have no sequence."""
-    lanes = tl.arange(0, _SEQUENCES)
-    return tl.load(outcome + lanes * _OUTCOME + FIELD, lanes < tl.load(sequences), -1)
+    return tl.load(outcome + tl.arange(0, live.shape[0]) * _OUTCOME + FIELD, live, -1)
 
 
 @triton.jit
 def _set_each(outcome: tl.tensor, values: tl.tensor, mask: tl.tensor, FIELD: tl.constexpr) -> None:
     tl.debug_barrier()
-    tl.store(outcome + tl.arange(0, _SEQUENCES) * _OUTCOME + FIELD, values, mask)
+    tl.store(outcome + tl.arange(0, mask.shape[0]) * _OUTCOME + FIELD, values, mask)
 
 
 @triton.jit
-def drafts_wanted(outcome: tl.tensor, sequences: tl.tensor) -> tl.tensor:
-    return tl.where(
-        of_each(outcome, sequences, _COUNT) > 0, tl.maximum(of_each(outcome, sequences, _STEPS), 0), 0
-    )
+def drafts_wanted(outcome: tl.tensor, live: tl.tensor) -> tl.tensor:
+    return tl.where(of_each(outcome, live, _COUNT) > 0, tl.maximum(of_each(outcome, live, _STEPS), 0), 0)
 
 
 @triton.jit
@@ -123,7 +117,7 @@ def store_chains(rows: tl.tensor, count: tl.tensor, firsts: tl.tensor, lengths: 
     for base in range(0, tl.max(lengths), 16):
         steps = base + tl.arange(0, 16)[None, :]
         row, mask = starts[:, None] + steps, steps < lengths[:, None]
-        tl.store(rows + row * ROW_WIDTH + SEQUENCE, tl.arange(0, _SEQUENCES)[:, None], mask)
+        tl.store(rows + row * ROW_WIDTH + SEQUENCE, tl.arange(0, lengths.shape[0])[:, None], mask)
         tl.store(rows + row * ROW_WIDTH + POSITION, firsts[:, None] + steps, mask)
         tl.store(rows + row * ROW_WIDTH + SLOT, firsts[:, None] + steps, mask)
         tl.store(rows + row * ROW_WIDTH + PARENT, tl.where(steps > 0, row - 1, -1), mask)
@@ -137,28 +131,40 @@ def _parent(rows: tl.tensor, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _ancestors(rows: tl.tensor, row: tl.tensor, MISPLACED_ONLY: tl.constexpr) -> tl.tensor:
-    """How many rows of the table lead to each row, itself included."""
-    lengths = row * 0
-    while tl.max(row) >= 0:
-        counts = row >= 0
-        if MISPLACED_ONLY:
-            counts &= field(rows, tl.maximum(row, 0), SLOT) != field(rows, tl.maximum(row, 0), POSITION)
-        lengths += counts.to(tl.int32)
-        row = _parent(rows, tl.where(counts, row, -1))
-    return lengths
+def _branches(rows: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """How many misplaced rows lead to each row, itself included, and the row of the trunk that they leave."""
+    lengths, is_misplaced = row * 0, row >= 0
+    while tl.max(is_misplaced.to(tl.int32)) > 0:
+        is_misplaced = field(rows, tl.maximum(row, 0), SLOT) != field(rows, tl.maximum(row, 0), POSITION)
+        is_misplaced &= row >= 0
+        lengths += is_misplaced.to(tl.int32)
+        row = tl.where(is_misplaced, _parent(rows, row), row)
+    return lengths, row
+
+
+@triton.jit
+def _first_rows(rows: tl.tensor, ends: tl.tensor) -> tl.tensor:
+    """For each lane, the first row before its end that is not of an earlier sequence."""
+    low, high = ends * 0, ends
+    while tl.max(high - low) > 0:
+        middle = (low + high) // 2
+        is_before = tl.load(rows + middle * ROW_WIDTH + SEQUENCE, low < high, 1 << 30) < tl.arange(
+            0, ends.shape[0]
+        )
+        low, high = tl.where(is_before, middle + 1, low), tl.where(is_before, high, middle)
+    return low
 
 
 @triton.jit
 def misplaced_rows(
-    moves: tl.tensor, count: tl.tensor, rows: tl.tensor, outcome: tl.tensor, sequences: tl.tensor
+    moves: tl.tensor, count: tl.tensor, rows: tl.tensor, outcome: tl.tensor, live: tl.tensor
 ) -> None:
-    row = of_each(outcome, sequences, _LAST_ROW)
-    lengths = _ancestors(rows, row, True)
+    row = of_each(outcome, live, _LAST_ROW)
+    lengths, _ = _branches(rows, row)
     ends = tl.cumsum(lengths, 0)
     for back in range(tl.max(lengths)):
         move, mask = moves + 3 * (ends - 1 - back), back < lengths
-        tl.store(move, tl.arange(0, _SEQUENCES), mask)
+        tl.store(move, tl.arange(0, live.shape[0]), mask)
         tl.store(move + 1, field(rows, tl.maximum(row, 0), SLOT), mask)
         tl.store(move + 2, field(rows, tl.maximum(row, 0), POSITION), mask)
         row = _parent(rows, row)
@@ -171,25 +177,31 @@ def accepted_rows(
     count: tl.tensor,
     origins: tl.tensor,
     outcome: tl.tensor,
-    sequences: tl.tensor,
+    live: tl.tensor,
     rows: tl.tensor,
 ) -> None:
-    is_drafting, anchors = of_each(outcome, sequences, _STEPS) >= 0, of_each(outcome, sequences, _ANCHOR)
-    row = tl.where(is_drafting, of_each(outcome, sequences, _LAST_ROW), -1)
-    lengths = _ancestors(rows, row, False)
-    ends = store_chains(accepted, count, anchors - lengths, lengths) + lengths
-    for back in range(tl.max(lengths)):
-        tl.store(origins + ends - 1 - back, row, back < lengths)
+    """The trunk's rows are adjacent, so only a branch is walked."""
+    is_drafting, anchors = of_each(outcome, live, _STEPS) >= 0, of_each(outcome, live, _ANCHOR)
+    row = tl.where(is_drafting, of_each(outcome, live, _LAST_ROW), -1)
+    branch, fork = _branches(rows, row)
+    firsts = _first_rows(rows, tl.maximum(fork, 0))
+    trunk = fork + 1 - firsts
+    starts = store_chains(accepted, count, anchors - trunk - branch, trunk + branch)
+    for base in range(0, tl.max(trunk), 16):
+        steps = base + tl.arange(0, 16)[None, :]
+        tl.store(origins + starts[:, None] + steps, firsts[:, None] + steps, steps < trunk[:, None])
+    for back in range(tl.max(branch)):
+        tl.store(origins + starts + trunk + branch - 1 - back, row, back < branch)
         row = _parent(rows, row)
     _set_each(outcome, anchors, is_drafting, _ABSORBED)
 
 
 @triton.jit
 def unread_rows(
-    rows: tl.tensor, count: tl.tensor, outcome: tl.tensor, sequences: tl.tensor, MOST: tl.constexpr
+    rows: tl.tensor, count: tl.tensor, outcome: tl.tensor, live: tl.tensor, MOST: tl.constexpr
 ) -> None:
-    is_drafting, absorbed = of_each(outcome, sequences, _STEPS) > 0, of_each(outcome, sequences, _ABSORBED)
-    backlogs = tl.where(is_drafting, of_each(outcome, sequences, _ANCHOR) + 1 - absorbed, 0)
+    is_drafting, absorbed = of_each(outcome, live, _STEPS) > 0, of_each(outcome, live, _ABSORBED)
+    backlogs = tl.where(is_drafting, of_each(outcome, live, _ANCHOR) + 1 - absorbed, 0)
     ends = tl.cumsum(backlogs, 0)
     lengths = tl.minimum(ends, MOST) - tl.minimum(ends - backlogs, MOST)
     store_chains(rows, count, absorbed, lengths)
@@ -203,7 +215,7 @@ def block_rows(
     count: tl.tensor,
     tokens: tl.tensor,
     outcome: tl.tensor,
-    sequences: tl.tensor,
+    live: tl.tensor,
     history: tl.tensor,
     page_table: tl.tensor,
     PAGES: tl.constexpr,
@@ -211,11 +223,11 @@ def block_rows(
     FILLER: tl.constexpr,
     LONGEST: tl.constexpr,
 ) -> None:
-    wanted, anchors = drafts_wanted(outcome, sequences), of_each(outcome, sequences, _ANCHOR)
+    wanted, anchors = drafts_wanted(outcome, live), of_each(outcome, live, _ANCHOR)
     lengths, steps = tl.where(wanted > 0, wanted + SPARE, 0), tl.arange(0, LONGEST)[None, :]
     starts = store_chains(rows, count, anchors, lengths)
     newest = tl.load(
-        history + places(page_table + tl.arange(0, _SEQUENCES) * PAGES, anchors, wanted > 0), wanted > 0, 0
+        history + places(page_table + tl.arange(0, live.shape[0]) * PAGES, anchors, wanted > 0), wanted > 0, 0
     )
     tl.store(
         tokens + starts[:, None] + steps,
@@ -231,15 +243,17 @@ def extended_rows(
     accepted: tl.tensor,
     accepted_count: tl.tensor,
     outcome: tl.tensor,
-    sequences: tl.tensor,
+    live: tl.tensor,
 ) -> None:
-    lengths = tl.zeros([_SEQUENCES], tl.int32)
-    for base in range(0, tl.load(accepted_count), 32):
-        row = base + tl.arange(0, 32)
-        owners = tl.load(accepted + row * ROW_WIDTH + SEQUENCE, row < tl.load(accepted_count), -1)
-        lengths += tl.sum((owners[None, :] == tl.arange(0, _SEQUENCES)[:, None]).to(tl.int32), 1)
-    firsts = of_each(outcome, sequences, _ANCHOR) - lengths
-    store_chains(rows, count, firsts, lengths + tl.maximum(drafts_wanted(outcome, sequences) - 1, 0))
+    total = tl.load(accepted_count)
+    starts = _first_rows(accepted, tl.where(live, total, 0))
+    is_ours = tl.load(accepted + starts * ROW_WIDTH + SEQUENCE, starts < total, -1) == tl.arange(
+        0, live.shape[0]
+    )
+    anchors = of_each(outcome, live, _ANCHOR)
+    firsts = tl.load(accepted + starts * ROW_WIDTH + POSITION, live & is_ours, 0)
+    lengths = anchors - firsts + tl.maximum(drafts_wanted(outcome, live) - 1, 0)
+    store_chains(rows, count, firsts, tl.where(live & is_ours, lengths, 0))
 
 
 @triton.jit
@@ -249,14 +263,21 @@ def find_row(
     among: tl.tensor,
     count: tl.tensor,
     OFFSET: tl.constexpr,
-    MOST: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    others = tl.arange(0, MOST)
-    mask = others < tl.load(count)
-    is_it = tl.load(among + others * ROW_WIDTH + SEQUENCE, mask, -1) == field(wanted, row, SEQUENCE)
-    is_it &= tl.load(among + others * ROW_WIDTH + POSITION, mask, -1) == field(wanted, row, POSITION) + OFFSET
-    first = tl.min(tl.where(is_it, others, MOST))
-    return tl.where(first < MOST, first, -1)
+    total, sequence, position = (
+        tl.load(count),
+        field(wanted, row, SEQUENCE),
+        field(wanted, row, POSITION) + OFFSET,
+    )
+    found = tl.zeros([BLOCK], tl.int32) + total
+    for start in range(0, total, BLOCK):
+        others = start + tl.arange(0, BLOCK)
+        is_it = tl.load(among + others * ROW_WIDTH + SEQUENCE, others < total, -1) == sequence
+        is_it &= tl.load(among + others * ROW_WIDTH + POSITION, others < total, -1) == position
+        found = tl.minimum(found, tl.where(is_it, others, total))
+    first = tl.min(found)
+    return tl.where(first < total, first, -1)
 
 
 @triton.jit

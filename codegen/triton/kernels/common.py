@@ -1,6 +1,4 @@
-"""Precision, functions that Triton's interpreter lacks, and the tables that describe a round."""
-
-import os
+"""Precision, ordering, a few functions, and the tables that describe a round."""
 
 import triton
 import triton.language as tl
@@ -8,42 +6,43 @@ from triton.language.extra import cuda
 
 from specc.ir import fields, types
 
-# The interpreter truncates to bfloat16 and cannot compute in it, so there it is rounded and widened by hand.
-INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 PAGE = tl.constexpr(types.PAGE_SIZE)
 HIDDEN = tl.constexpr(float("-inf"))
 ROW_WIDTH = tl.constexpr(len(fields.Row))
 SEQUENCE, POSITION, SLOT, PARENT = (tl.constexpr(int(each)) for each in fields.Row)
+_PREFETCH = tl.constexpr(
+    "{.reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3; @p cp.async.bulk.prefetch.L2.global [$1], $2;}"
+)
 
 
 @triton.jit
 def wait_for_previous() -> None:
-    """Every block must: a kernel then ends only after all those before it."""
-    if not INTERPRETED:
-        cuda.gdc_wait()
+    """Every block must. The next kernel may start only then, when all before this one have ended."""
+    cuda.gdc_wait()
+    cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor, BYTES: tl.constexpr) -> None:
+    """Into L2. Threads past the addresses hold copies of them, and do nothing."""
+    operands = addresses, tl.full([], BYTES, tl.int32), tl.full([], addresses.shape[0], tl.int32)
+    tl.inline_asm_elementwise(_PREFETCH, "=&r,l,r,r", operands, tl.int32, False, 1)
 
 
 @triton.jit
 def narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if tl.bfloat16 == DTYPE and INTERPRETED:
-        bits = x.to(tl.uint32, bitcast=True)
-        x = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
-    if tl.float16 == DTYPE:
+    if tl.float16 == DTYPE and x.dtype != DTYPE:
         x = tl.clamp(x, -65504.0, 65504.0)
     return x.to(DTYPE)
 
 
 @triton.jit
-def dot(x: tl.tensor, stored: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`total + x @ stored`, with `x` rounded to the precision of `stored`."""
-    rounded = narrowed(x, stored.dtype)
-    if INTERPRETED:  # its `dot` is the host's BLAS, whose bits depend on the tile's shape
-        total += tl.sum(rounded.to(tl.float32)[:, :, None] * stored.to(tl.float32)[None, :, :], 1)
-    elif stored.dtype == tl.float32:
-        total = tl.dot(rounded, stored, total, input_precision="ieee")
-    else:
-        total = tl.dot(rounded, stored, total)
-    return total
+def pairwise_sum(x: tl.tensor, SUMS: tl.constexpr) -> tl.tensor:
+    """Of runs of columns, leaving `SUMS` in a row. The order of `tl.sum` would follow the tile's shape."""
+    for _ in tl.static_range(16):
+        if x.shape[1] > SUMS:
+            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return x
 
 
 @triton.jit

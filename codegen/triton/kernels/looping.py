@@ -8,9 +8,8 @@ import triton.language as tl
 
 from specc.codegen.triton.kernels.bookkeeping import of_each, store_chains
 from specc.ir.fields import Outcome, Sequence
-from specc.ir.signature import MAX_SEQUENCES
 
-_SEQUENCES, _FIELDS = tl.constexpr(MAX_SEQUENCES), tl.constexpr(len(Sequence))
+_FIELDS = tl.constexpr(len(Sequence))
 _COUNT, _ANCHOR, _, _STEPS, _DRAFTED, _ABSORBED, _ = (tl.constexpr(int(each)) for each in Outcome)
 _FIRST_ROW, _ROW_COUNT, _FIRST_SCORED, _SCORED_COUNT = (
     tl.constexpr(int(each)) for each in list(Sequence)[:4]
@@ -29,6 +28,7 @@ def advance(
     scored_count: tl.tensor,
     sequences: tl.tensor,
     sequence_count: tl.tensor,
+    is_live: tl.tensor,
     log: tl.tensor,
     outcome: tl.tensor,
     committed: tl.tensor,
@@ -38,11 +38,15 @@ def advance(
     ENTRY_WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    lanes, places, live = tl.arange(0, _SEQUENCES), tl.arange(0, BLOCK)[None, :], tl.load(sequence_count)
-    is_live, own = lanes < live, sequences + lanes * _FIELDS
-    count, drafted = of_each(outcome, sequence_count, _COUNT), of_each(outcome, sequence_count, _DRAFTED)
-    absorbed, anchor = of_each(outcome, sequence_count, _ABSORBED), of_each(outcome, sequence_count, _ANCHOR)
-    goes_on = 1 - tl.max((is_live & (of_each(outcome, sequence_count, _STEPS) < 0)).to(tl.int32))
+    lanes, places, live = (
+        tl.arange(0, is_live.shape[0]),
+        tl.arange(0, BLOCK)[None, :],
+        tl.load(sequence_count),
+    )
+    own = sequences + lanes * _FIELDS
+    count, drafted = of_each(outcome, is_live, _COUNT), of_each(outcome, is_live, _DRAFTED)
+    absorbed, anchor = of_each(outcome, is_live, _ABSORBED), of_each(outcome, is_live, _ANCHOR)
+    goes_on = 1 - tl.max((is_live & (of_each(outcome, is_live, _STEPS) < 0)).to(tl.int32))
     done, left = tl.load(own + _ROUND, is_live, 0), tl.load(own + _TOKENS_LEFT, is_live, 0)
     tl.debug_barrier()
 

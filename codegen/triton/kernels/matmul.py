@@ -1,49 +1,53 @@
-"""Matmul on tensor cores. References: ops.linear, ops.routed_linear.
+"""Parts of matmuls on tensor cores. References: ops.linear, ops.routed_linear.
 
 Grid    tiles of rows, tiles of outputs, and parts of the inner dimension
-Why     a narrow matrix has too few tiles to fill a GPU, so its sums are split. The block that finishes
-        last adds the parts in a fixed order and runs the epilogue, with no second launch
+Why     the weights are the left operand, so a tile may have few rows, and codes are widened in registers.
+        A narrow matrix has too few tiles to fill a GPU, so its sums are split. The block that finishes last
+        adds the parts in order and runs the epilogue. With many rows, one block takes the same parts in turn
 """
 
 import triton
 import triton.language as tl
 
-from specc.codegen.triton.kernels import quantized
-from specc.codegen.triton.kernels.common import dot
+from specc.codegen.triton.kernels.common import narrowed, pairwise_sum
 
 
 @triton.jit
-def product(
-    inputs: tl.tensor,
-    is_row: tl.tensor,
-    weights: tl.tensor,
-    first: tl.tensor,
-    start: tl.tensor,
-    LAST: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    LENGTH: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PITCH: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BITS: tl.constexpr,
+def inputs(
+    rows: tl.tensor, is_row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr
 ) -> tl.tensor:
-    """For the outputs from `first`, over `LENGTH` inner columns from `start`. `LAST` is the last output.
+    """`DEPTH` columns from `start`. `rows` are pointers."""
+    inner, mask = start + tl.arange(0, DEPTH), is_row[:, None]
+    if WIDTH % DEPTH != 0:
+        mask = mask & (inner < WIDTH)[None, :]
+    return tl.load(rows[:, None] + inner[None, :], mask, 0.0)
 
-    `inputs` points at each row of the tile. `BITS` is 0 unless the weights are quantized.
+
+@triton.jit
+def weight_rows(
+    weights: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, LAST: tl.constexpr, PITCH: tl.constexpr
+) -> tl.tensor:
+    """Pointers to `COUNT` rows, or to slabs if the weights are quantized.
+
+    The last one repeats past the end.
     """
-    total, columns = tl.zeros([inputs.shape[0], COLUMNS], tl.float32), first + tl.arange(0, COLUMNS)
-    outputs, is_column = weights + columns.to(tl.int64) * PITCH, columns <= LAST
-    for step in range(0, LENGTH, DEPTH):
-        inner = start + step + tl.arange(0, DEPTH)
-        x = tl.load(inputs[:, None] + inner[None, :], is_row[:, None] & (inner < WIDTH)[None, :], 0.0)
-        if BITS:
-            stored = quantized.tile(weights, first, start + step, LAST, PITCH, COLUMNS, DEPTH, BITS)
-        else:
-            stored = tl.load(
-                outputs[None, :] + inner[:, None], is_column[None, :] & (inner < PITCH)[:, None], 0.0
-            )
-        total = dot(x, stored, total)
-    return total
+    return weights + tl.minimum(first + tl.arange(0, COUNT), LAST).to(tl.int64) * PITCH
+
+
+@triton.jit
+def plain_tile(rows: tl.tensor, start: tl.tensor, PITCH: tl.constexpr, DEPTH: tl.constexpr) -> tl.tensor:
+    inner = start + tl.arange(0, DEPTH)[None, :]
+    if PITCH % DEPTH != 0:
+        stored = tl.load(rows[:, None] + inner, inner < PITCH, 0.0)
+    else:
+        stored = tl.load(rows[:, None] + inner)
+    return stored
+
+
+@triton.jit
+def add_products(total: tl.tensor, stored: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """`total` is `[outputs, rows]`."""
+    return tl.dot(stored, tl.trans(narrowed(x, stored.dtype)), total, input_precision="ieee")
 
 
 @triton.jit
@@ -66,6 +70,36 @@ def sum_parts(partials: tl.tensor, mask: tl.tensor, PARTS: tl.constexpr, STRIDE:
 
 
 @triton.jit
+def store_squares(
+    rows: tl.tensor,
+    values: tl.tensor,
+    mask: tl.tensor,
+    is_row: tl.tensor,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    """The sum of squares of each `RUN` columns of a tile, for the matmul that follows a norm."""
+    OWN: tl.constexpr = values.shape[1] // RUN
+    runs = tl.program_id(1) * OWN + tl.arange(0, OWN)[None, :]
+    sums = pairwise_sum(tl.where(mask, values * values, 0.0), OWN)
+    tl.store(rows[:, None] + runs, sums, is_row[:, None] & (runs < RUNS))
+
+
+@triton.jit
+def inverse_rms(
+    squares: tl.tensor,
+    is_row: tl.tensor,
+    RUNS: tl.constexpr,
+    LANES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    EPSILON: tl.constexpr,
+) -> tl.tensor:
+    runs = tl.arange(0, LANES)[None, :]
+    total = pairwise_sum(tl.load(squares[:, None] + runs, is_row[:, None] & (runs < RUNS), 0.0), 1)
+    return 1 / tl.sqrt_rn(total / WIDTH + EPSILON)
+
+
+@triton.jit
 def route(
     routes: tl.tensor,
     ids: tl.tensor,
@@ -73,60 +107,15 @@ def route(
     CHOICES: tl.constexpr,
     EXPERTS: tl.constexpr,
     MOST: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     """A block for each expert lists the choices that went to it, after their number."""
-    expert, choices = tl.program_id(1), tl.arange(0, MOST)
-    is_choice = choices < tl.load(count) * CHOICES
-    is_ours = is_choice & (
-        tl.minimum(tl.maximum(tl.load(ids + choices, is_choice, 0), 0), EXPERTS - 1) == expert
-    )
-    listed = routes + expert * (MOST + 1)
-    tl.store(listed + tl.cumsum(is_ours.to(tl.int32), 0), choices, is_ours)
-    tl.store(listed, tl.sum(is_ours.to(tl.int32)))
-
-
-@triton.jit
-def routed(
-    out: tl.tensor,
-    x: tl.tensor,
-    experts: tl.tensor,
-    routes: tl.tensor,
-    OUT_PITCH: tl.constexpr,
-    X_PITCH: tl.constexpr,
-    INPUTS: tl.constexpr,
-    CHOICES: tl.constexpr,
-    MOST: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    EXPERT_ROWS: tl.constexpr,
-    LAST: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PITCH: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    BITS: tl.constexpr,
-) -> None:
-    """An expert that no row chose is never read."""
-    expert, columns = tl.program_id(2), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    listed, is_column = routes + expert * (MOST + 1), columns < OUTPUTS
-    size = tl.load(listed)
-    for first in range(tl.program_id(0) * ROWS, size, tl.num_programs(0) * ROWS):
-        is_row = first + tl.arange(0, ROWS) < size
-        choices = tl.load(listed + 1 + first + tl.arange(0, ROWS), is_row, 0)
-        inputs = x + choices // CHOICES * X_PITCH + choices % INPUTS * WIDTH
-        total = product(
-            inputs,
-            is_row,
-            experts,
-            expert * EXPERT_ROWS + tl.program_id(1) * COLUMNS,
-            0,
-            LAST,
-            COLUMNS,
-            WIDTH,
-            WIDTH,
-            PITCH,
-            DEPTH,
-            BITS,
-        )
-        results = out + choices // CHOICES * OUT_PITCH + choices % CHOICES * OUTPUTS
-        tl.store(results[:, None] + columns[None, :], total, is_row[:, None] & is_column[None, :])
+    expert, total = tl.program_id(1), tl.load(count) * CHOICES
+    listed, size = routes + expert * (MOST + 1), total * 0
+    for start in range(0, total, BLOCK):
+        choices = start + tl.arange(0, BLOCK)
+        chosen = tl.minimum(tl.maximum(tl.load(ids + choices, choices < total, 0), 0), EXPERTS - 1)
+        is_ours = (choices < total) & (chosen == expert)
+        tl.store(listed + size + tl.cumsum(is_ours.to(tl.int32), 0), choices, is_ours)
+        size += tl.sum(is_ours.to(tl.int32))
+    tl.store(listed, size)

@@ -21,7 +21,7 @@ def mean_power(
 @triton.jit
 def largest(values: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     best = tl.full([BLOCK], HIDDEN, tl.float32)
-    for start in range(0, WIDTH, BLOCK):
+    for start in tl.range(0, WIDTH, BLOCK, num_stages=3):
         columns = start + tl.arange(0, BLOCK)
         best = tl.maximum(best, tl.load(values + columns, columns < WIDTH, HIDDEN))
     return tl.max(best)
@@ -29,13 +29,17 @@ def largest(values: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.t
 
 @triton.jit
 def rotated(
-    x: tl.tensor, cos: tl.tensor, sin: tl.tensor, columns: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr
+    values: tl.tensor,
+    partners: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    within: tl.tensor,
+    SIZE: tl.constexpr,
 ) -> tl.tensor:
-    within = columns % SIZE
-    is_low = within < SIZE // 2
-    partner = tl.load(x + columns + tl.where(is_low, SIZE // 2, -(SIZE // 2)), mask, 0.0)
-    straight = tl.load(x + columns, mask, 0.0) * tl.load(cos + within, mask, 0.0)
-    return straight + tl.where(is_low, -partner, partner) * tl.load(sin + within, mask, 0.0)
+    straight = values * tl.load(cos + within, within < SIZE, 0.0)
+    return straight + tl.where(within < SIZE // 2, -partners, partners) * tl.load(
+        sin + within, within < SIZE, 0.0
+    )
 
 
 @triton.jit
@@ -47,18 +51,14 @@ def store_entries(
     row: tl.tensor,
     page_table: tl.tensor,
     columns: tl.tensor,
+    mask: tl.tensor,
     WIDTH: tl.constexpr,
     PAGES: tl.constexpr,
 ) -> None:
     """A slot holds every head's key, then every head's value."""
-    entry = (
-        cache
-        + places(page_table + field(rows, row, SEQUENCE) * PAGES, field(rows, row, SLOT), row >= 0)
-        * 2
-        * WIDTH
-    )
-    tl.store(entry + columns, narrowed(keys, cache.dtype.element_ty), columns < WIDTH)
-    tl.store(entry + WIDTH + columns, narrowed(values, cache.dtype.element_ty), columns < WIDTH)
+    place = places(page_table + field(rows, row, SEQUENCE) * PAGES, field(rows, row, SLOT), row >= 0)
+    tl.store(cache + place * 2 * WIDTH + columns, narrowed(keys, cache.dtype.element_ty), mask)
+    tl.store(cache + (place * 2 + 1) * WIDTH + columns, narrowed(values, cache.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -71,14 +71,20 @@ def move_entries(
     PAGES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """In order, since one move's source may be the next one's destination."""
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    for move in range(tl.load(count)):
-        pages = page_table + tl.load(moves + 3 * move) * PAGES
-        source, destination = tl.load(moves + 3 * move + 1), tl.load(moves + 3 * move + 2)
-        entry = tl.load(cache + places(pages, source, source >= 0) * WIDTH + columns, columns < WIDTH)
-        tl.debug_barrier()
-        tl.store(cache + places(pages, destination, source >= 0) * WIDTH + columns, entry, columns < WIDTH)
+    """One block makes a sequence's moves, in order, since one's source may be the next one's destination."""
+    columns, total = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.load(count)
+    for first in range(tl.program_id(0), total, tl.num_programs(0)):
+        sequence = tl.load(moves + 3 * first)
+        pages = page_table + sequence * PAGES
+        move = tl.where(tl.load(moves + 3 * first - 3, first > 0, -1) == sequence, total, first)
+        while tl.load(moves + 3 * move, move < total, -1) == sequence:
+            source, destination = tl.load(moves + 3 * move + 1), tl.load(moves + 3 * move + 2)
+            entry = tl.load(cache + places(pages, source, source >= 0) * WIDTH + columns, columns < WIDTH)
+            tl.debug_barrier()
+            tl.store(
+                cache + places(pages, destination, source >= 0) * WIDTH + columns, entry, columns < WIDTH
+            )
+            move += 1
 
 
 @triton.jit
@@ -86,12 +92,12 @@ def spread(
     out: tl.tensor,
     values: tl.tensor,
     ids: tl.tensor,
+    first: tl.tensor,
     WIDTH: tl.constexpr,
     VALUES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each block fills its own columns, and then places the values that fall among them."""
-    first = tl.program_id(1) * BLOCK
+    """Fills the columns from `first`, and then places the values that fall among them."""
     tl.store(out + first + tl.arange(0, BLOCK), HIDDEN, first + tl.arange(0, BLOCK) < WIDTH)
     tl.debug_barrier()
     for start in range(0, VALUES, BLOCK):

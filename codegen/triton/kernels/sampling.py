@@ -30,7 +30,7 @@ _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _FREQUENCY, _PRESENCE, *_ = (
 
 
 @triton.jit
-def _is_penalised(options: tl.tensor) -> tl.tensor:
+def is_penalised(options: tl.tensor) -> tl.tensor:
     is_repetition = tl.load(options + _REPETITION) != 1
     return is_repetition | (tl.load(options + _FREQUENCY) != 0) | (tl.load(options + _PRESENCE) != 0)
 
@@ -42,9 +42,7 @@ def needs_logits(
     row = tl.load(scored + 2 * i)
     sequence = field(rows, row, SEQUENCE)
     own, options = sequences + sequence * _FIELDS, sampling + sequence * _OPTIONS
-    is_changed = (
-        (tl.load(own + _BIAS_COUNT) > 0) | (tl.load(scored + 2 * i + 1) != 0) | _is_penalised(options)
-    )
+    is_changed = (tl.load(own + _BIAS_COUNT) > 0) | (tl.load(scored + 2 * i + 1) != 0) | is_penalised(options)
     is_changed |= field(rows, row, POSITION) + 1 < tl.load(own + _MIN_LENGTH)
     return is_changed | (tl.load(options + _TEMPERATURE) > 0) | (tl.load(own + _TOP_LOGPROBS) >= 0)
 
@@ -58,15 +56,16 @@ def store_best(
     is_row: tl.tensor,
     columns: tl.tensor,
     WIDTH: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    logits = tl.where((columns < WIDTH)[None, :], logits, HIDDEN)
-    peak, at = tl.max(logits, 1), rows * tl.num_programs(1) + tl.program_id(1)
-    tl.store(peaks + at, peak, is_row)
-    tl.store(
-        ids + at,
-        tl.minimum(tl.min(tl.where(logits == peak[:, None], columns[None, :], WIDTH), 1), WIDTH - 1),
-        is_row,
-    )
+    """For each `RUN` columns of a tile."""
+    OWN: tl.constexpr = logits.shape[1] // RUN
+    logits = tl.reshape(tl.where((columns < WIDTH)[None, :], logits, HIDDEN), (logits.shape[0], OWN, RUN))
+    peak, runs = tl.max(logits, 2), tl.program_id(1) * OWN + tl.arange(0, OWN)[None, :]
+    within = tl.min(tl.where(logits == peak[:, :, None], tl.arange(0, RUN)[None, None, :], RUN - 1), 2)
+    at, mask = rows[:, None] * tl.cdiv(WIDTH, RUN) + runs, is_row[:, None] & (runs * RUN < WIDTH)
+    tl.store(peaks + at, peak, mask)
+    tl.store(ids + at, tl.minimum(runs * RUN + within, WIDTH - 1), mask)
 
 
 @triton.jit
@@ -135,7 +134,7 @@ def _add_noise(
 
 
 @triton.jit
-def pick(
+def adjust(
     work: tl.tensor,
     logits: tl.tensor,
     rows: tl.tensor,
@@ -153,12 +152,12 @@ def pick(
     WIDTH: tl.constexpr,
     PITCH: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> tl.tensor:
-    """`work` has room for two rows, and is left holding the scores that the token was drawn from."""
+) -> None:
+    """`work` has room for two rows, and is left holding the scores whose argmax is the token."""
     sequence, chosen, lanes = field(rows, row, SEQUENCE), field(rows, row, POSITION) + 1, tl.arange(0, BLOCK)
     own, options = sequences + sequence * _FIELDS, sampling + sequence * _OPTIONS
     tl.debug_barrier()
-    for start in range(0, WIDTH, BLOCK):
+    for start in tl.range(0, WIDTH, BLOCK, num_stages=scores.STAGES):
         tokens = start + lanes
         words = tl.load(allowed + tokens // 32, tokens < tl.where(is_masked, WIDTH, 0), -1)
         values = tl.where(
@@ -174,12 +173,11 @@ def pick(
     barred = tl.load(end_ids + sequence * _ENDS + ends, is_barred, WIDTH)
     tl.store(work + barred, HIDDEN, barred < WIDTH)
     tl.debug_barrier()
-    if _is_penalised(options):
+    if is_penalised(options):
         uses = (work + PITCH).to(tl.pointer_type(tl.int32))
         _penalise(work, uses, history, page_table + sequence * PAGES, rows, row, own, options, WIDTH, BLOCK)
     if tl.load(options + _TEMPERATURE) > 0:
         _add_noise(work, own, options, chosen, WIDTH, BLOCK)
-    return scores.next_best(work, float("inf"), -1, WIDTH, BLOCK)
 
 
 @triton.jit
@@ -187,20 +185,21 @@ def draft(
     tokens: tl.tensor,
     probabilities: tl.tensor,
     work: tl.tensor,
-    token: tl.tensor,
     own: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Stores a drafter's candidates, from its first choice on."""
-    peak = tl.load(work + token)
-    total, is_open = scores.total(work, peak, WIDTH, BLOCK), tl.load(own + _TREE_SIZE) > 0
+    best, where = scores.best_by_lane(work, WIDTH, BLOCK)
+    peak, token = scores.winner(best, where, WIDTH)
+    total, is_open, score = scores.total(work, peak, WIDTH, BLOCK), tl.load(own + _TREE_SIZE) > 0, peak + 0.0
     tl.store(tokens, token)
     tl.store(probabilities, tl.where(total >= 1, 1 / total, 0.0))
     for rank in range(1, _CANDIDATES):
         if is_open:
-            token = scores.next_best(work, tl.load(work + token), token, WIDTH, BLOCK)
-        probability = tl.exp(tl.load(work + token) - peak) / total
+            best, where = scores.without(work, best, where, score, token, WIDTH)
+            score, token = scores.winner(best, where, WIDTH)
+        probability = tl.exp(score - peak) / total
         is_open &= (probability > _LEAST_PROBABILITY) & (rank < WIDTH)
         tl.store(tokens + rank, tl.where(is_open, token, 0))
         tl.store(probabilities + rank, tl.where(is_open, probability, 0.0))

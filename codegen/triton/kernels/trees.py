@@ -8,9 +8,8 @@ from specc.codegen.triton.kernels.common import PARENT, POSITION, ROW_WIDTH, SEQ
 from specc.ir import fields
 from specc.ir.fields import Origin, Outcome, Sampling
 from specc.ir.ops import trees
-from specc.ir.signature import MAX_SEQUENCES
 
-_SEQUENCES, _CANDIDATES, _PER_STEP = map(tl.constexpr, (MAX_SEQUENCES, fields.CANDIDATES, trees.PER_STEP))
+_CANDIDATES, _PER_STEP = map(tl.constexpr, (fields.CANDIDATES, trees.PER_STEP))
 _SUREST, _ALONE, _BESIDE = map(tl.constexpr, (trees.SUREST, trees.ALONE, trees.BESIDE))
 _COUNT, _ANCHOR, _, _, _DRAFTED, _ABSORBED, _PROPOSED = (tl.constexpr(int(each)) for each in Outcome)
 _MIN_SURVIVAL, _FIRST_ODDS, _RIVAL_ODDS, _BESIDE_ODDS, _ALONE_ODDS, _ASIDE_ODDS = (
@@ -25,34 +24,35 @@ def step_rows(
     count: tl.tensor,
     history: tl.tensor,
     outcome: tl.tensor,
-    sequences: tl.tensor,
+    live: tl.tensor,
     candidates: tl.tensor,
     chances: tl.tensor,
     pages: tl.tensor,
     options: tl.tensor,
-    STEP: tl.constexpr,
+    step: tl.tensor,
+    STEPS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """`candidates` and the three after it point at each sequence's row."""
-    is_due = (drafts_wanted(outcome, sequences) > STEP) & (of_each(outcome, sequences, _DRAFTED) == STEP)
-    positions, lengths = of_each(outcome, sequences, _ANCHOR) + STEP, is_due.to(tl.int32)
-    if STEP > 0:
-        trunk, least = tl.full([_SEQUENCES], 1, tl.float32), tl.load(options + _MIN_SURVIVAL, is_due, 0.0)
-        for step in range(STEP - 1):
-            trunk *= tl.load(chances + step * _PER_STEP, is_due, 0.0)
+    is_due = (drafts_wanted(outcome, live) > step) & (of_each(outcome, live, _DRAFTED) == step)
+    positions, lengths = of_each(outcome, live, _ANCHOR) + step, is_due.to(tl.int32)
+    if step > 0:
+        trunk, least = tl.full([live.shape[0]], 1, tl.float32), tl.load(options + _MIN_SURVIVAL, is_due, 0.0)
+        for before in tl.static_range(STEPS - 2):
+            trunk *= tl.load(chances + before * _PER_STEP, tl.where(before + 1 < step, is_due, False), 1.0)
         lengths *= 0
         for lane in tl.static_range(LANES):
-            survival = trunk * tl.load(chances + (STEP - 1) * _PER_STEP + lane, is_due, 0.0)
+            survival = trunk * tl.load(chances + (step - 1) * _PER_STEP + lane, is_due, 0.0)
             is_due &= survival >= least
             if lane > 0:
                 is_due &= survival > 0
-            token = tl.load(candidates + (STEP - 1) * _PER_STEP + lane, is_due, 0)
+            token = tl.load(candidates + (step - 1) * _PER_STEP + lane, is_due, 0)
             tl.store(history + places(pages, positions + lane, is_due), token, is_due)
             lengths += is_due.to(tl.int32)
     starts = tl.cumsum(lengths, 0) - lengths
     for lane in tl.static_range(LANES):
         row = rows + (starts + lane) * ROW_WIDTH
-        tl.store(row + SEQUENCE, tl.arange(0, _SEQUENCES), lane < lengths)
+        tl.store(row + SEQUENCE, tl.arange(0, live.shape[0]), lane < lengths)
         tl.store(row + POSITION, positions, lane < lengths)
         tl.store(row + SLOT, positions + lane, lane < lengths)
         tl.store(row + PARENT, -1, lane < lengths)
@@ -69,21 +69,21 @@ def append_candidates(
     tokens: tl.tensor,
     probabilities: tl.tensor,
     confidence: tl.tensor,
+    step: tl.tensor,
     WIDTH: tl.constexpr,
-    STEP: tl.constexpr,
     ABSORBED: tl.constexpr,
 ) -> None:
     """The first four point at the sequence's rows, and the rest at the step's."""
     position, ranks, stated = tl.load(row + POSITION), tl.arange(0, WIDTH), tl.load(confidence)
     lane, stated = tl.load(row + SLOT) - position, tl.where(stated > 0, tl.minimum(stated, _SUREST), 0.0)
-    odds, nodes = stated * tl.load(options + _FIRST_ODDS), STEP * _PER_STEP + lane * _CANDIDATES + ranks
+    odds, nodes = stated * tl.load(options + _FIRST_ODDS), step * _PER_STEP + lane * _CANDIDATES + ranks
     chance = odds / (odds + 1 - stated)
     shares = tl.load(probabilities + ranks) / tl.maximum(1 - tl.load(probabilities), 1 - _SUREST)
     others = (1 - chance) * tl.minimum(shares * tl.load(options + _RIVAL_ODDS), 1.0)
     tl.store(candidates + nodes, tl.load(tokens + ranks))
     aside = tl.where(lane > 0, tl.minimum(tl.load(options + _ASIDE_ODDS), 1.0), 1.0)
     tl.store(chances + nodes, tl.where(ranks == 0, chance, others) * aside)
-    tl.store(outcome + _DRAFTED, STEP + 1, lane == 0)
+    tl.store(outcome + _DRAFTED, step + 1, lane == 0)
     if ABSORBED:
         tl.store(outcome + _ABSORBED, position + 1, lane == 0)
 

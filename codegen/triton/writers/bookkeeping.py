@@ -1,6 +1,7 @@
 """The small kernels that accept drafts and lay out rows."""
 
-from specc.codegen.triton.source import Matrix, Source, power_of_two, writes
+from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.triton.tiles import power_of_two
 from specc.codegen.triton.writers.rowwise import each_element
 from specc.ir.ops.looping import entry_width
 
@@ -52,26 +53,25 @@ def accept(
         rows,
         *own,
         most,
-        power_of_two(rows.shape.capacity),
     )
 
 
 @writes("misplaced_rows")
 def misplaced_rows(s: Source, moves: Matrix, rows: Matrix, outcome: Matrix) -> None:
     s.one_block()
-    s.call("bookkeeping.misplaced_rows", moves, moves.count, rows, outcome, outcome.count)
+    s.call("bookkeeping.misplaced_rows", moves, moves.count, rows, outcome, outcome.live)
 
 
 @writes("accepted_rows")
 def accepted_rows(s: Source, accepted: Matrix, origins: Matrix, outcome: Matrix, rows: Matrix) -> None:
     s.one_block()
-    s.call("bookkeeping.accepted_rows", accepted, accepted.count, origins, outcome, outcome.count, rows)
+    s.call("bookkeeping.accepted_rows", accepted, accepted.count, origins, outcome, outcome.live, rows)
 
 
 @writes("unread_rows")
 def unread_rows(s: Source, rows: Matrix, outcome: Matrix, capacity: int) -> None:
     s.one_block()
-    s.call("bookkeeping.unread_rows", rows, rows.count, outcome, outcome.count, capacity)
+    s.call("bookkeeping.unread_rows", rows, rows.count, outcome, outcome.live, capacity)
 
 
 @writes("block_rows")
@@ -87,14 +87,14 @@ def block_rows(
     filler: int,
 ) -> None:
     s.one_block()
-    operands = (rows, rows.count, tokens, outcome, outcome.count, history, pages)
+    operands = (rows, rows.count, tokens, outcome, outcome.live, history, pages)
     s.call("bookkeeping.block_rows", *operands, pages.width, spare, filler, power_of_two(most + spare))
 
 
 @writes("extended_rows")
 def extended_rows(s: Source, rows: Matrix, accepted: Matrix, outcome: Matrix, most: int) -> None:
     s.one_block()
-    s.call("bookkeeping.extended_rows", rows, rows.count, accepted, accepted.count, outcome, outcome.count)
+    s.call("bookkeeping.extended_rows", rows, rows.count, accepted, accepted.count, outcome, outcome.live)
 
 
 @writes("shifted_rows")
@@ -114,7 +114,7 @@ def find_rows(s: Source, found: Matrix, wanted: Matrix, among: Matrix, offset: i
         among,
         among.count,
         offset,
-        power_of_two(among.shape.capacity),
+        power_of_two(among.shape.capacity, most=512),
     )
     s.call("tl.store", found["row"], "found")
 
@@ -145,6 +145,6 @@ def advance(
     drafts: Matrix,
 ) -> None:
     s.one_block()
-    tables = (rows, rows.count, tokens, scored, scored.count, sequences, sequences.count)
+    tables = (rows, rows.count, tokens, scored, scored.count, sequences, sequences.count, sequences.live)
     sizes = (drafts.width, log.width, entry_width(drafts.width), power_of_two(committed.width))
     s.call("looping.advance", *tables, log, outcome, committed, drafts, *sizes)

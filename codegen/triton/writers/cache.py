@@ -1,12 +1,21 @@
-"""Attention, and writing and moving the cache."""
+"""Attention, and writing and moving the KV cache."""
 
-from specc.codegen.gpu_plan import Grid
-from specc.codegen.triton.source import Matrix, Source, blocks, power_of_two, writes
+from collections.abc import Sequence
+from typing import Any
+
+from specc.codegen.gpu_plan import ARCHITECTURES, Grid
+from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.triton.tiles import (
+    BLOCKS_TO_FILL_A_GPU,
+    AttentionTile,
+    attention_tile,
+    blocks,
+    power_of_two,
+)
 from specc.codegen.triton.writers.rowwise import each_element, rotated
-from specc.ir.types import ITEM_BYTES, PAGE_SIZE
+from specc.ir.types import PAGE_SIZE
 
-_MOST_PARTS = 16  # with 8 key heads, one sequence then has a block for nearly every multiprocessor
-_CHUNK_BYTES = 16 << 10
+_JOINED_HEADS = 4  # by one block
 
 
 @writes("write_cache")
@@ -18,42 +27,41 @@ def write_cache(
     rows: Matrix,
     page_table: Matrix,
     heads: int,
-    *angles: Matrix,
+    rotation: Sequence[Any] = (),
 ) -> None:
-    """With the cosines and sines of RoPE, it rotates the keys on their way."""
-    each_element(s, rows, keys.width)
-    entries = rotated(keys, *angles) if angles else keys.load("row"), values.load("row")
-    s.call(
-        "rowwise.store_entries",
-        cache,
-        *entries,
-        rows,
-        "row",
-        page_table,
-        "columns",
-        keys.width,
-        page_table.width,
-    )
+    """With the further arguments of a `rope`, it rotates the keys on their way."""
+    if not rotation:
+        each_element(s, rows, keys.width)
+    entries = rotated(s, rows, keys, *rotation) if rotation else keys.load("row"), values.load("row")
+    place = rows, "row", page_table, "columns", "mask"
+    s.call("rowwise.store_entries", cache, *entries, *place, keys.width, page_table.width)
 
 
 @writes("move_entries")
-def move_entries(s: Source, cache: Matrix, moves: Matrix, page_table: Matrix, heads: int) -> None:
-    width = cache.width // PAGE_SIZE
-    block = power_of_two(width, most=1024)
-    s.kernel.grid = Grid(blocks(width, block), most=1)
-    s.call("rowwise.move_entries", cache, moves, moves.count, page_table, width, page_table.width, block)
+def move_entries(s: Source, *operands: Matrix) -> None:
+    """In any number of caches of one shape."""
+    first, *others, moves, page_table = operands
+    block = power_of_two(width := first.width // PAGE_SIZE, most=2048)
+    s.kernel.grid = Grid(blocks(width, block), 1 + len(others), most=32)
+    s.write(f"cache = {first}")
+    for number, cache in enumerate(others, 1):
+        s.write(f"cache = tl.where(tl.program_id(2) == {number}, {cache}, cache)")
+    s.call("rowwise.move_entries", "cache", moves, moves.count, page_table, width, page_table.width, block)
 
 
-class _Tiling:
-    def __init__(self, s: Source, queries: Matrix, cache: Matrix, page_table: Matrix, heads: int) -> None:
-        self.size = cache.width // (2 * PAGE_SIZE * heads)
-        self.group, self.columns = queries.width // (heads * self.size), power_of_two(self.size, 16)
-        head_bytes = self.columns * ITEM_BYTES[cache.shape.dtype]
-        self.chunk = power_of_two(_CHUNK_BYTES // head_bytes, 16, 64)
-        self.tile = power_of_two(self.group, 32 if head_bytes <= 256 else 16)
-        self.parts = power_of_two(blocks(page_table.width * PAGE_SIZE, 2 * self.chunk), most=_MOST_PARTS)
-        results = queries.shape.capacity * heads * self.group * self.parts
-        self.scratch = s.scratch("partials", results * self.size), s.scratch("scales", 2 * results)
+@writes("plan_attention")
+def plan(s: Source, tiles: Matrix, rows: Matrix, *sizes: int) -> None:
+    s.kernel.grid = Grid(most=1)
+    s.call("attention.plan", tiles, rows, rows.count, *sizes, power_of_two(rows.shape.capacity, most=512))
+
+
+def _tiling(
+    s: Source, queries: Matrix, cache: Matrix, page_table: Matrix, heads: int
+) -> tuple[AttentionTile, str, str]:
+    t = attention_tile(queries.width, cache.shape, page_table.width, heads, s.architecture)
+    results = min(queries.shape.capacity, t.few * t.rows) * heads * t.group * t.parts
+    s.waits_itself = True
+    return t, s.scratch("partials", results * t.size), s.scratch("scales", 2 * results)
 
 
 @writes("attention")
@@ -65,23 +73,24 @@ def attend(
     rows: Matrix,
     page_table: Matrix,
     heads: int,
-    *options: object,
+    *rest: Any,
 ) -> None:
-    t = _Tiling(s, queries, cache, page_table, heads)
-    s.each_row(rows, heads, t.parts)
-    s.registers = 255  # or ptxas spills a little to fit more blocks
+    (t, *scratch), (*options, tiles) = _tiling(s, queries, cache, page_table, heads), rest
+    s.kernel.grid = Grid(per_row=heads * t.parts, most=4 * BLOCKS_TO_FILL_A_GPU)
+    s.registers, stages = 255, 3 if ARCHITECTURES[s.architecture] > 200 << 10 else 2
     operands = (
-        *t.scratch,
+        out,
+        *scratch,
         queries,
         cache,
         rows,
-        rows.count,
-        "row",
+        tiles,
         page_table,
+        out.pitch,
         queries.pitch,
         page_table.width,
     )
-    tiling = (power_of_two(rows.shape.capacity), t.tile, t.columns, t.chunk, t.parts)
+    tiling = t.lanes, t.columns, t.chunk, t.parts, stages, s.starts_early
     s.call("attention.attend", *operands, heads, t.group, t.size, *options, *tiling)
 
 
@@ -94,8 +103,12 @@ def join(
     rows: Matrix,
     page_table: Matrix,
     heads: int,
-    *options: object,
+    *rest: Any,
 ) -> None:
-    t = _Tiling(s, queries, cache, page_table, heads)
-    s.each_row(rows, heads * t.group)
-    s.call("attention.join", out["row"], *t.scratch, "row", t.size, t.columns, t.parts)
+    t, *scratch = _tiling(s, queries, cache, page_table, heads)
+    if t.parts > 1:
+        s.kernel.grid = Grid(
+            rows_per_block=_JOINED_HEADS, per_row=heads * t.group, most=2 * BLOCKS_TO_FILL_A_GPU
+        )
+        sizes = out.pitch, heads * t.group, t.size, _JOINED_HEADS, t.columns, t.parts, s.starts_early
+        s.call("attention.join", out, *scratch, rows.count, rest[-1], *sizes)

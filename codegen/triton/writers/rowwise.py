@@ -1,8 +1,11 @@
 """Generated kernels for chains of elementwise ops, norms and moves of columns."""
 
 from collections.abc import Sequence
+from typing import Any
 
-from specc.codegen.triton.source import Matrix, Source, blocks, power_of_two, writes
+from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.triton.tiles import blocks, power_of_two
+from specc.codegen.triton.writers.matmul import words_of
 from specc.ir.formulas import Formula
 from specc.ir.quantization import BITS
 
@@ -13,17 +16,13 @@ def each_element(s: Source, rows: Matrix, width: int) -> None:
     """The lines after this know `row`, `columns` and `mask`."""
     block = power_of_two(width, most=_BLOCK)
     s.each_row(rows, blocks(width, block))
-    s.write(f"columns = tl.program_id(1) * {block} + tl.arange(0, {block})\nmask = columns < {width}")
-
-
-def _store(s: Source, out: Matrix, value: str) -> None:
-    s.call("tl.store", f"{out['row']} + columns", value, "mask")
+    s.write(f"columns = tile * {block} + tl.arange(0, {block})\nmask = columns < {width}")
 
 
 @writes("pointwise")
 def pointwise(s: Source, out: Matrix, formula: Formula, operands: Sequence[Matrix]) -> None:
     each_element(s, out, out.width)
-    _store(s, out, s.formula(formula, [each.load("row") for each in operands]))
+    out.store("row", s.formula(formula, [each.load("row") for each in operands]))
 
 
 @writes("norm")
@@ -41,22 +40,22 @@ def norm(
     s.each_row(out, x.width // group, warps=power_of_two(block // 512, most=8))
     centre = f"rowwise.mean_power(values, 0.0, False, {group}, {block})" if centred else "0.0"
     s.write(f"""
-        values = {x["row"]} + tl.program_id(1) * {group}
+        values = {x["row"]} + tile * {group}
         centre = {centre}
         scale = 1 / tl.sqrt_rn(rowwise.mean_power(values, centre, True, {group}, {block}) + {epsilon!r})
         for start in range(0, {group}, {block}):
     """)
     s.write(f"mask = start + tl.arange(0, {block}) < {group}")
-    s.write(f"columns = tl.program_id(1) * {group} + start + tl.arange(0, {block})")
+    s.write(f"columns = tile * {group} + start + tl.arange(0, {block})")
     normed = f"({x.load('row')} - centre) * scale"
-    _store(s, out, s.formula(epilogue, [normed, *(each.load("row") for each in extras)]))
+    out.store("row", s.formula(epilogue, [normed, *(each.load("row") for each in extras)]))
 
 
 @writes("reduce")
 def reduce(s: Source, out: Matrix, x: Matrix, kind: str, group: int) -> None:
     block = power_of_two(group, most=_REDUCTION_BLOCK)
     s.each_row(out, min(out.width, 256), warps=power_of_two(block // 512, most=8))
-    s.write(f"for column in range(tl.program_id(1), {out.width}, tl.num_programs(1)):")
+    s.write(f"for column in range(tile, {out.width}, tl.num_programs(1)):")
     values = f"{x['row']} + column * {group}"
     mean = f"rowwise.mean_power({values}, 0.0, False, {group}, {block})"
     results = {
@@ -67,14 +66,39 @@ def reduce(s: Source, out: Matrix, x: Matrix, kind: str, group: int) -> None:
     s.call("tl.store", f"{out['row']} + column", results[kind])
 
 
-def rotated(x: Matrix, cos: Matrix, sin: Matrix) -> str:
-    return f"rowwise.rotated({x['row']}, {cos['row']}, {sin['row']}, columns, mask, {cos.width})"
+def rotated(s: Source, rows: Matrix, x: Matrix, cos: Matrix, sin: Matrix, norm: Sequence[Any] = ()) -> str:
+    """RoPE of some heads, after their `norm` if there is one.
+
+    The lines after this know `row`, `columns` and `mask`.
+    """
+    size, lanes = cos.width, power_of_two(cos.width)
+    heads = power_of_two(x.width // size, most=max(_BLOCK // lanes, 1))
+    s.each_row(rows, blocks(x.width, heads * size))
+    s.write(f"""
+        within = tl.arange(0, {lanes})[None, :]
+        columns = (tile * {heads} + tl.arange(0, {heads}))[:, None] * {size} + within
+        mask = (columns < {x.width}) & (within < {size})
+        others = columns - within + (within + {size // 2}) % {size}
+        values, partners = {x.load("row")}, {x.load("row", "others")}
+    """)
+    values = ["values", "partners"]
+    if norm:
+        epsilon, centred, epilogue, extras = norm
+        s.write(f"centre = tl.sum(values, 1, keep_dims=True) / {size}" if centred else "centre = 0.0")
+        s.write("spread = tl.where(mask, values - centre, 0.0)")
+        s.write(f"scale = 1 / tl.sqrt_rn(tl.sum(spread * spread, 1, keep_dims=True) / {size} + {epsilon!r})")
+        values = [
+            s.formula(
+                epilogue, [f"({name} - centre) * scale", *(each.load("row", columns) for each in extras)]
+            )
+            for name, columns in zip(values, ("columns", "others"), strict=True)
+        ]
+    return f"rowwise.rotated({', '.join(values)}, {cos['row']}, {sin['row']}, within, {size})"
 
 
 @writes("rope")
-def rope(s: Source, out: Matrix, x: Matrix, cos: Matrix, sin: Matrix) -> None:
-    each_element(s, out, out.width)
-    _store(s, out, rotated(x, cos, sin))
+def rope(s: Source, out: Matrix, x: Matrix, *rotation: Any) -> None:
+    out.store("row", rotated(s, out, x, *rotation))
 
 
 @writes("lookup")
@@ -83,22 +107,23 @@ def lookup(s: Source, out: Matrix, table: Matrix, indices: Matrix, column: int) 
     s.write(
         f"entry = tl.minimum(tl.maximum(tl.load({indices['row']} + {column}), 0), {table.shape.capacity - 1})"
     )
-    if bits := BITS.get(table.shape.dtype):
-        _store(s, out, f"quantized.row({table}, entry, columns, mask, {table.pitch}, {bits})")
+    if table.shape.dtype in BITS:
+        dtype, (slab, block) = table.shape.dtype, words_of(table)
+        out.store("row", f"quantized.row({table}, entry, columns, mask, {slab}, {block}, {dtype!r})")
     else:
-        _store(s, out, table.load("entry.to(tl.int64)"))
+        out.store("row", table.load("entry.to(tl.int64)"))
 
 
 @writes("slice_columns")
 def slice_columns(s: Source, out: Matrix, x: Matrix, start: int, width: int) -> None:
     each_element(s, out, width)
-    _store(s, out, x.load("row", f"{start} + columns"))
+    out.store("row", x.load("row", f"{start} + columns"))
 
 
 @writes("gather_columns")
 def gather_columns(s: Source, out: Matrix, x: Matrix, columns: Matrix) -> None:
     each_element(s, out, out.width)
-    _store(s, out, x.load("row", columns.load("0")))
+    out.store("row", x.load("row", columns.load("0")))
 
 
 @writes("concat")
@@ -108,25 +133,34 @@ def concat(s: Source, out: Matrix, parts: Sequence[Matrix], indices: Matrix | No
     start, row = 0, f"tl.maximum(tl.load({indices['row']}), 0)" if indices else "row"
     for part in parts:
         mask = f"columns < {part.width}"
-        s.call("tl.store", f"{out['row']} + {start} + columns", part.load(row, mask=mask), mask)
+        out.store("row", part.load(row, mask=mask), f"{start} + columns", mask)
         start += part.width
 
 
 @writes("take_rows")
 def take_rows(s: Source, out: Matrix, x: Matrix, indices: Matrix) -> None:
     each_element(s, out, out.width)
-    _store(s, out, x.load(f"tl.maximum(tl.load({indices['row']}), 0)"))
+    out.store("row", x.load(f"tl.maximum(tl.load({indices['row']}), 0)"))
 
 
 @writes("take_rows_or")
 def take_rows_or(s: Source, out: Matrix, x: Matrix, indices: Matrix, default: Matrix) -> None:
     each_element(s, out, out.width)
     s.write(f"taken = tl.load({indices['row']})")
-    _store(s, out, f"tl.where(taken < 0, {default.load('0')}, {x.load('tl.maximum(taken, 0)')})")
+    out.store("row", f"tl.where(taken < 0, {default.load('0')}, {x.load('tl.maximum(taken, 0)')})")
 
 
 @writes("spread")
 def spread(s: Source, out: Matrix, values: Matrix, columns: Matrix, width: int) -> None:
     block = power_of_two(width, most=_REDUCTION_BLOCK)
     s.each_row(out, blocks(width, block), warps=8)
-    s.call("rowwise.spread", out["row"], values["row"], columns["row"], width, values.width, block)
+    s.call(
+        "rowwise.spread",
+        out["row"],
+        values["row"],
+        columns["row"],
+        f"tile * {block}",
+        width,
+        values.width,
+        block,
+    )

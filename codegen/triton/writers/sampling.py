@@ -1,10 +1,12 @@
 """Picks, log-probabilities and top-k."""
 
-from specc.codegen.gpu_plan import Grid
-from specc.codegen.triton.source import Matrix, Source, blocks, power_of_two, writes
-from specc.codegen.triton.writers.matmul import best_of_tiles, tile_columns
+from collections.abc import Sequence
 
-_MOST_BLOCKS = 64  # each needs scratch for two rows of logits
+from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.triton.tiles import RUN, blocks, power_of_two
+from specc.codegen.triton.writers.matmul import best_of_runs
+
+_MOST_BLOCKS = 256  # each needs scratch for two rows of logits
 
 
 def _sizes(logits: Matrix) -> tuple[int, int]:
@@ -30,36 +32,55 @@ def pick(
     scored: Matrix | None,
     masks: Matrix | None,
     follows_head: bool = False,
+    is_ahead: bool = False,
+    ahead: Sequence[Matrix] = (),
 ) -> None:
-    (block, s.warps), most = _sizes(logits), min(logits.shape.capacity, _MOST_BLOCKS)
-    s.kernel.grid = Grid(most=most)
+    """The last three are from `fusions/picks.py`. With `ahead`, the logits are those of a block's slots."""
+    (block, warps), most = _sizes(logits), min(tokens.shape.capacity, _MOST_BLOCKS)
+    s.each_row(tokens, warps=warps, most=most)
     s.write(
         f"work = {s.scratch('partials', 2 * most * logits.pitch)} + tl.program_id(0) * {2 * logits.pitch}"
     )
-    s.write(f"for i in range(tl.program_id(0), tl.load({logits.count}), tl.num_programs(0)):")
-    row, masking = "i", f"{rows}, False"
+    tables = history, page_table, sequences, sampling, bias_ids, bias_values, end_ids
+
+    def adjust(source: str, row: str, *masking: object) -> None:
+        sizes = page_table.width, logits.width, logits.pitch, block
+        s.call("sampling.adjust", "work", logits[source], rows, row, *tables, *masking, *sizes)
+
     if scored and masks:
-        row, masking = f"tl.load({scored['i']})", f"{masks['i']}, tl.load({scored['i']} + 1) != 0"
-    tables = ", ".join(map(str, (history, page_table, sequences, sampling, bias_ids, bias_values, end_ids)))
-    sizes = f"{page_table.width}, {logits.width}, {logits.pitch}, {block}"
-    picking = f"token = sampling.pick(work, {logits['i']}, {rows}, {row}, {tables}, {masking}, {sizes})"
-    if follows_head:
-        (peaks, ids), tiles = best_of_tiles(s, logits), blocks(logits.width, tile_columns(logits.width))
-        s.write(f"""
-            if sampling.needs_logits(i, {scored}, {rows}, {sequences}, {sampling}):
-                {picking}
-            else:
-                tile = scores.next_best({peaks} + i * {tiles}, float("inf"), -1, {tiles}, {block})
-                token = tl.load({ids} + i * {tiles} + tile)
-        """)
-    else:
-        s.write(picking)
-    if scored:
-        s.call("tl.store", tokens["i"], "token")
-        s.call("tl.store", confidences["i"], 0.0)
-    else:
-        own = sequences[f"common.field({rows}, i, common.SEQUENCE)"]
-        s.call("sampling.draft", tokens["i"], confidences["i"], "work", "token", own, logits.width, block)
+        is_adjusted = f"sampling.needs_logits(row, {scored}, {rows}, {sequences}, {sampling})"
+        with s.block(f"if {is_adjusted if follows_head else True}:"):
+            adjust("row", f"tl.load({scored['row']})", masks["row"], f"tl.load({scored['row']} + 1) != 0")
+            s.call("tl.store", tokens["row"], f"scores.argmax(work, {logits.width}, {block})")
+        if follows_head:
+            (peaks, ids), runs = best_of_runs(s, logits), blocks(logits.width, RUN)
+            with s.block("else:"):
+                s.write(
+                    f"run = scores.argmax({peaks} + row * {runs}, {runs}, {power_of_two(runs, 32, block)})"
+                )
+                s.call("tl.store", tokens["row"], f"tl.load({ids} + row * {runs} + run)")
+        s.call("tl.store", confidences["row"], 0.0)
+        return
+    s.write(f"sequence = common.field({rows}, row, common.SEQUENCE)")
+    is_penalised, source = f"sampling.is_penalised({sampling['sequence']})", "row"
+    if ahead:
+        s.write(f"slot = tl.load({ahead[0]['row']})")
+        with s.block(f"if (slot >= 0) & ~{is_penalised}:"):
+            for ours, theirs in zip((tokens, confidences), ahead[1:], strict=True):
+                ranks = f"tl.arange(0, {ours.width})"
+                s.call("tl.store", f"{ours['row']} + {ranks}", f"tl.load({theirs['slot']} + {ranks})")
+        source = "tl.maximum(slot, 0)"
+    with s.block("else:" if ahead else f"if ~{is_penalised}:" if is_ahead else "if True:"):
+        adjust(source, "row", rows, False)
+        s.call(
+            "sampling.draft",
+            tokens["row"],
+            confidences["row"],
+            "work",
+            sequences["sequence"],
+            logits.width,
+            block,
+        )
 
 
 @writes("logprobs")

@@ -1,9 +1,11 @@
 """The kernels that collect candidates and choose the drafts."""
 
-from specc.codegen.triton.source import Matrix, Source, power_of_two, writes
+from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.triton.tiles import power_of_two
 from specc.codegen.triton.writers.bookkeeping import match_block
 from specc.codegen.triton.writers.rowwise import each_element
 from specc.ir.fields import Sequence
+from specc.ir.ops.trees import PER_STEP
 
 
 @writes("no_candidates")
@@ -23,15 +25,26 @@ def step_rows(
     chances: Matrix,
     page_table: Matrix,
     sampling: Matrix,
-    step: int,
+    step: Matrix,
     lanes: int,
 ) -> None:
     s.one_block()
     own = (
-        each[f"tl.arange(0, {outcome.shape.capacity})"]
+        each[f"tl.arange(0, {power_of_two(outcome.shape.capacity)})"]
         for each in (candidates, chances, page_table, sampling)
     )
-    s.call("trees.step_rows", rows, rows.count, history, outcome, outcome.count, *own, step, lanes)
+    s.call(
+        "trees.step_rows",
+        rows,
+        rows.count,
+        history,
+        outcome,
+        outcome.live,
+        *own,
+        step,
+        candidates.width // PER_STEP,
+        lanes,
+    )
 
 
 @writes("append_candidates")
@@ -45,14 +58,14 @@ def append_candidates(
     probabilities: Matrix,
     confidences: Matrix,
     sampling: Matrix,
-    step: int,
+    step: Matrix,
     absorbed: bool,
 ) -> None:
     s.each_row(rows, warps=1)
     s.write(f"sequence = common.field({rows}, row, common.SEQUENCE)")
     own = [each["sequence"] for each in (outcome, candidates, chances, sampling)]
     own += [each["row"] for each in (rows, tokens, probabilities, confidences)]
-    s.call("trees.append_candidates", *own, tokens.width, step, absorbed)
+    s.call("trees.append_candidates", *own, step, tokens.width, absorbed)
 
 
 @writes("grow_tree")

@@ -35,7 +35,7 @@ def nvcc() -> str:
 
 def lower(program: Program, architecture: str, folder: Path, weights: WeightFile) -> Lowered:
     program, _ = split_composites(program)
-    placement = Placement(program, weights, in_panels=False)
+    placement = Placement(program, weights)
     plan, functions, binaries = GpuPlan(placement), {}, {}
     target = tvm.target.Target({"kind": "cuda", "arch": architecture})
 

@@ -31,7 +31,7 @@ def lookup(k: Kernel, out: Matrix, table: Matrix, indices: Matrix, column: int) 
         if shape.dtype in BITS:
             read_row(k, out[row], table, entry)
             return
-        if not shape.in_panels:
+        if not shape.is_tiled:
             for at, lanes in k.spans(out.width):
                 out[row].set_vector(at, floats(table[entry], at), lanes)
             return

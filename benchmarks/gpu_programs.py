@@ -1,0 +1,124 @@
+"""Programs at Qwen3-8B's sizes. They compile without a GPU, and get random weights on one."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from programs import random_drafter
+
+from specc.capture import capture_model
+from specc.codegen.lowered import streamed_bytes
+from specc.codegen.triton.lower import lower
+from specc.codegen.triton.tiles import Tuning
+from specc.codegen.weight_file import WeightFile, encoded
+from specc.ir.signature import BatchLimits
+from specc.ir.types import Type
+from specc.program import IncrementalTarget, build_program, rewrite_target
+from specc.runtime.gpu.executor import GpuExecutor
+from specc.runtime.memory import PLAN_FILE
+from specc.runtime.rounds import Rounds
+from specc.sources import load_source
+from specc.sources.stand_ins import stand_in
+
+_CHUNK_ROWS = 8192
+
+
+@dataclass(frozen=True)
+class Sizes:
+    target: dict[str, Any]
+    drafter: dict[str, Any]
+    batch: BatchLimits
+    cached: int  # positions before a timed round
+    block: int  # rows of a DFlash round
+
+
+QWEN3_8B = Sizes(
+    {
+        "vocab_size": 151936,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_hidden_layers": 36,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+    },
+    {"num_hidden_layers": 5, "dflash_config": {"mask_token_id": 0, "target_layer_ids": [1, 9, 17, 25, 33]}},
+    BatchLimits(128, 2048),
+    cached=256,
+    block=16,
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    weights: str = "bfloat16"
+    draft_weights: str = "int4"
+    fusion: str = "fused"
+    tuning: Tuning = field(default_factory=Tuning)
+
+
+def compile_all(sizes: Sizes, recipes: Mapping[str, Recipe], architecture: str, folder: Path) -> None:
+    """Each goes in a folder of its name, unless it is there already."""
+    if not (missing := {name: x for name, x in recipes.items() if not (folder / name / PLAN_FILE).exists()}):
+        return
+    source = load_source(stand_in(transformers.Qwen3ForCausalLM, transformers.Qwen3Config(**sizes.target)))
+    exported, targets = capture_model(source.model, source.name), dict[str, IncrementalTarget]()
+    drafter = random_drafter("DFlash", sizes.target | sizes.drafter)
+    for name, recipe in missing.items():
+        if recipe.weights not in targets:
+            targets[recipe.weights] = rewrite_target(
+                exported, 4 * sizes.batch.rows, recipe.weights, sizes.batch
+            )
+        head = "shared" if recipe.draft_weights == "bfloat16" else recipe.draft_weights
+        program = build_program(
+            targets[recipe.weights],
+            drafter,
+            sizes.block - 1,
+            recipe.draft_weights,
+            recipe.fusion,
+            head_dtype=head,
+        )
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        plan = lower(program, architecture, folder / name, file := WeightFile(), recipe.tuning).plan
+        plan["weight_bytes"] = {entry: streamed_bytes(graph) for entry, graph in program.entries.items()}
+        plan["matrices"] = [(at, asdict(x.type), is_tiled) for (x, is_tiled), at in file.offsets.items()]
+        (folder / name / PLAN_FILE).write_text(json.dumps(plan | {"weights_end": file.size}))
+
+
+class _RandomWeights(GpuExecutor):
+    def __init__(self, folder: Path, plan: dict[str, Any], pages: int, device: str) -> None:
+        self._weights = torch.empty(plan["weights_end"] + 4096, dtype=torch.uint8, device=device)
+        generator = torch.Generator(device).manual_seed(0)
+        for at, fields, is_tiled in plan["matrices"]:
+            type_ = Type(**fields)
+            for start in range(0, type_.capacity, _CHUNK_ROWS):
+                shape = min(type_.capacity - start, _CHUNK_ROWS), type_.width
+                # A float32 matrix holds RoPE's angles, and one row is a norm's gain.
+                values = torch.randn(shape, generator=generator, device=device)
+                values = values * (0.5 if type_.dtype == "float32" else 0.02) + (type_.capacity == 1)
+                stored = encoded(values, type_, is_tiled)
+                self._weights[at : (at := at + len(stored))] = stored
+        self._weights[0].item()  # torch's stream is not ours
+        super().__init__(folder, plan, pages)
+
+    def close(self) -> None:
+        super().close()
+        del self._weights
+        torch.cuda.empty_cache()
+
+    def _weight_bytes(self, folder: Path) -> int:
+        return 0
+
+    def _upload_weights(self, folder: Path, address: int) -> None:
+        self._spaces["weights"] = self._weights.data_ptr()
+
+
+def load(folder: Path, pages: int, device: str) -> tuple[Rounds, dict[str, int]]:
+    """Also returns the bytes of weights that each entry point reads."""
+    plan = json.loads((folder / PLAN_FILE).read_bytes())
+    executor = _RandomWeights(folder, plan, pages, device)
+    return Rounds(plan, executor.memory, executor), plan["weight_bytes"]

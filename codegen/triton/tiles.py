@@ -1,0 +1,143 @@
+"""The sizes of tiles.
+
+Only a matmul's `parts` and attention's tile affect the bits, and neither follows the rows.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from specc.codegen.calls import Shape
+from specc.codegen.gpu_plan import ARCHITECTURES
+from specc.ir.quantization import BITS
+from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
+
+RUN = 32  # columns for which a matmul keeps one best token, or one sum of squares
+_PART_UNIT = 256  # every depth divides it
+_MOST_ATTENTION_PARTS = 16  # with 8 key heads, one sequence then has a block for nearly every multiprocessor
+_CHUNK_BYTES = 16 << 10
+BLOCKS_TO_FILL_A_GPU = 264
+
+
+def power_of_two(size: int, least: int = 1, most: int = 1 << 30) -> int:
+    return min(max(1 << (size - 1).bit_length(), least), most)
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def operand_precision(stored: str) -> str:
+    """In which tensor cores multiply weights that are stored so."""
+    return "bfloat16" if stored in BITS else stored
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Of a matmul, in a round of up to `most_rows`. `outputs` is over all the matrices of a gate."""
+
+    most_rows: int
+    rows: int
+    outputs: int
+    depth: int
+    stages: int
+    warps: int = 4
+    splits: bool = True  # whether each part has a block of its own
+    wgmma: bool = True
+
+
+_ALL = 1 << 30
+_TILES = {
+    "float32": (Tile(16, 16, 64, 32, 3), Tile(_ALL, 32, 64, 32, 3, splits=False)),
+    "16 bits": (
+        Tile(16, 16, 64, 128, 4),
+        Tile(64, 64, 64, 128, 3),
+        Tile(256, 128, 128, 64, 4, 8),
+        Tile(_ALL, 128, 128, 64, 4, 8, splits=False),
+    ),
+    "quantized": (
+        Tile(16, 16, 64, 256, 3),
+        Tile(64, 64, 64, 128, 3),
+        Tile(256, 128, 128, 64, 4, 8),
+        Tile(_ALL, 128, 128, 64, 4, 8, splits=False),
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What `benchmarks/gpu.py` sweeps."""
+
+    tiles: Mapping[str, Sequence[Tile]] = field(default_factory=lambda: _TILES)
+    blocks: Mapping[str, int] = field(
+        default_factory=lambda: {"float32": 256, "16 bits": 192, "quantized": 256}
+    )
+    prefetch_bytes: int = 8 << 20  # of a matmul's weights, asked for while the kernel before it ends
+
+
+def _kind(weights: Sequence[Shape]) -> str:
+    dtypes = {each.dtype for each in weights}
+    return "float32" if "float32" in dtypes else "quantized" if dtypes <= BITS.keys() else "16 bits"
+
+
+def part_length(weights: Sequence[Shape], tuning: Tuning) -> int:
+    """Of the inner dimension. Parts are equal if they can be."""
+    units, tiles = blocks(weights[0].width, _PART_UNIT), blocks(weights[0].capacity, 64)
+    most = max(min(blocks(tuning.blocks[_kind(weights)], tiles), units // 2, 8), 1)
+    parts = next((each for each in range(most, most // 2, -1) if units % each == 0), most)
+    return blocks(units, parts) * _PART_UNIT
+
+
+def matmul_tiles(weights: Sequence[Shape], outputs: int, architecture: str, tuning: Tuning) -> list[Tile]:
+    """For ever more rows. Each has its outputs for one matrix, and fits in shared memory."""
+    fitted = []
+    least_depth = 64 if any(each.dtype in BITS for each in weights) else 32
+    for tile in tuning.tiles[_kind(weights)]:
+        depth = max(
+            min(tile.depth // len(weights), power_of_two(weights[0].width)), least_depth, min(tile.depth, 64)
+        )
+        breadth = power_of_two(outputs, RUN, max(tile.outputs // power_of_two(len(weights)), 64))
+        tile = replace(tile, outputs=breadth, depth=min(depth, power_of_two(weights[0].width, least_depth)))
+        while tile.stages > 2 and _shared_bytes(tile, weights) > ARCHITECTURES[architecture]:
+            tile = replace(tile, stages=tile.stages - 1)
+        fitted.append(tile)
+    return fitted
+
+
+def _shared_bytes(tile: Tile, weights: Sequence[Shape]) -> float:
+    weight = sum(ITEM_BYTES.get(each.dtype) or (BITS[each.dtype] + 1) / 8 for each in weights)
+    return (
+        tile.stages
+        * tile.depth
+        * (tile.outputs * weight + tile.rows * (4 if _kind(weights) == "float32" else 2))
+    )
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    size: int  # of a head
+    group: int  # query heads for a key head
+    lanes: int  # a query head of a row each
+    chunk: int  # positions at a time
+    parts: int
+    few: int  # the most tiles whose parts get blocks of their own
+
+    @property
+    def rows(self) -> int:
+        return self.lanes // self.group
+
+    @property
+    def columns(self) -> int:
+        return power_of_two(self.size, 16)
+
+
+def attention_tile(
+    query_width: int, cache: Type | Shape, pages: int, heads: int, architecture: str
+) -> AttentionTile:
+    size = cache.width // (2 * PAGE_SIZE * heads)
+    group, head_bytes = query_width // (heads * size), power_of_two(size, 16) * ITEM_BYTES[cache.dtype]
+    chunk = power_of_two(_CHUNK_BYTES // head_bytes, 16, 64)
+    # Only `wgmma` leaves the queries out of the registers.
+    is_wide = head_bytes > 256 or cache.dtype == "float32"
+    lanes = power_of_two(group, 16 if is_wide else 64 if architecture == "sm_90" else 32)
+    parts = power_of_two(blocks(pages * PAGE_SIZE, chunk), most=_MOST_ATTENTION_PARTS)
+    return AttentionTile(size, group, lanes, chunk, parts, max(BLOCKS_TO_FILL_A_GPU // 2 // heads, 1))
