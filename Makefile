@@ -25,7 +25,7 @@ test-all: install
 
 # These two use the Python and torch that are installed, and need no network.
 test-gpu:
-	SPECC_TEST_GPU=1 $(PYTHON) -m pytest --numprocesses logical --maxprocesses 16 -m gpu tests/gpu tests/codegen
+	SPECC_TEST_GPU=1 $(PYTHON) -m pytest --numprocesses logical --maxprocesses 16 -m gpu tests/gpu tests/codegen tests/released
 
 bench-gpu:
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py

@@ -37,9 +37,8 @@ def emulator(_emulator, monkeypatch):
 
 @pytest.fixture
 def gpu(request):
-    """A real one for `make test-gpu`, and otherwise an emulated one."""
-    if not ON_A_GPU:
-        request.getfixturevalue("emulator")
+    """A real one for `make test-gpu`, and otherwise the emulator, which it returns."""
+    return None if ON_A_GPU else request.getfixturevalue("emulator")
 
 
 @pytest.fixture(params=[pytest.param(each, marks=pytest.mark.gpu) for each in ("triton", "tvm")])

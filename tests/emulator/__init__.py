@@ -117,8 +117,19 @@ class Emulator:
             binaries[name]["cuda"] = 13000 if architecture in ("sm_100", "sm_120") else 12000
         return binaries
 
+    def adopt(self, folder):
+        """An artifact that has a real cubin from TVM.
+
+        The stand-in driver knows a cubin by its first bytes.
+        """
+        home = self._new_image(self._folder / "adopted")
+        self._build_for_host(folder, home, (folder / "kernels.cubin").read_bytes().partition(b"\0")[0])
+
     def _assemble_cuda(self, folder, architecture):
-        home, source = self._new_image(folder / "kernels.cubin"), (folder / "kernels.cu").read_text()
+        self._build_for_host(folder, home := self._new_image(folder / "kernels.cubin"), bytes(home))
+
+    def _build_for_host(self, folder, home, image):
+        source = (folder / "kernels.cu").read_text()
         counts = {
             name: text.count(",") + 1
             for name, text in re.findall(r"__global__ void (?:\S+ )?(\w+)\((.*)\);", source)
@@ -144,7 +155,7 @@ class Emulator:
         library = ctypes.CDLL(str(home / "k.so"))
         for name, count in counts.items():
             entry = getattr(library, f"enter_{name}")
-            self._kernels[bytes(home), name.encode()] = (
+            self._kernels[image, name.encode()] = (
                 count,
                 lambda *launch, entry=entry: library.launch(entry, *launch),
             )
