@@ -7,7 +7,7 @@ from pathlib import Path
 from report import print_table
 
 import specc
-from specc.training.validation import Round, acceptance, tokens_per_round
+from specc.training.validation import ValidationRound, acceptance, tokens_per_round
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
             result = model.generate(prompt, max_tokens=most, draft_tokens=drafts)
             left = len(result.token_ids) - 1
             for each in result.stats.rounds:
-                rounds.append(Round.within(left, drafts, each.accepted))
+                rounds.append(ValidationRound.within(left, drafts, each.accepted))
                 left -= rounds[-1].committed
     sides = {
         "Validation": (report["rounds"], report["tokens_per_round"], report["acceptance"]),

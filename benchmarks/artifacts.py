@@ -7,8 +7,8 @@ from report import print_table, ratios, with_range
 from turns import Timed, engines, race, rate
 
 import specc
-from specc.prompts import read_prompts
-from specc.runtime.request import Request
+from specc.runtime.engine.request import Request
+from specc.tools.prompts import read_prompts
 
 
 def main() -> None:

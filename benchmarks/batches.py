@@ -9,9 +9,9 @@ from serving import LONGEST_PROMPT
 from turns import engines
 
 import specc
-from specc.prompts import read_prompts
-from specc.runtime.engine import Engine
-from specc.runtime.request import Request
+from specc.runtime.engine.engine import Engine
+from specc.runtime.engine.request import Request
+from specc.tools.prompts import read_prompts
 
 REQUESTS = {1: 5, 4: 12, 16: 32, 32: 64}  # by clients
 TURN_SECONDS = 0.05

@@ -7,8 +7,8 @@ from report import print_table
 from turns import Timed, engines, race, rate
 
 import specc
-from specc.prompts import read_prompts
-from specc.runtime.request import Request, Sampling
+from specc.runtime.engine.request import Request, SamplingParams
+from specc.tools.prompts import read_prompts
 
 
 def tokens_per_round(runs: list[Timed]) -> float:
@@ -33,7 +33,11 @@ def main() -> None:
 
     field, results = engines(model, shapes), {name: list[Timed]() for name in shapes}
     for seed, entry in enumerate(entries):
-        job = model.encode(entry.prompt), arguments.max_tokens, Sampling(arguments.temperature, seed=seed)
+        job = (
+            model.encode(entry.prompt),
+            arguments.max_tokens,
+            SamplingParams(arguments.temperature, seed=seed),
+        )
         requests = {
             name: Request(*job, end_ids=tuple(ends), draft_tokens=drafts, tree=tree)
             for name, (drafts, tree) in shapes.items()

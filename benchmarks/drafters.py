@@ -12,7 +12,7 @@ from typing import Any
 from report import print_table, ratios, spread
 
 import specc
-from specc.prompts import read_prompts
+from specc.tools.prompts import read_prompts
 
 PLAIN = "plain"
 

@@ -13,17 +13,17 @@ from programs import random_drafter, write_programs
 from report import print_table, ratios, spread
 from roofline import CACHED, PATTERNS, bandwidth_meter
 
-from specc.capture import capture_model
-from specc.loading import open_rounds
-from specc.program import build_program, rewrite_target
+from specc.compiler.backends import toolchain
+from specc.compiler.program import build_program, rewrite_target
+from specc.compiler.settings import Settings
+from specc.frontend.capture import capture_model
+from specc.frontend.sources import load_source, read_config
+from specc.frontend.sources.stand_ins import stand_in_model
 from specc.runtime.artifact import WEIGHTS_FILE
-from specc.runtime.machine import usable_cores
-from specc.runtime.request import Request
-from specc.runtime.rounds import Block
-from specc.settings import Settings
-from specc.sources import load_source, read_config
-from specc.sources.stand_ins import stand_in_model
-from specc.toolchain import toolchain
+from specc.runtime.engine.request import Request
+from specc.runtime.engine.rounds import Block
+from specc.runtime.executors.machine import usable_cores
+from specc.runtime.loading import open_rounds
 
 LENGTHS = (2, 4, 6, 8, 12, 16)
 BACKBONE = "DSpark without its serial head"

@@ -19,8 +19,8 @@ from gpu_programs import QWEN3_8B, Recipe, Sizes, compile_all, load
 from report import print_table, ratios, spread
 
 from specc.codegen.triton.tiles import Tile, Tuning
-from specc.runtime.request import Request, Sampling
-from specc.runtime.rounds import Block, Rounds
+from specc.runtime.engine.request import Request, SamplingParams
+from specc.runtime.engine.rounds import Block, Rounds
 
 TOKENS_A_ROUND = 5
 RECIPES = {
@@ -68,11 +68,16 @@ class Bench:
         self.rounds.close()
 
     def round(
-        self, sequences: int, rows: int, steps: int = -1, sampling: Sampling | None = None, tree: int = 0
+        self,
+        sequences: int,
+        rows: int,
+        steps: int = -1,
+        sampling: SamplingParams | None = None,
+        tree: int = 0,
     ) -> Timer:
         """The first drafts are the target's own tokens, so that `TOKENS_A_ROUND` are committed."""
         request, tokens, start = (
-            replace(self._request, sampling=sampling or Sampling()),
+            replace(self._request, sampling=sampling or SamplingParams()),
             [1] * rows,
             self._sizes.cached,
         )
@@ -133,7 +138,7 @@ def _milliseconds(seconds: list[float]) -> str:
 
 def one_sequence(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
     rows, table = sizes.block, []
-    sampled = Sampling(temperature=0.7, top_k=20, top_p=0.8)
+    sampled = SamplingParams(temperature=0.7, top_k=20, top_p=0.8)
     with closing(Bench(sizes, folder / "bf16", device)) as base:
         data = torch.ones(base.weight_bytes["plain"] // 4, device=device)
         for name in RECIPES:

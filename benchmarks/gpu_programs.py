@@ -10,19 +10,19 @@ import torch
 import transformers
 from programs import random_drafter
 
-from specc.capture import capture_model
-from specc.codegen.lowered import streamed_bytes
+from specc.codegen.plan.lowered import streamed_bytes
 from specc.codegen.triton.lower import lower
 from specc.codegen.triton.tiles import Tuning
-from specc.codegen.weight_file import WeightFile, encoded
+from specc.codegen.weights.file import WeightFile, encoded
+from specc.compiler.program import IncrementalTarget, build_program, rewrite_target
+from specc.frontend.capture import capture_model
+from specc.frontend.sources import load_source
+from specc.frontend.sources.stand_ins import stand_in
 from specc.ir.signature import BatchLimits
 from specc.ir.types import Type
-from specc.program import IncrementalTarget, build_program, rewrite_target
-from specc.runtime.gpu.executor import GpuExecutor
-from specc.runtime.memory import PLAN_FILE
-from specc.runtime.rounds import Rounds
-from specc.sources import load_source
-from specc.sources.stand_ins import stand_in
+from specc.runtime.engine.rounds import Rounds
+from specc.runtime.executors.gpu.executor import GpuExecutor
+from specc.runtime.executors.memory import PLAN_FILE
 
 _CHUNK_ROWS = 8192
 

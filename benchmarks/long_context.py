@@ -9,8 +9,8 @@ from report import print_table, ratios, spread
 from turns import engines, race, rate
 
 import specc
-from specc.prompts import read_prompts
-from specc.runtime.request import Request
+from specc.runtime.engine.request import Request
+from specc.tools.prompts import read_prompts
 
 DRAFT_TOKENS = {"plain": 0, "auto": None}
 QUESTIONS = (

@@ -12,8 +12,8 @@ from contenders import Contender, Run
 from report import print_table, ratios, spread, with_range
 
 import specc
-from specc.prompts import read_prompts
-from specc.runtime.machine import usable_cores
+from specc.runtime.executors.machine import usable_cores
+from specc.tools.prompts import read_prompts
 
 NAMES = OURS_PLAIN, OURS, THEIRS_PLAIN, THEIRS = (
     "specc, plain",

@@ -5,14 +5,14 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from specc.codegen.lowered import Lowered, streamed_bytes
-from specc.codegen.weight_file import WeightFile
+from specc.codegen.plan.lowered import Lowered, streamed_bytes
+from specc.codegen.weights.file import WeightFile
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import reader_for, skeleton
 from specc.drafters.protocol import Drafter
+from specc.frontend.sources.stand_ins import with_stand_ins
 from specc.ir.program import Program
 from specc.runtime.artifact import WEIGHTS_FILE
-from specc.sources.stand_ins import with_stand_ins
 
 
 def random_drafter(name: str, values: Mapping[str, Any]) -> Drafter:

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from report import print_table
 
 import specc
-from specc.prompts import read_prompts
-from specc.runtime.machine import usable_cores
-from specc.runtime.request import Request
-from specc.runtime.rounds import Block
+from specc.runtime.engine.request import Request
+from specc.runtime.engine.rounds import Block
+from specc.runtime.executors.machine import usable_cores
+from specc.tools.prompts import read_prompts
 
 CHUNK, SCORED_FROM, ROWS = 512, 256, 32  # as llama-perplexity: the first half of a chunk is context
 _HEADER_WORDS = 5  # of its file of log-probabilities, before the tokens

@@ -16,9 +16,9 @@ from report import print_table, ratios, spread
 
 import specc
 from specc.runtime.artifact import WEIGHTS_FILE
-from specc.runtime.machine import usable_cores
-from specc.runtime.request import Request
-from specc.runtime.rounds import Block
+from specc.runtime.engine.request import Request
+from specc.runtime.engine.rounds import Block
+from specc.runtime.executors.machine import usable_cores
 
 ROWS = (1, 2, 4, 8, 12, 16)
 CACHED = 256

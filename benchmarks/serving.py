@@ -13,7 +13,7 @@ from typing import NamedTuple
 from report import print_table, ratios, spread
 from servers import running
 
-from specc.prompts import read_prompts
+from specc.tools.prompts import read_prompts
 
 REQUESTS = {1: 5, 4: 10, 16: 16, 32: 32}  # by clients
 LONGEST_PROMPT = 600  # characters, so that decoding is most of the work

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import specc
-from specc.runtime.engine import Engine
-from specc.runtime.request import Request
+from specc.runtime.engine.engine import Engine
+from specc.runtime.engine.request import Request
 
 
 @dataclass

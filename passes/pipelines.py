@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specc.ir.errors import CompileError
-from specc.passes.fold_epilogues import fold_into_linear, fold_into_norm
-from specc.passes.fold_mask_rows import fold_mask_rows
-from specc.passes.fuse_picks import fuse_head_and_pick, pick_among_few
-from specc.passes.fuse_pointwise import fuse_pointwise
-from specc.passes.gather_taps import gather_taps, merge_norms
-from specc.passes.merge_projections import merge_projections
-from specc.passes.raise_norm import raise_norm
-from specc.passes.raise_rope import raise_rope
+from specc.passes.model.fold_epilogues import fold_into_linear, fold_into_norm
+from specc.passes.model.fuse_pointwise import fuse_pointwise
+from specc.passes.model.merge_projections import merge_projections
+from specc.passes.model.raise_norm import raise_norm
+from specc.passes.model.raise_rope import raise_rope
+from specc.passes.model.select_rows_early import select_rows_early
+from specc.passes.model.share_duplicates import share_duplicates
+from specc.passes.round.fold_mask_rows import fold_mask_rows
+from specc.passes.round.fuse_picks import fuse_head_and_pick, pick_among_few
+from specc.passes.round.gather_taps import gather_taps, merge_norms
+from specc.passes.round.share_weights import share_weights
 from specc.passes.rules import Pass
-from specc.passes.select_rows_early import select_rows_early
-from specc.passes.share_duplicates import share_duplicates
-from specc.passes.share_weights import share_weights
 
 # Raising reads single ops, which fusing hides.
 _RAISE = (share_duplicates, raise_norm, raise_rope)

@@ -9,14 +9,14 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Self, overload
 
 from specc.runtime.artifact import Artifact
+from specc.runtime.engine.generation import Generation
 from specc.runtime.errors import SpeccError
-from specc.runtime.generation import Generation
 from specc.runtime.options import Options, parse_options
-from specc.runtime.prompt_encoder import Prompt, PromptEncoder, as_batch
 from specc.runtime.result import Result
+from specc.runtime.text.prompt_encoder import Prompt, PromptEncoder, as_batch
 
 if TYPE_CHECKING:
-    from specc.runtime.engine import Engine
+    from specc.runtime.engine.engine import Engine
 
 
 class Model:

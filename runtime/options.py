@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from specc.runtime.engine.request import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS, Request, SamplingParams
 from specc.runtime.errors import SpeccError
-from specc.runtime.request import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS, Request, Sampling
 
 DEFAULT_MAX_TOKENS = 512
 MAX_STOP_STRINGS = 64
@@ -50,7 +50,7 @@ class Limits:
 class Options:
     max_tokens: int
     min_tokens: int
-    sampling: Sampling
+    sampling: SamplingParams
     seed: int | None
     stop: tuple[str, ...]
     end_ids: tuple[int, ...]
@@ -126,7 +126,7 @@ def _flag(given: Mapping[str, Any], name: str) -> bool:
     return value
 
 
-def _sampling(given: Mapping[str, Any], vocabulary: int) -> Sampling:
+def _sampling(given: Mapping[str, Any], vocabulary: int) -> SamplingParams:
     values: dict[str, Any] = {
         name: real_number(name, given[name], *span) for name, span in _REAL_RANGES.items() if name in given
     }
@@ -136,7 +136,7 @@ def _sampling(given: Mapping[str, Any], vocabulary: int) -> Sampling:
     values["temperature"] = temperature if temperature >= _GREEDY_BELOW else 0.0
     top_k = whole_number("top_k", given.get("top_k", 0), 0)
     bias = _logit_bias(given.get("logit_bias", {}), vocabulary)
-    return Sampling(top_k=top_k if top_k < vocabulary else 0, logit_bias=bias, **values)
+    return SamplingParams(top_k=top_k if top_k < vocabulary else 0, logit_bias=bias, **values)
 
 
 def _logit_bias(bias: Any, vocabulary: int) -> dict[int, float]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from specc.runtime.request import FinishReason, TokenLogprobs
+from specc.runtime.engine.request import FinishReason, TokenLogprobs
 
 
 class _Record(dict[str, Any]):

@@ -70,7 +70,7 @@ def compile(
     `progress` receives the name of a stage and the fraction done. The rest are as in `specc compile`.
     """
     threads = checked_threads(threads)
-    from specc.compiler import compile_artifact
+    from specc.compiler.pipeline import compile_artifact
 
     with ExitStack() as temporary:
         if output is None:
@@ -136,7 +136,7 @@ def _load(
     prefix_cache: bool = True,
 ) -> Model:
     artifact = open_artifact(path)
-    from specc.loading import open_engine
+    from specc.runtime.loading import open_engine
 
     try:
         engine: Any = open_engine(artifact, threads, cache_gb, prefix_cache)

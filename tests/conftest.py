@@ -92,7 +92,7 @@ def half_right(target, near_miss, sharing_captures):
 @pytest.fixture(scope="session")
 def sharing_captures():
     """Export takes most of a compile, and many compiles share a target or a drafter."""
-    from specc.capture import capture_function, capture_model
+    from specc.frontend.capture import capture_function, capture_model
 
     captures = {}
 
@@ -121,7 +121,7 @@ def sharing_captures():
     @contextlib.contextmanager
     def sharing():
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("specc.building.capture_model", model)
+            patch.setattr("specc.compiler.building.capture_model", model)
             patch.setattr("specc.drafters.stage.capture_model", model)
             patch.setattr("specc.drafters.stage.capture_function", function)
             yield
@@ -138,4 +138,4 @@ def capture_once(sharing_captures):
 @pytest.fixture
 def no_probe(monkeypatch):
     """It is slow on the reference back end and under emulation."""
-    monkeypatch.setattr("specc.compiler.probe", lambda *_: None)
+    monkeypatch.setattr("specc.compiler.pipeline.probe", lambda *_: None)

@@ -7,18 +7,18 @@ import numpy as np
 from torch.fx import Graph
 
 from specc.codegen.torch.executor import TorchExecutor, map_weights
-from specc.codegen.weight_file import WeightFile
+from specc.codegen.weights.file import WeightFile
+from specc.compiler.backends import toolchain
+from specc.compiler.settings import Settings
 from specc.ir.graph import add_input, add_weight, call, inputs, outputs, type_of
 from specc.ir.op import Op
 from specc.ir.program import Program
 from specc.ir.types import Type
 from specc.ir.weights import WeightTable
-from specc.runtime.gpu.executor import GpuExecutor
-from specc.runtime.memory import Memory
-from specc.runtime.native import NativeExecutor
-from specc.runtime.rounds import Extent
-from specc.settings import Settings
-from specc.toolchain import toolchain
+from specc.runtime.engine.rounds import Extent
+from specc.runtime.executors.cpu import NativeExecutor
+from specc.runtime.executors.gpu.executor import GpuExecutor
+from specc.runtime.executors.memory import Memory
 
 
 class Builder:

@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers
 
-from specc.runtime.request import Request
-from specc.runtime.rounds import Block
+from specc.runtime.engine.request import Request
+from specc.runtime.engine.rounds import Block
 
 VOCABULARY = 101
 SHARED = Path(os.environ.get("SPECC_SHARED", Path(__file__).parents[2] / "shared"))

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from specc.cli import main
 from specc.runtime.artifact import seal, staged
-from specc.runtime.request import TokenLogprobs, Verification
+from specc.runtime.engine.request import TokenLogprobs, Verification
 
 BOS, EOS, VOCABULARY = 256, 257, 264
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ cue }}a:"
@@ -117,7 +117,7 @@ class ScriptedEngine:
 
 
 def loading_module(engine):
-    """Takes the place of `specc.loading`."""
+    """Takes the place of `specc.runtime.loading`."""
 
     def open_engine(artifact, threads=None, *_):
         engine.threads = threads
@@ -127,7 +127,7 @@ def loading_module(engine):
 
 
 def compiler_module(calls):
-    """Takes the place of `specc.compiler`."""
+    """Takes the place of `specc.compiler.pipeline`."""
 
     def compile_artifact(model, **options):
         calls.append({"model": model, **options})
@@ -139,7 +139,7 @@ def compiler_module(calls):
 
 
 if __name__ == "__main__":
-    sys.modules["specc.loading"] = loading_module(ScriptedEngine())
+    sys.modules["specc.runtime.loading"] = loading_module(ScriptedEngine())
     status = main()
     assert not {"torch", "transformers", "tvm"} & set(sys.modules)
     sys.exit(status)

@@ -1,8 +1,10 @@
 """Which folder may import which."""
 
 import ast
+import re
 import subprocess
 import sys
+from collections import Counter
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -10,10 +12,11 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 MAY_IMPORT = {
-    "specc.ir": [],
-    "specc.passes": ["specc.ir"],
-    "specc.codegen": ["specc.ir", "specc.runtime.artifact"],
     "specc.runtime": [],
+    "specc.ir": ["specc.runtime.artifact"],
+    "specc.passes": ["specc.ir", "specc.runtime.artifact"],
+    "specc.frontend": ["specc.ir", "specc.passes", "specc.cache", "specc.runtime"],
+    "specc.codegen": ["specc.ir", "specc.cache", "specc.runtime.artifact"],
 }
 
 
@@ -57,6 +60,17 @@ def test_the_check_sees_late_and_relative_imports():
 
 def test_the_api_and_the_command_line_import_no_compiler():
     program = (
-        "import sys, specc.cli, specc.replicas; print({'torch', 'transformers', 'tvm'} & set(sys.modules))"
+        "import sys, specc.cli, specc.runtime.server.replicas;"
+        " print({'torch', 'transformers', 'tvm'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
+
+
+def test_no_two_classes_share_a_name():
+    files = [
+        path for folder in ("specc", "passes", "codegen", "runtime") for path in (ROOT / folder).rglob("*.py")
+    ]
+    texts = (path.read_text() for path in {each.resolve() for each in files})
+    names = Counter(name for text in texts for name in re.findall(r"^class (\w+)", text, re.MULTILINE))
+    assert len(names) > 100
+    assert [name for name, count in names.items() if count > 1] == []

@@ -19,7 +19,7 @@ class Chain:
         return self.first + torch.arange(self.size)
 
     def table(self) -> Tensor:
-        """With the columns of `fields.Row`."""
+        """With the columns of `tables.Row`."""
         numbers = torch.arange(self.size)
         return torch.stack([numbers * 0, self.positions, self.positions, numbers - 1], 1)
 

@@ -35,7 +35,7 @@ _REWRITTEN: dict[Op, Callable[..., Any]] = {
 }
 
 
-class Round:
+class PortableRound:
     """The ops that read the round's tables are its methods, and it holds what they would have written there.
 
     `given` has the inputs and the weights, by name. With a `next_token`, the rows are a chunk of a prompt.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from specc.codegen.portable.round import Round
+from specc.codegen.portable.round import PortableRound
 from specc.ir import ops
 from specc.ir.graph import calls
 from specc.ir.program import Program
@@ -85,7 +85,7 @@ class _Function(nn.Module):
         self._program, self._inputs, self._outputs = program, inputs, outputs
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        round_ = Round(dict(zip(self._inputs, tensors, strict=True)))
+        round_ = PortableRound(dict(zip(self._inputs, tensors, strict=True)))
         for entry in self._program.schedules["round"]:
             round_.run(self._program.entries[entry])
         return tuple(round_.values[name] for name in self._outputs)

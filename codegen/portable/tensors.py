@@ -10,9 +10,9 @@ from torch.nn import functional
 from specc.codegen.portable.chain import Chain
 from specc.ir import formulas
 from specc.ir.formulas import Formula
-from specc.ir.ops.drafting import LONGEST_MATCH
-from specc.ir.ops.noise import KEY_SALTS, MIX_LAST_SHIFT, MIX_STEPS
-from specc.ir.ops.routing import expert_rows
+from specc.ir.ops.model.routing import expert_rows
+from specc.ir.ops.round.drafting import LONGEST_MATCH
+from specc.ir.ops.round.noise import KEY_SALTS, MIX_LAST_SHIFT, MIX_STEPS
 
 _WORD = 0xFFFFFFFF
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 import specc.ir.ops  # noqa: F401  (fills OPS)
-from specc.codegen.weight_file import dequantized
+from specc.codegen.weights.file import dequantized
 from specc.ir.op import OPS
 from specc.ir.quantization import BITS
 from specc.ir.types import ITEM_BYTES, Type

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from specc.codegen.layout import lay_out, pitch_of
-from specc.codegen.lowered import Lowered
-from specc.codegen.weight_file import WeightFile
+from specc.codegen.plan.layout import lay_out, pitch_of
+from specc.codegen.plan.lowered import Lowered
+from specc.codegen.weights.file import WeightFile
 from specc.ir.graph import is_weight, outputs, results_of, weight_of
 from specc.ir.op import Op
 from specc.ir.program import Program

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import specc.codegen.triton.writers  # noqa: F401  (fills WRITERS)
-from specc.codegen.calls import Placement, bind
-from specc.codegen.composites import split_composites
-from specc.codegen.gpu_plan import GpuKernel, GpuPlan
-from specc.codegen.lowered import Lowered
+from specc.codegen.plan.calls import Placement, bind
+from specc.codegen.plan.composites import split_composites
+from specc.codegen.plan.gpu import GpuKernel, GpuPlan
+from specc.codegen.plan.lowered import Lowered
 from specc.codegen.triton.assemble import SOURCE_FILE, assemble
 from specc.codegen.triton.fusions import fuse
-from specc.codegen.triton.source import HEADER, WRITERS, Source, starts_early
+from specc.codegen.triton.source import HEADER, WRITERS, KernelSource, starts_early
 from specc.codegen.triton.tiles import Tuning
-from specc.codegen.weight_file import WeightFile
+from specc.codegen.weights.file import WeightFile
 from specc.ir.program import Program
 from specc.ir.quantization import BITS
 
@@ -25,12 +25,12 @@ def lower(
     program, heads = split_composites(program)
     fuse(program, heads, architecture)
     placement = Placement(program, weights, tiled=BITS)
-    plan, sources = GpuPlan(placement), list[Source]()
+    plan, sources = GpuPlan(placement), list[KernelSource]()
 
     def write(kind: str, name: str, shapes: tuple[Hashable, ...]) -> list[GpuKernel]:
         first = len(sources)
         for number, writer in enumerate(WRITERS[kind]):
-            source = Source(GpuKernel(f"{name}_{number}"), architecture, tuning or Tuning())
+            source = KernelSource(GpuKernel(f"{name}_{number}"), architecture, tuning or Tuning())
             writer(source, *bind(shapes, source.operand))
             sources.extend([source] * (not source.is_empty))
         return [source.kernel for source in sources[first:]]

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from specc.codegen.calls import Shape
-from specc.codegen.gpu_plan import GpuKernel, Grid
+from specc.codegen.plan.calls import Shape
+from specc.codegen.plan.gpu import GpuKernel, Grid
 from specc.codegen.triton.tiles import Tuning, power_of_two
 from specc.ir.formulas import Formula
 from specc.ir.quantization import BITS
@@ -42,7 +42,7 @@ def starts_early(architecture: str) -> bool:
 
 
 @dataclass
-class Source:
+class KernelSource:
     """Naming an operand or a region of scratch makes it a parameter."""
 
     kernel: GpuKernel
@@ -67,9 +67,9 @@ class Source:
     def is_empty(self) -> bool:
         return not self._lines
 
-    def operand(self, shape: Shape) -> "Matrix":
+    def operand(self, shape: Shape) -> "TritonMatrix":
         self._operands += 1
-        return Matrix(self, self._operands - 1, shape)
+        return TritonMatrix(self, self._operands - 1, shape)
 
     def parameter(self, kind: str, which: Any, dtype: str) -> str:
         name = f"{kind}_{which}"
@@ -101,7 +101,7 @@ class Source:
     def before_waiting(self, function: str, *arguments: object) -> None:
         self._early_lines.append(f"    {function}({', '.join(map(str, arguments))})")
 
-    def each_row(self, matrix: "Matrix", tiles: int = 1, warps: int = 4, most: int = Grid.most) -> None:
+    def each_row(self, matrix: "TritonMatrix", tiles: int = 1, warps: int = 4, most: int = Grid.most) -> None:
         """That many blocks for each row. The lines after this know `row` and `tile`."""
         if self.is_empty:
             self.kernel.grid, self.warps = Grid(0), warps
@@ -161,8 +161,8 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Matrix:
-    source: Source
+class TritonMatrix:
+    source: KernelSource
     number: int
     shape: Shape
 
@@ -201,8 +201,7 @@ class Matrix:
         return self.shape.pitch
 
 
-# For each kind of call, its kernels in order. Each takes a `Source` and the call's shapes, and may write
-# nothing.
+# Each kind of call's kernels, in order. A writer takes a source and the call's shapes, and may write nothing.
 WRITERS: dict[str, list[Callable[..., None]]] = {}
 
 

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from specc.codegen.calls import Shape
-from specc.codegen.layout import ALIGNMENT, round_up
+from specc.codegen.plan.calls import Shape
+from specc.codegen.plan.layout import ALIGNMENT, round_up
 from specc.codegen.tvm.builder import Expr, Function, Pointer, div
 from specc.codegen.tvm.isa import Isa
 from specc.ir.op import Op

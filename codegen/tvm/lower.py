@@ -6,12 +6,12 @@ from typing import Any
 from torch.fx import Node
 
 import specc.codegen.tvm.kernels  # noqa: F401  (fills EMITTERS)
-from specc.codegen.calls import Placement
-from specc.codegen.lowered import Lowered
+from specc.codegen.plan.calls import Placement
+from specc.codegen.plan.lowered import Lowered
 from specc.codegen.tvm.isa import Isa
 from specc.codegen.tvm.link import LIBRARY_FILE, link
 from specc.codegen.tvm.objects import Object, kernel_object
-from specc.codegen.weight_file import WeightFile
+from specc.codegen.weights.file import WeightFile
 from specc.ir.program import Program
 from specc.ir.types import ITEM_BYTES
 

@@ -11,7 +11,7 @@ from typing import Any
 import tvm
 import xxhash
 
-from specc.codegen.calls import bind
+from specc.codegen.plan.calls import bind
 from specc.codegen.tvm.builder import Function, equal
 from specc.codegen.tvm.isa import Isa
 from specc.codegen.tvm.kernel import EMITTERS, Kernel, Library

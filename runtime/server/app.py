@@ -14,9 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from specc.runtime.artifact import Artifact
-from specc.runtime.engine import Engine
+from specc.runtime.engine.engine import Engine
 from specc.runtime.errors import SpeccError
-from specc.runtime.prompt_encoder import PromptEncoder, PromptTooLongError
 from specc.runtime.server.bodies import authorise, parse_json, read_body
 from specc.runtime.server.errors import ApiError, event
 from specc.runtime.server.jobs import Job, JobMaker
@@ -24,6 +23,7 @@ from specc.runtime.server.metrics import Metrics
 from specc.runtime.server.replies import Reply
 from specc.runtime.server.scheduler import Scheduler
 from specc.runtime.server.schema import Body, Chat, Completion, validated
+from specc.runtime.text.prompt_encoder import PromptEncoder, PromptTooLongError
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from typing import Any
 
 from specc.runtime.server.bodies import parse_json
 from specc.runtime.server.errors import ApiError
-from specc.runtime.server.grammar import Vocabulary
-from specc.runtime.server.parsing import CALL_END, CALL_START
-from specc.runtime.server.schema import Chat, Function, Message, ResponseFormat, Tool
+from specc.runtime.server.schema import Chat, Message, ResponseFormat, Tool, ToolFunction
+from specc.runtime.text.grammar import Vocabulary
+from specc.runtime.text.parsing import CALL_END, CALL_START
 
 MAX_SCHEMA_BYTES = 128 << 10  # of a response format, or of all the tools
 _SPACE = r"/[ \n]{1,2}/?"
@@ -26,7 +26,7 @@ def tool_format_of(template: str) -> str:
     return "llama" if CALL_START not in template and "ipython" in template else "hermes"
 
 
-def offered(body: Chat) -> list[Function]:
+def offered(body: Chat) -> list[ToolFunction]:
     """The functions that the answer may call."""
     functions, choice = [each.function for each in body.tools], body.tool_choice
     if isinstance(choice, Tool):

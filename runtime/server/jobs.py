@@ -5,16 +5,17 @@ from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from specc.runtime.generation import Generation
+from specc.runtime.engine.generation import Generation
+from specc.runtime.engine.request import TokenLogprobs
+from specc.runtime.errors import SpeccError
 from specc.runtime.options import Options, parse_options
-from specc.runtime.prompt_encoder import PromptEncoder, as_batch
-from specc.runtime.request import TokenLogprobs
 from specc.runtime.result import Result
 from specc.runtime.server import formats
 from specc.runtime.server.errors import ApiError
-from specc.runtime.server.grammar import Constraint, Vocabulary
-from specc.runtime.server.parsing import MARKERS, THINK_END, THINK_START, Parser
 from specc.runtime.server.schema import MAX_SEQUENCES, Chat, Common, Completion, Shared, Tool
+from specc.runtime.text.grammar import Constraint, Vocabulary
+from specc.runtime.text.parsing import MARKERS, THINK_END, THINK_START, Parser
+from specc.runtime.text.prompt_encoder import PromptEncoder, as_batch
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
@@ -134,7 +135,10 @@ class JobMaker:
             raise ApiError(
                 f"with {param} the grammar ends the output; leave ignore_eos and min_tokens out", param
             )
-        matcher = self.vocabulary.matcher(lark, param)
+        try:
+            matcher = self.vocabulary.matcher(lark, param)
+        except SpeccError as error:
+            raise ApiError(str(error), param) from error
         opening = self.vocabulary.id_of(THINK_START) if may_reason else None
         for generation in job.generations:
             markers = [THINK_END] * is_reasoning + awaited

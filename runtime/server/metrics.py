@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from specc.runtime.engine import Engine
+from specc.runtime.engine.engine import Engine
 
 _SECONDS = [mantissa * 10.0**power for power in range(-3, 3) for mantissa in (1, 2.5, 5)]
 

@@ -5,10 +5,10 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
-from specc.runtime.request import TokenLogprobs
-from specc.runtime.server.grammar import Vocabulary
+from specc.runtime.engine.request import TokenLogprobs
 from specc.runtime.server.jobs import Job, Update
 from specc.runtime.server.schema import StreamOptions
+from specc.runtime.text.grammar import Vocabulary
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from specc.runtime.engine import Engine
-from specc.runtime.generation import Generation
+from specc.runtime.engine.engine import Engine
+from specc.runtime.engine.generation import Generation
 from specc.runtime.server.errors import ApiError
 from specc.runtime.server.jobs import Job, Update
 from specc.runtime.server.metrics import Metrics

@@ -25,7 +25,7 @@ class _Part(BaseModel):
         )
 
 
-class Function(_Part):
+class ToolFunction(_Part):
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -34,7 +34,7 @@ class Function(_Part):
 
 class Tool(_Part):
     type: Literal["function"]
-    function: Function
+    function: ToolFunction
 
 
 class CalledFunction(_Part):

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from specc import api
-from specc import bench as benchmark
 from specc.cli import arguments
 from specc.cli.terminal import progress_bar, write, write_json, write_table
-from specc.prompts import read_prompts
+from specc.tools import bench as benchmark
+from specc.tools.prompts import read_prompts
 
 
 def bench(

@@ -10,11 +10,11 @@ from specc.cli.arguments import parse_ids
 from specc.cli.terminal import note, write, write_json
 from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model
-from specc.runtime.prompt_encoder import PromptTooLongError
 from specc.runtime.result import Result
+from specc.runtime.text.prompt_encoder import PromptTooLongError
 
 
-class Chat:
+class Conversation:
     """With a chat template each turn sees those before it. Without one, each stands alone."""
 
     def __init__(self, model: Model, options: dict[str, Any], *, system: str | None, as_json: bool) -> None:

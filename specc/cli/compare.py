@@ -10,10 +10,10 @@ from specc.api import checked_threads
 from specc.cli import arguments
 from specc.cli.arguments import in_panel
 from specc.cli.terminal import note, progress_bar, write, write_json, write_table
-from specc.compare import wording
-from specc.compare.options import CompareOptions
-from specc.prompts import read_prompts
 from specc.runtime.errors import SpeccError
+from specc.tools.compare import wording
+from specc.tools.compare.options import CompareOptions
+from specc.tools.prompts import read_prompts
 
 Listed = list[str] | None
 
@@ -85,7 +85,7 @@ def compare(
     )
     entries = read_prompts(prompts)[:limit] if prompts else []
     with progress_bar("Starting the compiler", animate=False) as progress:
-        from specc.compare import run  # imports torch
+        from specc.tools.compare import run  # imports torch
 
         report = run.compare(model, entries, options, output.expanduser(), progress)
     note(f"Wrote report.html, report.csv and report.json in {output}.")

@@ -135,7 +135,7 @@ def compile_(
     output = output or default_output(model)
     ids = None if end_ids is None else parse_ids(end_ids, "--end-ids")
     with progress_bar("Starting the compiler") as progress:
-        from specc.compiler import compile_artifact  # imports torch, which no other command needs
+        from specc.compiler.pipeline import compile_artifact  # imports torch, which no other command needs
 
         compile_artifact(
             model,

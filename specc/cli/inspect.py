@@ -28,7 +28,7 @@ def inspect(
     if graph:
         _write_drawing(artifact)
     elif profile:
-        from specc.inspection.profile import profile as measure
+        from specc.tools.inspection.profile import profile as measure
 
         (write_json if as_json else _write_profile)(measure(artifact, checked_threads(threads)))
     elif as_json:
@@ -38,8 +38,8 @@ def inspect(
 
 
 def _write_drawing(artifact: Artifact) -> None:
-    from specc.inspection.calls import schedules
-    from specc.inspection.drawing import draw
+    from specc.tools.inspection.calls import schedules
+    from specc.tools.inspection.drawing import draw
 
     if sys.stdout.isatty():
         raise SpeccError("the drawing is an SVG; send it to a file, as in `--graph > round.svg`")

@@ -6,7 +6,7 @@ import typer
 
 from specc import api
 from specc.cli import arguments
-from specc.cli.chat import Chat
+from specc.cli.chat import Conversation
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import DEFAULT_MAX_TOKENS
 
@@ -94,7 +94,7 @@ def run(
         "tree": tree,
     }
     with api.load(path, threads, cache_gb=cache_gb) as model:
-        chat = Chat(model, options, system=system, as_json=as_json)
+        chat = Conversation(model, options, system=system, as_json=as_json)
         if first is None:
             chat.converse()
         else:

@@ -63,7 +63,7 @@ def serve(
             raise SpeccError(
                 f"serving needs {missing[0]}, which is missing; install specc with its {extra} extra"
             )
-    from specc.loading import open_engine
+    from specc.runtime.loading import open_engine
     from specc.runtime.server.app import Server, ServerOptions
     from specc.runtime.server.listening import bind, listen, url_of
 
@@ -74,7 +74,7 @@ def serve(
         if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             note("specc: warning: anyone who can reach this port can use the model; consider --api-key")
         if replicas:
-            from specc.replicas import replicated
+            from specc.runtime.server.replicas import replicated
 
             app = resources.enter_context(replicated(artifact, loading, options, replicas, ray_address))
         else:

@@ -17,7 +17,7 @@ from specc.drafters.tables import ReleasedDrafter, Tables
 
 
 @dataclass(frozen=True)
-class Block:
+class BlockConfig:
     size: int
     layout: str
     mask_token: int
@@ -31,7 +31,7 @@ class Block:
 class DFlash(ReleasedDrafter):
     """A round that asks for fewer drafts runs a shorter block."""
 
-    def __init__(self, sizes: Sizes, tables: Tables, block: Block) -> None:
+    def __init__(self, sizes: Sizes, tables: Tables, block: BlockConfig) -> None:
         super().__init__(sizes, tables)
         self.block, self.taps, self.slot_layout = block, tuple(block.taps), block.layout
         self.fc = Linear(len(block.taps) * sizes.hidden, sizes.hidden, bias=False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from specc.drafters.dflash import Block, DFlash, Slots
+from specc.drafters.dflash import BlockConfig, DFlash, Slots
 from specc.drafters.layers import Layer, Linear, Sight, Sizes, earlier
 from specc.drafters.stage import Stage
 from specc.drafters.tables import Tables
@@ -64,7 +64,7 @@ class Selector(nn.Module):
 
 
 class DFlash2(DFlash):
-    def __init__(self, sizes: Sizes, tables: Tables, block: Block, extras: Extras) -> None:
+    def __init__(self, sizes: Sizes, tables: Tables, block: BlockConfig, extras: Extras) -> None:
         super().__init__(sizes, tables, block)
         self.extras = extras
         self.layers = nn.ModuleList(

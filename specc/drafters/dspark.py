@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from specc.drafters.dflash import Block, DFlash, Slots
+from specc.drafters.dflash import BlockConfig, DFlash, Slots
 from specc.drafters.layers import Linear, Sizes
 from specc.drafters.stage import Stage
 from specc.drafters.tables import Tables
@@ -14,7 +14,7 @@ MARKOV_KINDS = ("vanilla", "gated", "rnn")
 
 
 @dataclass(frozen=True)
-class Heads:
+class DSparkHeads:
     rank: int  # 0: no correction
     kind: str
     has_confidence: bool
@@ -41,7 +41,7 @@ class Markov(nn.Module):
 
 
 class DSpark(DFlash):
-    def __init__(self, sizes: Sizes, tables: Tables, block: Block, heads: Heads) -> None:
+    def __init__(self, sizes: Sizes, tables: Tables, block: BlockConfig, heads: DSparkHeads) -> None:
         super().__init__(sizes, tables, block)
         self.heads = heads
         self.markov_head = Markov(sizes.hidden, tables, heads.rank, heads.kind) if heads.rank else None

@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from specc.capture import EXAMPLE_LENGTH, capture_function, capture_model
+from specc.frontend.capture import EXAMPLE_LENGTH, capture_function, capture_model
+from specc.frontend.exported import Exported
+from specc.frontend.incremental import Site, longest_length, make_incremental
 from specc.ir import ops
 from specc.ir.errors import CompileError
-from specc.ir.exported import Exported
-from specc.ir.fields import STEP_LANES
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input, add_weight, call, inline, remove_dead_nodes, type_of, weight_of
 from specc.ir.types import Type, paged
 from specc.ir.weights import Weight, dtype_name
-from specc.passes.incremental import Site, longest_length, make_incremental
+from specc.runtime.artifact.tables import STEP_LANES
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph, Node
 
-from specc.ir.fields import MAX_BIASED_TOKENS, MAX_END_IDS, Row, Sampling, Scored, Sequence
 from specc.ir.graph import add_input
 from specc.ir.types import PAGE_SIZE, Type, paged
+from specc.runtime.artifact.tables import MAX_BIASED_TOKENS, MAX_END_IDS, Row, Sampling, Scored, SequenceField
 
 MAX_DRAFTS = 63
 LEAST_ROWS = MAX_DRAFTS + 1
@@ -35,7 +35,7 @@ class Signature:
     def types(self) -> dict[str, Type]:
         most_scored = min(self.batch.rows, max(self.batch.sequences * (self.max_drafts + 1), LEAST_ROWS))
         rows = Type("rows", self.batch.rows, len(Row), "int32")
-        sequences = Type("sequences", self.batch.sequences, len(Sequence), "int32")
+        sequences = Type("sequences", self.batch.sequences, len(SequenceField), "int32")
         scored = Type("scored", most_scored, len(Scored), "int32")
         return {
             "rows": rows,

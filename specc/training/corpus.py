@@ -10,13 +10,13 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from specc.prompts import PromptEntry
 from specc.runtime.errors import SpeccError
+from specc.tools.prompts import PromptEntry
 from specc.training.invention import invent
 from specc.training.options import TrainingOptions
 from specc.training.ranks import Ranks
 from specc.training.text import Text
-from specc.training.writers import Job, Writer
+from specc.training.writers import Writer, WritingJob
 
 INVENTED_BY_DEFAULT = 20_000
 _TOO_FEW = (
@@ -98,7 +98,7 @@ class Plan:
         pairs = {i: pair for i, pair in pairs.items() if self._fits(pair[0])}
         # Validation replays greedy decoding, so its answers are always the target's own greedy ones.
         jobs = {
-            i: Job(
+            i: WritingJob(
                 prompt,
                 min(options.answer_tokens, self._longest - len(prompt)),
                 options.temperature * (i % 2 and i >= self.held_out),

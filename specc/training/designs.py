@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specc.drafters.dflash import Block, DFlash
-from specc.drafters.dspark import DSpark, Heads
+from specc.drafters.dflash import BlockConfig, DFlash
+from specc.drafters.dspark import DSpark, DSparkHeads
 from specc.drafters.eagle3 import Eagle, Eagle3, default_taps
 from specc.drafters.formats import speculators
 from specc.drafters.formats.config import Config
@@ -141,11 +141,11 @@ def _outline(teacher: Teacher, options: TrainingOptions, tables: Tables, mask_to
         eagle = Eagle(taps, sights, drafts, fc_norm=True, feeds_back_normed=True)
         return Eagle3(sizes, tables, eagle) if kind == "eagle3" else PEagle(sizes, tables, eagle, mask_token)
     if kind == "dflash":
-        return DFlash(sizes, tables, Block(drafts + 1, FILL_IN, mask_token, taps, sights))
+        return DFlash(sizes, tables, BlockConfig(drafts + 1, FILL_IN, mask_token, taps, sights))
     rank = options.markov_rank or min(max(teacher.hidden // 128 * 16, 16), 256)
-    block = Block(drafts, NEXT_TOKEN, mask_token, taps, sights)
+    block = BlockConfig(drafts, NEXT_TOKEN, mask_token, taps, sights)
     return DSpark(
-        sizes, tables, block, Heads(rank, "vanilla", has_confidence=True, confidence_sees_token=True)
+        sizes, tables, block, DSparkHeads(rank, "vanilla", has_confidence=True, confidence_sees_token=True)
     )
 
 

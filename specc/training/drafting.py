@@ -18,7 +18,7 @@ from specc.training.lookback import Lookback
 
 
 @dataclass(frozen=True)
-class Drafts:
+class TrainingDrafts:
     logits: Tensor  # [B, A, K, columns]
     confidences: Tensor | None = None  # [B, A, K]
     firsts: Tensor | None = None  # the first draft's logits at `every` anchor, which EAGLE gets for nothing
@@ -46,7 +46,7 @@ class Texts:
         return torch.arange(self.tokens.shape[1], device=self.tokens.device)[None]
 
 
-def draft(drafter: DFlash | Eagle3, texts: Texts) -> Drafts:
+def draft(drafter: DFlash | Eagle3, texts: Texts) -> TrainingDrafts:
     lookback = Lookback(texts.anchors, texts.tokens.shape[1])
     table = texts.embedding if drafter.embed_tokens is None else drafter.embed_tokens.weight
 
@@ -66,10 +66,12 @@ def draft(drafter: DFlash | Eagle3, texts: Texts) -> Drafts:
             firsts = (
                 None if texts.every is None else head(drafter.norm(outputs.flatten(0, 1)[texts.every - 1]))
             )
-            return Drafts(head(_eagle(drafter, texts, outputs, lookback, embed)), firsts=firsts)
+            return TrainingDrafts(head(_eagle(drafter, texts, outputs, lookback, embed)), firsts=firsts)
         block = _block(drafter, texts, lookback, embed)
     logits = head(block[:, :, drafter.idle_slots :])
-    return _corrected(drafter, texts, block, logits) if isinstance(drafter, DSpark) else Drafts(logits)
+    return (
+        _corrected(drafter, texts, block, logits) if isinstance(drafter, DSpark) else TrainingDrafts(logits)
+    )
 
 
 def _block(drafter: DFlash, texts: Texts, lookback: Lookback, embed: Callable[[Tensor], Tensor]) -> Tensor:
@@ -84,7 +86,7 @@ def _block(drafter: DFlash, texts: Texts, lookback: Lookback, embed: Callable[[T
     return drafter.denoise(lookback.next_rows(0, size), embed(tokens.flatten(1))).unflatten(1, (-1, size))
 
 
-def _corrected(drafter: DSpark, texts: Texts, block: Tensor, logits: Tensor) -> Drafts:
+def _corrected(drafter: DSpark, texts: Texts, block: Tensor, logits: Tensor) -> TrainingDrafts:
     states, count = block[:, :, drafter.idle_slots :], logits.shape[2]
     before = texts.tokens_from(0, count)
     if not drafter.is_recurrent:
@@ -96,7 +98,7 @@ def _corrected(drafter: DSpark, texts: Texts, block: Tensor, logits: Tensor) -> 
             corrected, memory, *confidence = drafter.correct(None, *inputs, memory)
             steps.append((corrected, *confidence))
         logits, *confidences = (torch.stack(parts, 2) for parts in zip(*steps, strict=True))
-    return Drafts(logits, confidences[0][..., 0].float() if confidences else None)
+    return TrainingDrafts(logits, confidences[0][..., 0].float() if confidences else None)
 
 
 def _eagle(

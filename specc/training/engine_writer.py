@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from specc.compiler import compile_artifact
+from specc.compiler.pipeline import compile_artifact
 from specc.drafters.ngram import Ngram
-from specc.loading import open_engine
 from specc.runtime.artifact import open_artifact
-from specc.runtime.engine import Engine
-from specc.runtime.request import Request, Sampling
-from specc.runtime.rounds import Block
+from specc.runtime.engine.engine import Engine
+from specc.runtime.engine.request import Request, SamplingParams
+from specc.runtime.engine.rounds import Block
+from specc.runtime.loading import open_engine
 from specc.training.states import States, StateStore
 from specc.training.teacher import Teacher
-from specc.training.writers import CHUNK, Job
+from specc.training.writers import CHUNK, WritingJob
 
 
 class EngineWriter:
@@ -38,11 +38,15 @@ class EngineWriter:
         self._picks: dict[Request, list[int]] = defaultdict(list)
         self.chunk = CHUNK
 
-    def write(self, jobs: Sequence[Job], seed: int) -> list[list[int]]:
+    def write(self, jobs: Sequence[WritingJob], seed: int) -> list[list[int]]:
         engine, end_ids = self._opened(), self._teacher.source.end_ids
         requests = [
             Request(
-                job.prompt, job.max_tokens, Sampling(job.temperature, seed=seed + i), end_ids, draft_tokens=0
+                job.prompt,
+                job.max_tokens,
+                SamplingParams(job.temperature, seed=seed + i),
+                end_ids,
+                draft_tokens=0,
             )
             for i, job in enumerate(jobs)
         ]

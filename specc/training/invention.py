@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 
 from specc.training.text import Text
-from specc.training.writers import Job, Writer
+from specc.training.writers import Writer, WritingJob
 
 _REQUEST_OPENINGS = (
     *[""] * 8,
@@ -72,7 +72,7 @@ def invent(count: int, text: Text, writer: Writer, room: int, seed: int) -> list
         jobs = []
         for opening, tokens in openings:
             ids = encode(opening)
-            jobs.append(Job(ids[-(room - 1) :], max(min(tokens, room - len(ids)), 1), _TEMPERATURE))
+            jobs.append(WritingJob(ids[-(room - 1) :], max(min(tokens, room - len(ids)), 1), _TEMPERATURE))
         written = writer.write(jobs, chooser.getrandbits(48))
         return [
             _whole_sentences(opening + tokenizer.decode(ids), ids[-1] in text.end_ids)

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from specc.prompts import PromptEntry, prompt_files, read_prompts
+from specc.frontend.sources import load_source
+from specc.frontend.sources.location import public_name
 from specc.runtime.errors import SpeccError
 from specc.runtime.version import __version__
-from specc.sources import load_source
-from specc.sources.location import public_name
+from specc.tools.prompts import PromptEntry, prompt_files, read_prompts
 from specc.training import designs
 from specc.training.batches import Readings
 from specc.training.corpus import Corpus, Plan, Sample, extend, split

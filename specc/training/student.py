@@ -14,7 +14,7 @@ from specc.drafters.peagle import PEagle
 from specc.training import columns, copying, objective
 from specc.training.batches import Anchors, Reading
 from specc.training.designs import Design, starts_copying
-from specc.training.drafting import Drafts, Texts, draft
+from specc.training.drafting import Texts, TrainingDrafts, draft
 from specc.training.options import TrainingOptions
 from specc.training.teacher import Teacher
 
@@ -62,7 +62,9 @@ class Student(nn.Module):
             floors = typical.view(len(self.taps), -1).median(1, keepdim=True).values.clamp(min=1e-6)
             self.tap_scales = 1 / typical.view(len(self.taps), -1).maximum(floors).flatten()
 
-    def propose(self, reading: Reading, anchors: Anchors, **wanted: Tensor | None) -> tuple[Drafts, Texts]:
+    def propose(
+        self, reading: Reading, anchors: Anchors, **wanted: Tensor | None
+    ) -> tuple[TrainingDrafts, Texts]:
         teacher, taps = self._teacher, (reading.taps * self.tap_scales).chunk(len(self.taps), -1)
         texts = Texts(reading.tokens, taps, anchors.positions, teacher.embedding, teacher.head, **wanted)
         with torch.autocast(teacher.device.type, torch.bfloat16, enabled=self._in_bfloat16):

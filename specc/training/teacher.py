@@ -9,9 +9,9 @@ import xxhash
 from torch import Tensor, nn
 from torch.nn import functional
 
+from specc.frontend.sources import Source
+from specc.frontend.sources.modules import Logits, pretrained_inside
 from specc.runtime.errors import SpeccError
-from specc.sources import Source
-from specc.sources.modules import Logits, pretrained_inside
 from specc.training.ranks import Ranks
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import tokenizers
 
-from specc.prompts import PromptEntry
-from specc.runtime.chat_template import ChatTemplate
+from specc.frontend.sources import Source
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Limits, parse_options
-from specc.runtime.prompt_encoder import Prompt, PromptEncoder
-from specc.runtime.tokenizer import Tokenizer
-from specc.sources import Source
+from specc.runtime.text.chat_template import ChatTemplate
+from specc.runtime.text.prompt_encoder import Prompt, PromptEncoder
+from specc.runtime.text.tokenizer import Tokenizer
+from specc.tools.prompts import PromptEntry
 
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 

@@ -16,14 +16,16 @@ _BINS = 10
 
 
 @dataclass(frozen=True)
-class Round:
+class ValidationRound:
     judged: int  # drafts whose position lies within the answer
     accepted: int
     committed: int  # one more, unless the answer ended first
     confidences: list[float]  # up to the first rejection
 
     @classmethod
-    def within(cls, left: int, drafts: int, accepted: int, confidences: Sequence[float] = ()) -> "Round":
+    def within(
+        cls, left: int, drafts: int, accepted: int, confidences: Sequence[float] = ()
+    ) -> "ValidationRound":
         """The part of a round that lies within the `left` tokens of its answer."""
         judged = min(drafts, left)
         reached = list(confidences[: min(accepted + 1, judged)])
@@ -31,7 +33,9 @@ class Round:
 
 
 @torch.no_grad()
-def replay(student: Student, readings: Readings, batch: Sequence[Sample], at_once: int) -> list[Round]:
+def replay(
+    student: Student, readings: Readings, batch: Sequence[Sample], at_once: int
+) -> list[ValidationRound]:
     reading, matches, confidences = readings.of(batch), [], []
     for first in range(0, max(each.anchors for each in batch), at_once):
         chosen = [range(first, min(first + at_once, each.anchors)) for each in batch]
@@ -47,23 +51,23 @@ def replay(student: Student, readings: Readings, batch: Sequence[Sample], at_onc
         anchor = 0
         while anchor < sample.anchors:
             left = sample.anchors - anchor
-            rounds.append(Round.within(left, student.drafts, accepted[anchor], stated[anchor]))
+            rounds.append(ValidationRound.within(left, student.drafts, accepted[anchor], stated[anchor]))
             anchor += rounds[-1].committed
     return rounds
 
 
-def acceptance(rounds: Sequence[Round]) -> list[float]:
+def acceptance(rounds: Sequence[ValidationRound]) -> list[float]:
     """For each position, the share of rounds in which its draft, and so all before it, was accepted."""
     judged, accepted = np.array([(each.judged, each.accepted) for each in rounds]).T
     return [float((accepted > k).sum() / (judged > k).sum()) for k in range(judged.max())]
 
 
-def tokens_per_round(rounds: Sequence[Round]) -> float:
+def tokens_per_round(rounds: Sequence[ValidationRound]) -> float:
     return sum(each.committed for each in rounds) / len(rounds)
 
 
 @dataclass(frozen=True)
-class Calibration:
+class ConfidenceFit:
     """`sigmoid(gain * logit + shift)` fits the outcomes best. Errors are mean gaps, in bins of confidence."""
 
     gain: float = 1.0
@@ -72,10 +76,10 @@ class Calibration:
     error_after: float | None = None
 
 
-def calibrate(rounds: Sequence[Round]) -> Calibration:
+def calibrate(rounds: Sequence[ValidationRound]) -> ConfidenceFit:
     pairs = [(stated, k < each.accepted) for each in rounds for k, stated in enumerate(each.confidences)]
     if not pairs:
-        return Calibration()
+        return ConfidenceFit()
     stated, outcomes = torch.tensor(pairs, dtype=torch.float64).T
     logits, change = stated.logit(1e-3), torch.zeros(2, dtype=torch.float64, requires_grad=True)
     solver = torch.optim.LBFGS([change], max_iter=50, line_search_fn="strong_wolfe")
@@ -95,7 +99,7 @@ def calibrate(rounds: Sequence[Round]) -> Calibration:
 
     solver.step(misfit)
     errors = (_error(each, outcomes) for each in (stated, fitted().detach().sigmoid()))
-    return Calibration(1 + change.tolist()[0], change.tolist()[1], *errors)
+    return ConfidenceFit(1 + change.tolist()[0], change.tolist()[1], *errors)
 
 
 def _error(stated: Tensor, outcomes: Tensor) -> float:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
-from specc.sources.messages import refusing
+from specc.frontend.sources.messages import refusing
 from specc.training.teacher import Teacher
 
 CHUNK, _LARGEST_CHUNK = 256, 32768  # a kill loses a chunk
@@ -20,7 +20,7 @@ _LOGIT_BYTES = 16  # for each token of the vocabulary, over the copies that samp
 
 
 @dataclass(frozen=True)
-class Job:
+class WritingJob:
     prompt: list[int]
     max_tokens: int
     temperature: float
@@ -30,7 +30,7 @@ class Job:
 class Writer(Protocol):
     chunk: int  # jobs that are worth giving it at once
 
-    def write(self, jobs: Sequence[Job], seed: int) -> list[list[int]]:
+    def write(self, jobs: Sequence[WritingJob], seed: int) -> list[list[int]]:
         """Each continuation, with the end id that stopped it."""
 
     def close(self) -> None: ...
@@ -85,7 +85,7 @@ class TransformersWriter:
             self.chunk = min(max(_GPU_FILLS * fitting, CHUNK), _LARGEST_CHUNK)
 
     @torch.no_grad()
-    def write(self, jobs: Sequence[Job], seed: int) -> list[list[int]]:
+    def write(self, jobs: Sequence[WritingJob], seed: int) -> list[list[int]]:
         generator, written = torch.Generator(self._teacher.device).manual_seed(seed), dict[int, list[int]]()
         for batch in self._batches(jobs):
             written |= dict(zip(batch, self._write([jobs[i] for i in batch], generator), strict=True))
@@ -96,7 +96,7 @@ class TransformersWriter:
         if self._is_cuda:
             torch.cuda.empty_cache()
 
-    def _batches(self, jobs: Sequence[Job]) -> Iterator[list[int]]:
+    def _batches(self, jobs: Sequence[WritingJob]) -> Iterator[list[int]]:
         teacher, batch, longest = self._teacher, list[int](), 0
         room = 0.7 * torch.cuda.mem_get_info()[0] if self._is_cuda else _CPU_CACHE_BYTES
         for i in sorted(range(len(jobs)), key=lambda i: len(jobs[i].prompt)):
@@ -130,7 +130,7 @@ class TransformersWriter:
                 layer.fill(slice(first, first + step), 0, each.keys, each.values)
         return Cache(layers=layers)
 
-    def _write(self, jobs: list[Job], generator: torch.Generator) -> list[list[int]]:
+    def _write(self, jobs: list[WritingJob], generator: torch.Generator) -> list[list[int]]:
         model, device = self._teacher.model, self._teacher.device
         starts = torch.tensor([len(job.prompt) for job in jobs], device=device)
         ends = starts + torch.tensor([job.max_tokens for job in jobs], device=device)

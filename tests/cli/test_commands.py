@@ -13,13 +13,13 @@ from scripted import EOS, ScriptedEngine, compiler_module, ids_of, loading_modul
 from specc import __version__
 from specc.cli import main
 from specc.cli.compile import default_output
-from specc.runtime.request import Sampling
+from specc.runtime.engine.request import SamplingParams
 
 
 @pytest.fixture(autouse=True)
 def engine(tmp_path, monkeypatch):
     engine = ScriptedEngine()
-    monkeypatch.setitem(sys.modules, "specc.loading", loading_module(engine))
+    monkeypatch.setitem(sys.modules, "specc.runtime.loading", loading_module(engine))
     monkeypatch.chdir(tmp_path)
     write_artifact("chat")
     write_artifact("bare", tokenizer=False)
@@ -67,7 +67,7 @@ def test_every_flag_reaches_the_engine(specc, engine):
     )
     (request,) = engine.submitted
     assert prompts_seen(engine) == ["s:Be;u:Hi;!a:"]
-    assert request.sampling == Sampling(0.5, 4, 0.9, 0.1, 1.1, -0.2, 0.3, {5: -1.0}, seed=8)
+    assert request.sampling == SamplingParams(0.5, 4, 0.9, 0.1, 1.1, -0.2, 0.3, {5: -1.0}, seed=8)
     assert (request.max_tokens, request.min_tokens, request.end_ids, request.draft_tokens) == (9, 2, (), 2)
     assert (engine.threads, engine.closed) == (1, 1)
 
@@ -216,7 +216,7 @@ def test_inspect(specc):
 
 def test_compile_passes_its_options_and_prints_the_memory_plan(specc, monkeypatch):
     calls = []
-    monkeypatch.setitem(sys.modules, "specc.compiler", compiler_module(calls))
+    monkeypatch.setitem(sys.modules, "specc.compiler.pipeline", compiler_module(calls))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     out, err = specc("compile org/Big-1.7B --draft small --end-ids 2,3 --isa avx2 --trust-code")
     expected = {"draft": "small", "output": Path("Big-1.7B.specc"), "end_ids": [2, 3], "trust_code": True}

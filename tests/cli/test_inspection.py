@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import pytest
 
 from specc.cli import main
-from specc.inspection.drawing import draw, runs
+from specc.tools.inspection.drawing import draw, runs
 
 
 def inspect(model, capsys, *options):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from specc import SpeccError
 from specc.cli.arguments import parse_ids
-from specc.prompts import files, prompt_files, read_prompts
+from specc.tools.prompts import files, prompt_files, read_prompts
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 texts = st.lists(st.text(min_size=1).filter(str.strip), min_size=1, max_size=4)

@@ -14,7 +14,7 @@ from kit import VOCABULARY, generated, tiny
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import specc
-from specc.runtime import native
+from specc.runtime.executors import cpu as native
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 WITHOUT_THE_COMPILER = (

@@ -1,7 +1,7 @@
 import pytest
 
 from specc.codegen.tvm.isa import ISAS
-from specc.runtime.machine import cpu_features
+from specc.runtime.executors.machine import cpu_features
 
 _GPU_BACKENDS = [pytest.param(each, marks=pytest.mark.gpu) for each in ("triton", "tvm")]
 

@@ -7,11 +7,11 @@ from graphs import Builder, Runner, assert_agree
 
 from specc.codegen.tvm.isa import ISAS
 from specc.ir import formulas, ops
-from specc.ir.fields import Outcome, Sampling, Sequence
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input
 from specc.ir.signature import Signature
 from specc.ir.types import paged
+from specc.runtime.artifact.tables import Outcome, Sampling, SequenceField
 
 X, Y, Z = map(operand, range(3))
 
@@ -180,16 +180,18 @@ def test_picks_with_random_options(isa):
     )
 
     def batch():
-        fields, options = np.zeros((16, len(Sequence)), np.int32), np.zeros((16, len(Sampling)))
-        fields[:, Sequence.SEED_LOW : Sequence.CHOICE + 1] = generator.integers(-(2**31), 2**31, (16, 3))
+        fields, options = np.zeros((16, len(SequenceField)), np.int32), np.zeros((16, len(Sampling)))
+        fields[:, SequenceField.SEED_LOW : SequenceField.CHOICE + 1] = generator.integers(
+            -(2**31), 2**31, (16, 3)
+        )
         for table, column, choices in (
-            (fields, Sequence.PROMPT_LENGTH, [1, 9]),
-            (fields, Sequence.MIN_LENGTH, [0, 30]),
-            (fields, Sequence.END_COUNT, [0, 20]),
-            (fields, Sequence.BIAS_COUNT, [0, 9]),
-            (fields, Sequence.TOP_K, [0, 0, 1, 5, 40]),
-            (fields, Sequence.TOP_LOGPROBS, [20]),
-            (fields, Sequence.TREE_SIZE, [0, 3]),
+            (fields, SequenceField.PROMPT_LENGTH, [1, 9]),
+            (fields, SequenceField.MIN_LENGTH, [0, 30]),
+            (fields, SequenceField.END_COUNT, [0, 20]),
+            (fields, SequenceField.BIAS_COUNT, [0, 9]),
+            (fields, SequenceField.TOP_K, [0, 0, 1, 5, 40]),
+            (fields, SequenceField.TOP_LOGPROBS, [20]),
+            (fields, SequenceField.TREE_SIZE, [0, 3]),
             (options, Sampling.TEMPERATURE, [0, 0.1, 1, 3]),
             (options, Sampling.TOP_P, [1, 1, 0.93, 0.37, 1e-9]),
             (options, Sampling.MIN_P, [0, 0, 0.11, 1]),
@@ -199,7 +201,7 @@ def test_picks_with_random_options(isa):
         ):
             table[:, column] = generator.choice(choices, 16)
         fields[:6:2], options[:6:2] = 0, [0, 1, 0, 1] + [0] * (len(Sampling) - 4)  # plainly greedy
-        fields[:6:2, Sequence.TOP_LOGPROBS], fields[0, Sequence.TREE_SIZE] = -1, 3
+        fields[:6:2, SequenceField.TOP_LOGPROBS], fields[0, SequenceField.TREE_SIZE] = -1, 3
         return {
             "logits": generator.integers(-12, 12, (16, vocabulary)) / 4,  # with many ties
             "rows": [[i, i + 2, i + 2, -1] for i in range(16)],
@@ -248,10 +250,10 @@ def test_steps_and_trees(isa):
 
     def batch():
         fields, options = (
-            np.zeros((count, len(Sequence)), np.int32),
+            np.zeros((count, len(SequenceField)), np.int32),
             generator.uniform(0.3, 2, (count, len(Sampling))),
         )
-        fields[:, Sequence.TREE_SIZE] = generator.choice([0, 2, 6, 6], count)
+        fields[:, SequenceField.TREE_SIZE] = generator.choice([0, 2, 6, 6], count)
         options[:, Sampling.MIN_SURVIVAL] = generator.choice([0, 0.1, 0.3], count)
         ends = np.zeros((count, len(Outcome)), np.int32)
         for column, choices in (

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from graphs import Builder, Runner
 
-from specc.codegen.layout import bytes_of, lay_out
-from specc.codegen.memory import plan_memory
+from specc.codegen.plan.layout import bytes_of, lay_out
+from specc.codegen.plan.memory import plan_memory
 from specc.ir import ops
 from specc.ir.formulas import operand
 from specc.ir.graph import remove_dead_nodes, type_of

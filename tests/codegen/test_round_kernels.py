@@ -6,11 +6,11 @@ import torch
 from graphs import Builder, assert_agree
 
 from specc.ir import ops
-from specc.ir.fields import Outcome, Sequence
 from specc.ir.graph import add_input
-from specc.ir.ops.looping import log_width
+from specc.ir.ops.round.looping import log_width
 from specc.ir.signature import BatchLimits, Signature
 from specc.ir.types import paged
+from specc.runtime.artifact.tables import Outcome, SequenceField
 
 MOST, KINDS = 5, 2  # drafts, and different tokens
 SIGNATURE = Signature(50, KINDS, MOST, BatchLimits(33, 300))
@@ -18,7 +18,7 @@ SIGNATURE = Signature(50, KINDS, MOST, BatchLimits(33, 300))
 
 def random_batch(generator, count):
     """Chunks of prompts, chains and trees. Each sequence has two pages."""
-    rows, scored, fields = [], 0, np.zeros((count, len(Sequence)), np.int32)
+    rows, scored, fields = [], 0, np.zeros((count, len(SequenceField)), np.int32)
     for sequence, own in enumerate(fields):
         size, start, first = generator.integers(1, MOST + 2), generator.integers(20, 40), len(rows)
         kind = generator.choice(["tree", "tree", "chain", "chunk", "last chunk"])
@@ -33,11 +33,11 @@ def random_batch(generator, count):
             {"chunk": 0, "last chunk": 1}.get(kind, size),
             generator.integers(KINDS),
         )
-        scored += own[Sequence.SCORED_COUNT]
-        own[Sequence.TOKENS_LEFT] = generator.choice([1, 2, 99, 99])
-        own[Sequence.END_COUNT] = generator.random() < 0.2
-        own[Sequence.DRAFT_STEPS] = generator.integers(-1, MOST + 1)
-        own[Sequence.ABSORBED] = start + generator.integers(-9, 3)
+        scored += own[SequenceField.SCORED_COUNT]
+        own[SequenceField.TOKENS_LEFT] = generator.choice([1, 2, 99, 99])
+        own[SequenceField.END_COUNT] = generator.random() < 0.2
+        own[SequenceField.DRAFT_STEPS] = generator.integers(-1, MOST + 1)
+        own[SequenceField.ABSORBED] = start + generator.integers(-9, 3)
     return {
         "rows": rows,
         "tokens": generator.integers(KINDS, size=(len(rows), 1)),
@@ -141,7 +141,7 @@ def test_advancing_to_the_next_round(backend, goes_on):
             "committed": generator.integers(9, size=(count, MOST + 1)) * (places < ends[:, [Outcome.COUNT]]),
             "drafts": generator.integers(9, size=(count, MOST)) * (places[:-1] < ends[:, [Outcome.DRAFTED]]),
             "log": np.zeros((count, log_width(MOST))),
-            "sequences": generator.integers(3, size=(count, len(Sequence))),
+            "sequences": generator.integers(3, size=(count, len(SequenceField))),
             "rows": [[0] * 4],
             "tokens": [[0]],
             "scored": [[0, 0]],

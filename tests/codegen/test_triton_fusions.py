@@ -6,11 +6,11 @@ import torch
 from graphs import Builder, Runner, assert_agree
 
 from specc.ir import ops
-from specc.ir.fields import Outcome, Sampling, Sequence
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input
 from specc.ir.signature import BatchLimits, Signature
 from specc.ir.types import Type, paged
+from specc.runtime.artifact.tables import Outcome, Sampling, SequenceField
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 X, Y = map(operand, range(2))
@@ -171,8 +171,8 @@ def test_a_block_s_slots_are_sampled_in_one_launch(is_reduced):
         "merged",
     ]
 
-    fields, options = np.zeros((4, len(Sequence)), np.int32), np.ones((4, len(Sampling)))
-    fields[:, Sequence.TREE_SIZE], options[:, [Sampling.MIN_P, Sampling.MIN_SURVIVAL]] = 3, 0
+    fields, options = np.zeros((4, len(SequenceField)), np.int32), np.ones((4, len(Sampling)))
+    fields[:, SequenceField.TREE_SIZE], options[:, [Sampling.MIN_P, Sampling.MIN_SURVIVAL]] = 3, 0
     (
         options[:2, [Sampling.FREQUENCY_PENALTY, Sampling.PRESENCE_PENALTY]],
         options[::2, Sampling.TEMPERATURE],
@@ -194,8 +194,8 @@ def test_sampling_over_a_vocabulary_of_several_blocks():
     values, ids = g(ops.top_k, logits, 7)
     scores = generator.normal(size=(6, vocabulary))
     scores[:, [5, 4101, 8197, 77, 4173]] += 6
-    fields, options = np.zeros((6, len(Sequence)), np.int32), np.zeros((6, len(Sampling)))
-    fields[:, Sequence.TREE_SIZE], fields[:, Sequence.TOP_K] = 3, [0, 2, 4, 300, 0, 50]
+    fields, options = np.zeros((6, len(SequenceField)), np.int32), np.zeros((6, len(Sampling)))
+    fields[:, SequenceField.TREE_SIZE], fields[:, SequenceField.TOP_K] = 3, [0, 2, 4, 300, 0, 50]
     options[:, :4] = [[1, top_p, 0, 1] for top_p in (0.9, 1, 1, 1, 0.1, 0.5)]
     batch = {
         "logits": scores,

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import specc
 from specc.cli import main
-from specc.compare import figures, intervals
+from specc.tools.compare import figures, intervals
 
 # Every token is markup, and starts like a formula.
 WORDS = [f"=<img/src=x/onerror=document.title='{i}'></pre>" for i in range(VOCABULARY)]

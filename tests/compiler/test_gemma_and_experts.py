@@ -8,9 +8,9 @@ from graphs import Runner
 from kit import generated, logits_through, tiny, tokens
 
 import specc
-from specc import building
-from specc.program import _tapped, rewrite_target
-from specc.sources import load_source
+from specc.compiler import building
+from specc.compiler.program import _tapped, rewrite_target
+from specc.frontend.sources import load_source
 
 WINDOWS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 GEMMA4 = WINDOWS | {"global_head_dim": 32, "vocab_size_per_layer_input": 101, "tie_word_embeddings": False}

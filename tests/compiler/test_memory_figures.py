@@ -11,7 +11,7 @@ from specc.ir.signature import BatchLimits
 
 # With log-probabilities, or the logits would never be stored.
 FULL_BATCH = """
-import re, sys, specc, specc.loading
+import re, sys, specc, specc.runtime.loading
 def peak():
     return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) << 10
 before = peak()

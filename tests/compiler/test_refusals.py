@@ -10,9 +10,9 @@ from torch import nn
 from torch.nn import functional
 
 import specc
-from specc.capture import REEXPORT
 from specc.codegen.tvm import formulas, objects
-from specc.passes.incremental import elementwise
+from specc.frontend.capture import REEXPORT
+from specc.frontend.incremental import elementwise
 
 
 class Bidirectional(Decoder):

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import specc
-from specc.compiler import compile_artifact
+from specc.compiler.pipeline import compile_artifact
 
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.safetensors"))
 

@@ -10,7 +10,7 @@ import transformers
 from drafter_kit import draft_logits, observed
 from kit import VOCABULARY, rounds_of, tiny, tokens
 
-from specc.runtime.request import Request
+from specc.runtime.engine.request import Request
 
 pytestmark = pytest.mark.usefixtures("capture_once")
 

@@ -5,8 +5,8 @@ import pytest
 from drafter_kit import NAMES, draft_logits, expected_of, observed
 from kit import FIXTURES, block, needs_fixtures, rounds_of, tokens
 
-from specc.runtime.request import Request
-from specc.runtime.rounds import Block
+from specc.runtime.engine.request import Request
+from specc.runtime.engine.rounds import Block
 
 pytestmark = [needs_fixtures, pytest.mark.usefixtures("capture_once")]
 

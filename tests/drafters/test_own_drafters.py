@@ -12,8 +12,8 @@ from decoders import Decoder
 from kit import VOCABULARY, tokens
 
 import specc
+from specc.compiler.probe import probe
 from specc.drafters import Drafter
-from specc.probe import probe
 from specc.runtime.result import Round
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_drafter.py"

@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from kit import SHARED
 
-from specc.capture import capture_model
-from specc.codegen.layout import bytes_of, lay_out
-from specc.codegen.memory import plan_memory
+from specc.codegen.plan.layout import bytes_of, lay_out
+from specc.codegen.plan.memory import plan_memory
+from specc.compiler.program import build_program, rewrite_target
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import reader_for, skeleton
-from specc.program import build_program, rewrite_target
-from specc.sources import load_source, read_config
-from specc.sources.stand_ins import stand_in_model, with_stand_ins
+from specc.frontend.capture import capture_model
+from specc.frontend.sources import load_source, read_config
+from specc.frontend.sources.stand_ins import stand_in_model, with_stand_ins
 
 CONFIGS = SHARED / "drafters" / "configs"
 pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the released configs are not here")

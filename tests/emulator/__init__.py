@@ -63,13 +63,15 @@ class Emulator:
         self.capability.value, self.free_memory.value = 90, 64 << 30
         self.driver_version.value, self.early_launches.value = 13000, 0
         self.device_count.value = 1
-        monkeypatch.setattr("specc.runtime.gpu.driver.LIBRARY", self.path)
+        monkeypatch.setattr("specc.runtime.executors.gpu.driver.LIBRARY", self.path)
         monkeypatch.setattr("specc.codegen.triton.lower.assemble", self._assemble_triton)
         if importlib.util.find_spec("tvm"):
             monkeypatch.setattr("specc.codegen.tvm.cuda.lower.assemble", self._assemble_cuda)
             monkeypatch.setattr("specc.codegen.tvm.cuda.lower.nvcc", lambda: "g++")
-        monkeypatch.setattr("specc.compiler.probe", lambda *_: None)  # sixty rounds would take minutes
-        monkeypatch.setattr("specc.loading.cost_table", lambda *_: None)
+        monkeypatch.setattr(
+            "specc.compiler.pipeline.probe", lambda *_: None
+        )  # sixty rounds would take minutes
+        monkeypatch.setattr("specc.runtime.loading.cost_table", lambda *_: None)
         self._hasten_interpreter(monkeypatch)
         arithmetic.install(monkeypatch)
 

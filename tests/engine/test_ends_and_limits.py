@@ -4,9 +4,9 @@ import pytest
 from kit import generated, rounds_of, tokens
 
 import specc
-from specc.bench import bench
-from specc.prompts import PromptEntry
-from specc.runtime.request import Request, Sampling
+from specc.runtime.engine.request import Request, SamplingParams
+from specc.tools.bench import bench
+from specc.tools.prompts import PromptEntry
 
 PROMPT = tokens(6)
 NO_REPEATS = {"presence_penalty": 100.0}
@@ -22,7 +22,9 @@ def run(model, request):
 @pytest.mark.parametrize("offset", range(9))
 def test_an_end_id_at_each_offset_of_a_block(self_drafting, offset):
     endless = self_drafting.generate(PROMPT, max_tokens=20, **NO_REPEATS).token_ids
-    request = Request(PROMPT, 20, Sampling(**NO_REPEATS), (endless[offset],), top_logprobs=0, draft_tokens=5)
+    request = Request(
+        PROMPT, 20, SamplingParams(**NO_REPEATS), (endless[offset],), top_logprobs=0, draft_tokens=5
+    )
     assert run(self_drafting, request) == (endless[: offset + 1], "stop")
     assert len(request.logprobs) == offset + 1
 
@@ -35,7 +37,9 @@ def test_max_tokens_inside_a_block(self_drafting, target, count):
 
 @pytest.mark.parametrize("least", [0, 1, 4, 8])
 def test_a_minimum_length_counts_tokens(self_drafting, least):
-    request = Request(PROMPT, 20, Sampling(logit_bias={7: 50.0}), (7,), min_tokens=least, draft_tokens=5)
+    request = Request(
+        PROMPT, 20, SamplingParams(logit_bias={7: 50.0}), (7,), min_tokens=least, draft_tokens=5
+    )
     output, reason = run(self_drafting, request)
     assert (output.index(7), reason) == (least, "stop")
 

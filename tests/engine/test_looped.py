@@ -4,8 +4,8 @@ import pytest
 from kit import drafted, rounds_of, tokens
 
 import specc
-from specc.runtime.engine import Engine
-from specc.runtime.request import Request
+from specc.runtime.engine.engine import Engine
+from specc.runtime.engine.request import Request
 
 PROMPT = tokens(9)
 

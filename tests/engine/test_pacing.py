@@ -8,14 +8,14 @@ from kit import rounds_of
 from random_drafters import drafter_of, small_target
 
 import specc
-from specc.runtime import costs
-from specc.runtime.accounts import Account
-from specc.runtime.costs import Costs
-from specc.runtime.drafts import CHAIN, Drafts
-from specc.runtime.engine import Engine
-from specc.runtime.pacing import Pacer
-from specc.runtime.request import Request
-from specc.runtime.rounds import Outcome
+from specc.runtime.engine.engine import Engine
+from specc.runtime.engine.request import Request
+from specc.runtime.engine.rounds import BlockResult
+from specc.runtime.speculation import costs
+from specc.runtime.speculation.backoff import Account
+from specc.runtime.speculation.costs import Costs
+from specc.runtime.speculation.drafts import CHAIN, Drafts
+from specc.runtime.speculation.pacing import Pacer
 
 MOST, FIRST_CHOICE = 7, CHAIN | 2
 
@@ -59,7 +59,7 @@ class Machine:
         tokens = [int(self.random.random() > self.acceptance) for _ in range(steps)]
         drafts = Drafts(tokens, list(range(-1, steps - 1)), [chance] * steps, [FIRST_CHOICE] * steps)
         count = min([*block.tokens, 1].index(1), block.request.tokens_left)
-        return Outcome([0] * count, [], 0, steps, drafts)
+        return BlockResult([0] * count, [], 0, steps, drafts)
 
 
 def speedup_of(engine, fixed=None, clients=1, length=1000, rounds=1500):

@@ -8,9 +8,9 @@ from kit import block, logits_through, rounds_of, tiny, tokens
 
 import specc
 from specc.codegen.tvm.isa import ISAS
-from specc.runtime.machine import cpu_features
-from specc.runtime.request import Request
-from specc.runtime.rounds import Block
+from specc.runtime.engine.request import Request
+from specc.runtime.engine.rounds import Block
+from specc.runtime.executors.machine import cpu_features
 
 TEXT = tokens(128)
 PAGES = (0, 1, 2, 3, 4)

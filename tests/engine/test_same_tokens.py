@@ -6,9 +6,9 @@ import pytest
 from kit import VOCABULARY, drafted, generated, rounds_of, tiny, tokens
 
 import specc
-from specc.runtime.engine import Engine
-from specc.runtime.pages import Pages
-from specc.runtime.request import Request
+from specc.runtime.engine.engine import Engine
+from specc.runtime.engine.pages import Pages
+from specc.runtime.engine.request import Request
 
 OPTIONS = [
     {},

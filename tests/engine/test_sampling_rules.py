@@ -5,8 +5,8 @@ import pytest
 import torch
 from kit import VOCABULARY, block, mask, rounds_of, tokens
 
-from specc.runtime.request import Request, Sampling
-from specc.runtime.rounds import Block
+from specc.runtime.engine.request import Request, SamplingParams
+from specc.runtime.engine.rounds import Block
 
 PROMPT = tokens(4)
 
@@ -21,7 +21,8 @@ def test_frequencies_match_the_target_at_every_position_of_a_block(half_right, t
     bias = {token: 0.0 if token in allowed else -1e4 for token in range(VOCABULARY)}
     engine = half_right._engine
     requests = [
-        Request(PROMPT, 4, Sampling(2.0, logit_bias=bias, seed=seed), draft_tokens=2) for seed in range(seeds)
+        Request(PROMPT, 4, SamplingParams(2.0, logit_bias=bias, seed=seed), draft_tokens=2)
+        for seed in range(seeds)
     ]
     for request in requests:
         engine.submit(request)
@@ -102,7 +103,7 @@ def test_each_row_has_its_own_mask_and_an_illegal_draft_is_rejected(half_right, 
 def test_penalties_follow_the_ancestors_of_a_tree_row(half_right):
     sampling = {"frequency_penalty": 3.0, "logit_bias": {8: 30.0, 9: 29.0}}
     plain = half_right.generate(PROMPT, max_tokens=5, draft_tokens=0, **sampling).token_ids
-    rounds, request = rounds_of(half_right), Request(PROMPT, 20, Sampling(**sampling))
+    rounds, request = rounds_of(half_right), Request(PROMPT, 20, SamplingParams(**sampling))
     rounds.run([block(PROMPT, 0, 4, [0])])
     # A wrong branch full of the favoured token comes first.
     drafts, parents = [plain[0], 1, *[plain[4]] * 6, *plain[1:4]], [-1, *range(7), 0, 8, 9]

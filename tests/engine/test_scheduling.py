@@ -9,8 +9,8 @@ from kit import drafted, rounds_of, tokens
 from random_drafters import drafter_of, small_target
 
 import specc
-from specc.runtime.engine import Engine
-from specc.runtime.request import Request, Sampling
+from specc.runtime.engine.engine import Engine
+from specc.runtime.engine.request import Request, SamplingParams
 
 
 @pytest.fixture(scope="module", params=["small model", "eagle3", "dspark"])
@@ -39,7 +39,7 @@ def anew(request, **changes):
 def any_request(chooser):
     prompt = tokens(100, int(chooser.random() < 0.2))[: chooser.choice([0, 0, 31, 32, 33, 40, 64])]
     prompt += tokens(chooser.randint(1, 9), chooser.randrange(4))
-    sampling = Sampling(chooser.choice([0, 0.8]), frequency_penalty=0.3, seed=chooser.randrange(9))
+    sampling = SamplingParams(chooser.choice([0, 0.8]), frequency_penalty=0.3, seed=chooser.randrange(9))
     drafts, tree = chooser.choice([(0, False), (2, False), (6, True), (None, True), (None, False)])
     return Request(prompt, chooser.randint(1, 80), sampling, (7,), 0, 1, drafts, tree)
 

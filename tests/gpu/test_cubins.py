@@ -9,23 +9,23 @@ import pytest
 import transformers
 import triton
 
-from specc.capture import capture_model
-from specc.codegen.gpu_plan import ARCHITECTURES
+from specc.codegen.plan.gpu import ARCHITECTURES
 from specc.codegen.triton.source import WRITERS
-from specc.codegen.weight_file import WeightFile
+from specc.codegen.weights.file import WeightFile
+from specc.compiler.backends import toolchain
+from specc.compiler.program import build_program, rewrite_target
+from specc.compiler.settings import Settings
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import reader_for, skeleton
 from specc.drafters.ngram import Ngram
+from specc.frontend.capture import capture_model
+from specc.frontend.sources import load_source
+from specc.frontend.sources.stand_ins import stand_in, with_stand_ins
 from specc.ir import ops
 from specc.ir.graph import add_input, add_weight, call, inputs, outputs, type_of
 from specc.ir.op import OPS
 from specc.ir.program import Program
 from specc.ir.signature import BatchLimits
-from specc.program import build_program, rewrite_target
-from specc.settings import Settings
-from specc.sources import load_source
-from specc.sources.stand_ins import stand_in, with_stand_ins
-from specc.toolchain import toolchain
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 LAYER = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}

@@ -18,8 +18,8 @@ from specc.ir import ops
 from specc.ir.graph import add_input, add_weight
 from specc.ir.types import paged
 from specc.ir.weights import Weight
-from specc.runtime.gpu.driver import Device
-from specc.runtime.request import Request
+from specc.runtime.engine.request import Request
+from specc.runtime.executors.gpu.driver import Device
 
 pytestmark = pytest.mark.usefixtures("capture_once")
 
@@ -110,7 +110,7 @@ def test_a_drafter_that_has_stopped_launches_no_layer(emulator, driver, is_skipp
 
 
 def test_only_so_many_graphs_are_kept(emulator, monkeypatch):
-    monkeypatch.setattr("specc.runtime.gpu.executor._MOST_GRAPHS", 2)
+    monkeypatch.setattr("specc.runtime.executors.gpu.executor._MOST_GRAPHS", 2)
     gc.collect()
     before = emulator.live_graphs.value
     with compiled() as model:
@@ -175,7 +175,7 @@ def test_a_machine_without_a_gpu_gets_one_line(emulator, tmp_path, monkeypatch):
         specc.SpeccError, match=r"no usable CUDA GPU \(.*no device\); use --device cpu, or .* --arch"
     ):
         compiled()
-    monkeypatch.setattr("specc.runtime.gpu.driver.LIBRARY", "libmissing.so")
+    monkeypatch.setattr("specc.runtime.executors.gpu.driver.LIBRARY", "libmissing.so")
     with (
         compiled(output=tmp_path / "out", arch="sm_89") as model,
         pytest.raises(specc.SpeccError, match="is for CUDA"),
@@ -196,8 +196,8 @@ def test_offsets_past_two_billion_elements(emulator, backend, monkeypatch):
     mixed = g(ops.attention, x, cache, rows, pages, 1, 1.0, 0, True, 0.0, False)
     table = Weight("table", (torch.zeros(1, 1).expand(2**31 // width + 9, width),), "bfloat16")
     found = g(ops.lookup, add_weight(g.graph, table), g.input("ids", 1, "int32"), 0)
-    monkeypatch.setattr("specc.codegen.weight_file._chunks", lambda weight: [])
-    monkeypatch.setattr("specc.runtime.gpu.driver.Device.upload", _small_uploads_only())
+    monkeypatch.setattr("specc.codegen.weights.file._chunks", lambda weight: [])
+    monkeypatch.setattr("specc.runtime.executors.gpu.driver.Device.upload", _small_uploads_only())
     run = Runner(g.finish(cache=cache, mixed=mixed, found=found), backend, pages=far + 1)
     spaces, device = run._executor._spaces, run._executor.device
     ones = torch.ones(width, dtype=torch.bfloat16)

@@ -7,8 +7,8 @@ from kit import VOCABULARY, block, drafted, logits_through, mask, rounds_of, tin
 from random_drafters import RELEASED, drafter_of, small_target
 
 import specc
-from specc.runtime.request import Request, Sampling
-from specc.runtime.rounds import Block
+from specc.runtime.engine.request import Request, SamplingParams
+from specc.runtime.engine.rounds import Block
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:only .* of first drafts"),
@@ -68,7 +68,7 @@ def test_masks_bias_and_logprobs_beside_a_greedy_row(gpu_backend, fusion):
         for changes in (
             {"masks": {0: mask(even)}},
             {"masks": {0: mask(~even)}},
-            {"request": Request(text, 9, Sampling(logit_bias={17: 9.0}))},
+            {"request": Request(text, 9, SamplingParams(logit_bias={17: 9.0}))},
             {"request": Request(text, 9, top_logprobs=3)},
         ):
             greedy = {"request": Request(text, 9), "scored": 1, "draft_steps": 2}

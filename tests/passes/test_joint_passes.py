@@ -10,11 +10,11 @@ from specc.ir.graph import add_input, arguments, calls, type_of, weight_of
 from specc.ir.signature import Signature
 from specc.ir.weights import WeightTable
 from specc.passes.driver import Driver
-from specc.passes.fold_mask_rows import fold_mask_rows
-from specc.passes.fuse_picks import fuse_head_and_pick, pick_among_few
-from specc.passes.gather_taps import gather_taps, merge_norms
-from specc.passes.number_check import NumberCheck
-from specc.passes.share_weights import share_weights
+from specc.passes.observers.number_check import NumberCheck
+from specc.passes.round.fold_mask_rows import fold_mask_rows
+from specc.passes.round.fuse_picks import fuse_head_and_pick, pick_among_few
+from specc.passes.round.gather_taps import gather_taps, merge_norms
+from specc.passes.round.share_weights import share_weights
 
 A, B = torch.randn(2, 6, 8, generator=torch.Generator().manual_seed(0))
 X, Y = operand(0), operand(1)

@@ -8,9 +8,9 @@ from kit import drafted, generated, tiny, tokens
 from random_drafters import drafter_of, small_target
 
 import specc
-from specc.passes.fuse_round import STRATEGIES
+from specc.compiler.settings import Settings
 from specc.passes.pipelines import BUILT_IN
-from specc.settings import Settings
+from specc.passes.round.fuse_round import STRATEGIES
 from specc.toolkit import arguments, ops, rewrite
 
 pytestmark = pytest.mark.usefixtures("capture_once", "no_probe")
@@ -30,7 +30,7 @@ def reference(model=None, **options):
         (" raise_norm , raise_norm,", ["raise_norm"] * 2),
         ("-share_duplicates", DEFAULT[1:]),
         ("raise_rope,default,-share_duplicates", ["raise_rope", *DEFAULT[1:]]),
-        ("specc.passes.raise_norm:raise_norm", ["raise_norm"]),
+        ("specc.passes.model.raise_norm:raise_norm", ["raise_norm"]),
     ],
 )
 def test_a_pipeline_is_spelled_as_text(text, names):

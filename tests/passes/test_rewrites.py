@@ -8,7 +8,9 @@ from graphs import Builder, Runner, apply, op_names
 from kit import tiny, tokens
 from torch import nn
 
-from specc.capture import capture_function, capture_model
+from specc.compiler.program import _tapped, rewrite_target
+from specc.frontend.capture import capture_function, capture_model
+from specc.frontend.incremental import Site, make_incremental
 from specc.ir import ops
 from specc.ir.errors import CompileError
 from specc.ir.formulas import operand
@@ -16,17 +18,15 @@ from specc.ir.graph import add_input, inputs, verify
 from specc.ir.signature import Signature
 from specc.ir.types import Type, paged
 from specc.passes.driver import Driver
-from specc.passes.fold_epilogues import fold_into_linear, fold_into_norm
-from specc.passes.fuse_pointwise import fuse_pointwise
-from specc.passes.fuse_round import STRATEGIES
-from specc.passes.incremental import Site, make_incremental
-from specc.passes.merge_projections import merge_projections
-from specc.passes.raise_norm import raise_norm
-from specc.passes.raise_rope import raise_rope
+from specc.passes.model.fold_epilogues import fold_into_linear, fold_into_norm
+from specc.passes.model.fuse_pointwise import fuse_pointwise
+from specc.passes.model.merge_projections import merge_projections
+from specc.passes.model.raise_norm import raise_norm
+from specc.passes.model.raise_rope import raise_rope
+from specc.passes.model.select_rows_early import select_rows_early
+from specc.passes.model.share_duplicates import share_duplicates
+from specc.passes.round.fuse_round import STRATEGIES
 from specc.passes.rules import MODEL, PLAIN, VERIFY, graph_pass
-from specc.passes.select_rows_early import select_rows_early
-from specc.passes.share_duplicates import share_duplicates
-from specc.program import _tapped, rewrite_target
 
 A, B = torch.randn(2, 6, 8, generator=torch.Generator().manual_seed(0))
 X = operand(0)

@@ -1,8 +1,8 @@
 import pytest
 from scripted import byte_tokenizer
 
-from specc.runtime.chat_template import ChatTemplate
 from specc.runtime.errors import SpeccError
+from specc.runtime.text.chat_template import ChatTemplate
 
 MESSAGES = [
     {"role": "system", "content": "skipped"},

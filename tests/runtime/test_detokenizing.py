@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 from scripted import EOS, byte_tokenizer, ids_of
 from tokenizers import decoders, models
 
-from specc.runtime.detokenizer import Detokenizer
 from specc.runtime.errors import SpeccError
-from specc.runtime.stop_strings import StopStrings
-from specc.runtime.tokenizer import Tokenizer
+from specc.runtime.text.detokenizer import Detokenizer
+from specc.runtime.text.stop_strings import StopStrings
+from specc.runtime.text.tokenizer import Tokenizer
 
 seeded = settings(derandomize=True, deadline=None, max_examples=200)
 

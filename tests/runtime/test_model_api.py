@@ -19,7 +19,7 @@ from scripted import (
 import specc
 from specc import Model, SpeccError
 from specc.runtime.artifact import open_artifact
-from specc.runtime.request import Sampling
+from specc.runtime.engine.request import SamplingParams
 
 USER = {"role": "user", "content": "Hi"}
 
@@ -98,7 +98,7 @@ def test_a_list_of_prompts_is_one_batch(model, engine):
 )
 def test_sampling_options_reach_the_engine(model, engine, options, sampling):
     model.generate("Hi", seed=9, **options)
-    assert engine.submitted[0].sampling == Sampling(seed=9, **sampling)
+    assert engine.submitted[0].sampling == SamplingParams(seed=9, **sampling)
 
 
 @pytest.mark.parametrize("drafts", range(8))
@@ -266,8 +266,8 @@ def test_a_stream_takes_one_prompt(model):
 
 def test_a_temporary_artifact_lives_as_long_as_its_model(monkeypatch, engine):
     calls = []
-    monkeypatch.setitem(sys.modules, "specc.compiler", compiler_module(calls))
-    monkeypatch.setitem(sys.modules, "specc.loading", loading_module(engine))
+    monkeypatch.setitem(sys.modules, "specc.compiler.pipeline", compiler_module(calls))
+    monkeypatch.setitem(sys.modules, "specc.runtime.loading", loading_module(engine))
     model = specc.compile("tiny", context=64, threads=2)
     assert (calls[0]["draft"], calls[0]["context"], engine.threads) == (None, 64, 2)
     folder = model.artifact.path

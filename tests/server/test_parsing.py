@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specc.runtime.server.formats import conversation, tool_format_of
-from specc.runtime.server.parsing import MARKERS, Parser
 from specc.runtime.server.schema import Chat, validated
+from specc.runtime.text.parsing import MARKERS, Parser
 
 CALL = '{"name": "f", "arguments": {"x": "</tool_call>"}}'
 PARSED = "call", {"name": "f", "arguments": '{"x": "</tool_call>"}'}

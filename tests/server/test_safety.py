@@ -11,8 +11,8 @@ import openai
 import pytest
 from server_kit import CONTEXT, HELLO, eventually, serving
 
-from specc.loading import open_engine
 from specc.runtime.artifact import open_artifact
+from specc.runtime.loading import open_engine
 from specc.runtime.server.app import Server, ServerOptions
 from specc.runtime.server.bodies import MAX_BODY_BYTES
 
@@ -209,7 +209,7 @@ def test_at_most_one_round_follows_a_disconnect(inside, monkeypatch):
 
 def test_a_request_that_fails_harms_no_other(inside, monkeypatch):
     from specc.runtime.errors import SpeccError
-    from specc.runtime.server.grammar import Constraint
+    from specc.runtime.text.grammar import Constraint
 
     (engine, ask), body = inside, {"prompt": "a", "max_tokens": 300, "ignore_eos": True, "seed": 1}
 

@@ -1,4 +1,4 @@
-"""Tiny models and checks shared by the tests of `specc.sources`."""
+"""Tiny models and checks shared by the tests of `specc.frontend.sources`."""
 
 import json
 from pathlib import Path
@@ -8,8 +8,8 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from specc.frontend.sources import load_source
 from specc.runtime.errors import SpeccError
-from specc.sources import load_source
 
 IDS = torch.tensor([[3, 1, 4, 1, 5, 9, 2]])
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1\n"

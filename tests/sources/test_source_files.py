@@ -15,7 +15,7 @@ from source_kit import (
 )
 from torch import nn
 
-from specc.sources import load_source, read_tensors
+from specc.frontend.sources import load_source, read_tensors
 
 
 def prefixed(prefix, state):

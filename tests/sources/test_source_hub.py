@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import errors
 from source_kit import assert_refused, assert_same_logits, edit_json, save_tokenizer, tiny_model
 
-from specc.sources import load_source, locate
+from specc.frontend.sources import load_source, locate
 
 
 class FakeHub:

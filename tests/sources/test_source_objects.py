@@ -3,7 +3,7 @@ from source_kit import assert_refused, assert_same_logits, save_tokenizer, tiny_
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from specc.sources import Source, load_source
+from specc.frontend.sources import Source, load_source
 
 
 def test_a_plain_module_is_passed_through_in_its_own_mode():

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import AutoTokenizer, GPT2Config, LlamaTokenizer
 
 from specc import SpeccError
-from specc.sources import check_same_tokenizer, load_source
+from specc.frontend.sources import check_same_tokenizer, load_source
 
 
 def with_tokenizer(tokenizer):

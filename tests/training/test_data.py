@@ -12,8 +12,8 @@ from kit import generated, tiny, tokens
 from scripted import BOS, EOS, TEMPLATE, VOCABULARY, byte_tokenizer
 from training_kit import teacher_of
 
-from specc.prompts import PromptEntry
-from specc.sources import Source, TextAssets
+from specc.frontend.sources import Source, TextAssets
+from specc.tools.prompts import PromptEntry
 from specc.training import objective, validation, writers
 from specc.training.batches import Readings, anchors_at, grouped
 from specc.training.corpus import Plan, Sample
@@ -21,7 +21,7 @@ from specc.training.engine_writer import EngineWriter
 from specc.training.invention import invent
 from specc.training.options import TrainingOptions
 from specc.training.text import Text
-from specc.training.writers import Job, TransformersWriter
+from specc.training.writers import TransformersWriter, WritingJob
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50)
 lengths = st.lists(st.tuples(st.integers(1, 300), st.integers(2, 40)), min_size=1, max_size=12)
@@ -47,7 +47,7 @@ class Echo:
 def test_writers_continue_prompts_of_any_lengths_as_the_model_does(writer, family, monkeypatch):
     monkeypatch.setattr(writers, "_PREFILL_TOKENS", 20)
     model = tiny(family, num_hidden_layers=1, **({"sliding_window": 5} if family == "Mistral" else {}))
-    jobs = [Job(tokens(length, length), 40 - length, 0.0) for length in (9, 1, 2, 12, 7, 8, 30, 10)]
+    jobs = [WritingJob(tokens(length, length), 40 - length, 0.0) for length in (9, 1, 2, 12, 7, 8, 30, 10)]
     expected = [generated(model, job.prompt, job.max_tokens) for job in jobs]
     teacher, end = teacher_of(model), expected[0][3]
     teacher.source = replace(teacher.source, end_ids=(end,))
@@ -57,7 +57,7 @@ def test_writers_continue_prompts_of_any_lengths_as_the_model_does(writer, famil
         assert opened.write(jobs, 0) == [
             each[: each.index(end) + 1] if end in each else each for each in expected
         ]
-        sampled = [Job([5, 6], 1, 1.5)] * 2000
+        sampled = [WritingJob([5, 6], 1, 1.5)] * 2000
         counts = np.bincount(np.ravel(written := opened.write(sampled, 1)), minlength=teacher.vocabulary)
         assert opened.write(sampled, 1) == written
     chances = (model(torch.tensor([[5, 6]])).logits[0, -1] / 1.5).softmax(0).detach().numpy()

@@ -12,7 +12,7 @@ from specc.training.batches import Readings
 from specc.training.corpus import Sample
 from specc.training.engine_writer import EngineWriter
 from specc.training.states import StateStore
-from specc.training.writers import Job
+from specc.training.writers import WritingJob
 
 
 def bytes_in(folder):
@@ -24,8 +24,10 @@ def test_the_engine_keeps_what_a_pass_of_the_target_gives(family, tmp_path):
     teacher = teacher_of(tiny(family))
     store = StateStore(tmp_path, "target", [0, 1], 1e9)
     # More rows and more prompts than a round holds, so that prompts are read in chunks, among answers.
-    jobs = [Job(tokens(length, length), 2 + length % 7, length % 2, True) for length in range(1, 120, 6)]
-    jobs += [Job([1, 2], 5, 0.0), Job([3, 4], 6, 0.0, True)]
+    jobs = [
+        WritingJob(tokens(length, length), 2 + length % 7, length % 2, True) for length in range(1, 120, 6)
+    ]
+    jobs += [WritingJob([1, 2], 5, 0.0), WritingJob([3, 4], 6, 0.0, True)]
     with closing(EngineWriter(teacher, 160, store)) as writer:
         samples = [
             Sample.of(job.prompt, ids, False) for job, ids in zip(jobs, writer.write(jobs, 0), strict=True)

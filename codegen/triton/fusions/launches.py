@@ -6,8 +6,8 @@ from typing import Any
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from specc.codegen.calls import gate_of, new_results
-from specc.codegen.memory import can_be_a_view
+from specc.codegen.plan.calls import gate_of, new_results
+from specc.codegen.plan.memory import can_be_a_view
 from specc.codegen.triton.fusions.nodes import KernelOp, insert_call, maker_of
 from specc.ir import ops
 from specc.ir.graph import results_of, type_of

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch.fx import Graph, Node
 
-from specc.codegen.calls import Number
+from specc.codegen.plan.calls import Number
 from specc.codegen.triton.fusions.matmuls import TABLES
 from specc.codegen.triton.fusions.nodes import insert_call, set_argument
 from specc.ir import ops
 from specc.ir.graph import arguments, calls, inputs, is_call, is_weight, type_of
-from specc.ir.ops.sampling import pick_type
+from specc.ir.ops.round.sampling import pick_type
 
 _FOLLOWS_HEAD, _AHEAD = 11, 13  # further arguments of `pick`
 

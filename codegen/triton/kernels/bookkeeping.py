@@ -16,9 +16,9 @@ from specc.codegen.triton.kernels.common import (
     field,
     places,
 )
-from specc.ir.fields import MAX_END_IDS, Outcome, Sequence
-from specc.ir.ops.drafting import LONGEST_MATCH
+from specc.ir.ops.round.drafting import LONGEST_MATCH
 from specc.ir.signature import MAX_DRAFTS
+from specc.runtime.artifact.tables import MAX_END_IDS, Outcome, SequenceField
 
 _ENDS, _MOST_VERIFIED = tl.constexpr(MAX_END_IDS), tl.constexpr(MAX_DRAFTS + 1)
 _OUTCOME = tl.constexpr(len(Outcome))
@@ -26,10 +26,16 @@ _COUNT, _ANCHOR, _LAST_ROW, _STEPS, _DRAFTED, _ABSORBED, _PROPOSED = (
     tl.constexpr(int(each)) for each in Outcome
 )
 _FIRST_ROW, _ROW_COUNT, _FIRST_SCORED, _SCORED_COUNT, _NEXT_TOKEN = (
-    tl.constexpr(int(each)) for each in list(Sequence)[:5]
+    tl.constexpr(int(each)) for each in list(SequenceField)[:5]
 )
-_TOKENS_LEFT, _END_COUNT = tl.constexpr(Sequence.TOKENS_LEFT.value), tl.constexpr(Sequence.END_COUNT.value)
-_ASKED_STEPS, _WAS_ABSORBED = tl.constexpr(Sequence.DRAFT_STEPS.value), tl.constexpr(Sequence.ABSORBED.value)
+_TOKENS_LEFT, _END_COUNT = (
+    tl.constexpr(SequenceField.TOKENS_LEFT.value),
+    tl.constexpr(SequenceField.END_COUNT.value),
+)
+_ASKED_STEPS, _WAS_ABSORBED = (
+    tl.constexpr(SequenceField.DRAFT_STEPS.value),
+    tl.constexpr(SequenceField.ABSORBED.value),
+)
 _LONGEST_MATCH = tl.constexpr(LONGEST_MATCH)
 
 

@@ -4,12 +4,13 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda
 
-from specc.ir import fields, types
+from specc.ir import types
+from specc.runtime.artifact import tables
 
 PAGE = tl.constexpr(types.PAGE_SIZE)
 HIDDEN = tl.constexpr(float("-inf"))
-ROW_WIDTH = tl.constexpr(len(fields.Row))
-SEQUENCE, POSITION, SLOT, PARENT = (tl.constexpr(int(each)) for each in fields.Row)
+ROW_WIDTH = tl.constexpr(len(tables.Row))
+SEQUENCE, POSITION, SLOT, PARENT = (tl.constexpr(int(each)) for each in tables.Row)
 _PREFETCH = tl.constexpr(
     "{.reg .pred p; mov.u32 $0, %tid.x; setp.lt.u32 p, $0, $3; @p cp.async.bulk.prefetch.L2.global [$1], $2;}"
 )

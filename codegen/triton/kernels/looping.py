@@ -7,15 +7,16 @@ import triton
 import triton.language as tl
 
 from specc.codegen.triton.kernels.bookkeeping import of_each, store_chains
-from specc.ir.fields import Outcome, Sequence
+from specc.runtime.artifact.tables import Outcome, SequenceField
 
-_FIELDS = tl.constexpr(len(Sequence))
+_FIELDS = tl.constexpr(len(SequenceField))
 _COUNT, _ANCHOR, _, _STEPS, _DRAFTED, _ABSORBED, _ = (tl.constexpr(int(each)) for each in Outcome)
 _FIRST_ROW, _ROW_COUNT, _FIRST_SCORED, _SCORED_COUNT = (
-    tl.constexpr(int(each)) for each in list(Sequence)[:4]
+    tl.constexpr(int(each)) for each in list(SequenceField)[:4]
 )
 _TOKENS_LEFT, _WAS_ABSORBED, _ROUND = (
-    tl.constexpr(int(each)) for each in (Sequence.TOKENS_LEFT, Sequence.ABSORBED, Sequence.ROUND)
+    tl.constexpr(int(each))
+    for each in (SequenceField.TOKENS_LEFT, SequenceField.ABSORBED, SequenceField.ROUND)
 )
 
 

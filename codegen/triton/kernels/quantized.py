@@ -1,4 +1,4 @@
-"""Widening int4, int8 and fp8 weights to bfloat16, as `codegen/fragments.py` lays them out.
+"""Widening int4, int8 and fp8 weights to bfloat16, as `codegen/weights/fragments.py` lays them out.
 
 A mask puts a pair of codes in the mantissas of two floats, and arithmetic then takes both at once. The
 permutations only name the places that the values already have, so no lane passes one to another.
@@ -7,7 +7,7 @@ permutations only name the places that the values already have, so no lane passe
 import triton
 import triton.language as tl
 
-from specc.codegen import fragments
+from specc.codegen.weights import fragments
 from specc.ir import quantization
 
 SLAB, BLOCK = tl.constexpr(fragments.SLAB), tl.constexpr(fragments.BLOCK)

@@ -6,24 +6,30 @@ Why     for a plainly greedy row, the head stores only the best of each tile and
 import triton
 import triton.language as tl
 
-from specc.codegen.layout import PANEL, round_up
+from specc.codegen.plan.layout import PANEL, round_up
 from specc.codegen.triton.kernels import scores
 from specc.codegen.triton.kernels.common import HIDDEN, POSITION, SEQUENCE, branch_tokens, field
 from specc.codegen.triton.kernels.rowwise import largest
-from specc.ir import fields
-from specc.ir.fields import Sampling, Sequence
-from specc.ir.ops.sampling import LEAST_PROBABILITY
+from specc.ir.ops.round.sampling import LEAST_PROBABILITY
+from specc.runtime.artifact import tables
+from specc.runtime.artifact.tables import Sampling, SequenceField
 
-_FIELDS, _OPTIONS = tl.constexpr(len(Sequence)), tl.constexpr(round_up(len(Sampling), PANEL))
-_BIASES, _ENDS = tl.constexpr(fields.MAX_BIASED_TOKENS), tl.constexpr(fields.MAX_END_IDS)
+_FIELDS, _OPTIONS = tl.constexpr(len(SequenceField)), tl.constexpr(round_up(len(Sampling), PANEL))
+_BIASES, _ENDS = tl.constexpr(tables.MAX_BIASED_TOKENS), tl.constexpr(tables.MAX_END_IDS)
 _PROMPT_LENGTH, _MIN_LENGTH = (
-    tl.constexpr(Sequence.PROMPT_LENGTH.value),
-    tl.constexpr(Sequence.MIN_LENGTH.value),
+    tl.constexpr(SequenceField.PROMPT_LENGTH.value),
+    tl.constexpr(SequenceField.MIN_LENGTH.value),
 )
-_END_COUNT, _BIAS_COUNT = tl.constexpr(Sequence.END_COUNT.value), tl.constexpr(Sequence.BIAS_COUNT.value)
-_SEED, _TOP_K = tl.constexpr(Sequence.SEED_LOW.value), tl.constexpr(Sequence.TOP_K.value)
-_TOP_LOGPROBS, _TREE_SIZE = tl.constexpr(Sequence.TOP_LOGPROBS.value), tl.constexpr(Sequence.TREE_SIZE.value)
-_CANDIDATES, _LEAST_PROBABILITY = tl.constexpr(fields.CANDIDATES), tl.constexpr(LEAST_PROBABILITY)
+_END_COUNT, _BIAS_COUNT = (
+    tl.constexpr(SequenceField.END_COUNT.value),
+    tl.constexpr(SequenceField.BIAS_COUNT.value),
+)
+_SEED, _TOP_K = tl.constexpr(SequenceField.SEED_LOW.value), tl.constexpr(SequenceField.TOP_K.value)
+_TOP_LOGPROBS, _TREE_SIZE = (
+    tl.constexpr(SequenceField.TOP_LOGPROBS.value),
+    tl.constexpr(SequenceField.TREE_SIZE.value),
+)
+_CANDIDATES, _LEAST_PROBABILITY = tl.constexpr(tables.CANDIDATES), tl.constexpr(LEAST_PROBABILITY)
 _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _FREQUENCY, _PRESENCE, *_ = (
     tl.constexpr(int(each)) for each in Sampling
 )

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from specc.codegen.triton.kernels.common import HIDDEN
-from specc.ir.ops import noise
+from specc.ir.ops.round import noise
 
 _FIRST_SALT, _SECOND_SALT = map(tl.constexpr, noise.KEY_SALTS)
 (_SHIFT_A, _FACTOR_A), (_SHIFT_B, _FACTOR_B) = (map(tl.constexpr, step) for step in noise.MIX_STEPS)

@@ -5,11 +5,11 @@ import triton.language as tl
 
 from specc.codegen.triton.kernels.bookkeeping import drafts_wanted, longest_match, of_each
 from specc.codegen.triton.kernels.common import PARENT, POSITION, ROW_WIDTH, SEQUENCE, SLOT, places
-from specc.ir import fields
-from specc.ir.fields import Origin, Outcome, Sampling
-from specc.ir.ops import trees
+from specc.ir.ops.round import trees
+from specc.runtime.artifact import tables
+from specc.runtime.artifact.tables import Origin, Outcome, Sampling
 
-_CANDIDATES, _PER_STEP = map(tl.constexpr, (fields.CANDIDATES, trees.PER_STEP))
+_CANDIDATES, _PER_STEP = map(tl.constexpr, (tables.CANDIDATES, trees.PER_STEP))
 _SUREST, _ALONE, _BESIDE = map(tl.constexpr, (trees.SUREST, trees.ALONE, trees.BESIDE))
 _COUNT, _ANCHOR, _, _, _DRAFTED, _ABSORBED, _PROPOSED = (tl.constexpr(int(each)) for each in Outcome)
 _MIN_SURVIVAL, _FIRST_ODDS, _RIVAL_ODDS, _BESIDE_ODDS, _ALONE_ODDS, _ASIDE_ODDS = (

@@ -1,24 +1,36 @@
 """The small kernels that accept drafts and lay out rows."""
 
-from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import power_of_two
 from specc.codegen.triton.writers.rowwise import each_element
-from specc.ir.ops.looping import entry_width
+from specc.ir.ops.round.looping import entry_width
 
 
-def _token_at(history: Matrix, rows: Matrix, page_table: Matrix, offset: int) -> str:
+def _token_at(history: TritonMatrix, rows: TritonMatrix, page_table: TritonMatrix, offset: int) -> str:
     return f"bookkeeping.token_at({history}, {page_table}, {rows}, row, {offset}, {page_table.width})"
 
 
 @writes("record")
-def record(s: Source, history: Matrix, tokens: Matrix, rows: Matrix, page_table: Matrix, offset: int) -> None:
+def record(
+    s: KernelSource,
+    history: TritonMatrix,
+    tokens: TritonMatrix,
+    rows: TritonMatrix,
+    page_table: TritonMatrix,
+    offset: int,
+) -> None:
     s.each_row(rows, warps=1)
     s.call("tl.store", _token_at(history, rows, page_table, offset), f"tl.load({tokens['row']})")
 
 
 @writes("read_history")
 def read_history(
-    s: Source, out: Matrix, history: Matrix, rows: Matrix, page_table: Matrix, offset: int
+    s: KernelSource,
+    out: TritonMatrix,
+    history: TritonMatrix,
+    rows: TritonMatrix,
+    page_table: TritonMatrix,
+    offset: int,
 ) -> None:
     s.each_row(rows, warps=1)
     s.call("tl.store", out["row"], f"tl.load({_token_at(history, rows, page_table, offset)})")
@@ -26,17 +38,17 @@ def read_history(
 
 @writes("accept")
 def accept(
-    s: Source,
-    outcome: Matrix,
-    committed: Matrix,
-    sources: Matrix,
-    history: Matrix,
-    picks: Matrix,
-    tokens: Matrix,
-    rows: Matrix,
-    page_table: Matrix,
-    sequences: Matrix,
-    end_ids: Matrix,
+    s: KernelSource,
+    outcome: TritonMatrix,
+    committed: TritonMatrix,
+    sources: TritonMatrix,
+    history: TritonMatrix,
+    picks: TritonMatrix,
+    tokens: TritonMatrix,
+    rows: TritonMatrix,
+    page_table: TritonMatrix,
+    sequences: TritonMatrix,
+    end_ids: TritonMatrix,
     most: int,
 ) -> None:
     s.each_row(sequences, warps=1)
@@ -57,31 +69,33 @@ def accept(
 
 
 @writes("misplaced_rows")
-def misplaced_rows(s: Source, moves: Matrix, rows: Matrix, outcome: Matrix) -> None:
+def misplaced_rows(s: KernelSource, moves: TritonMatrix, rows: TritonMatrix, outcome: TritonMatrix) -> None:
     s.one_block()
     s.call("bookkeeping.misplaced_rows", moves, moves.count, rows, outcome, outcome.live)
 
 
 @writes("accepted_rows")
-def accepted_rows(s: Source, accepted: Matrix, origins: Matrix, outcome: Matrix, rows: Matrix) -> None:
+def accepted_rows(
+    s: KernelSource, accepted: TritonMatrix, origins: TritonMatrix, outcome: TritonMatrix, rows: TritonMatrix
+) -> None:
     s.one_block()
     s.call("bookkeeping.accepted_rows", accepted, accepted.count, origins, outcome, outcome.live, rows)
 
 
 @writes("unread_rows")
-def unread_rows(s: Source, rows: Matrix, outcome: Matrix, capacity: int) -> None:
+def unread_rows(s: KernelSource, rows: TritonMatrix, outcome: TritonMatrix, capacity: int) -> None:
     s.one_block()
     s.call("bookkeeping.unread_rows", rows, rows.count, outcome, outcome.live, capacity)
 
 
 @writes("block_rows")
 def block_rows(
-    s: Source,
-    rows: Matrix,
-    tokens: Matrix,
-    outcome: Matrix,
-    history: Matrix,
-    pages: Matrix,
+    s: KernelSource,
+    rows: TritonMatrix,
+    tokens: TritonMatrix,
+    outcome: TritonMatrix,
+    history: TritonMatrix,
+    pages: TritonMatrix,
     most: int,
     spare: int,
     filler: int,
@@ -92,20 +106,24 @@ def block_rows(
 
 
 @writes("extended_rows")
-def extended_rows(s: Source, rows: Matrix, accepted: Matrix, outcome: Matrix, most: int) -> None:
+def extended_rows(
+    s: KernelSource, rows: TritonMatrix, accepted: TritonMatrix, outcome: TritonMatrix, most: int
+) -> None:
     s.one_block()
     s.call("bookkeeping.extended_rows", rows, rows.count, accepted, accepted.count, outcome, outcome.live)
 
 
 @writes("shifted_rows")
-def shifted_rows(s: Source, shifted: Matrix, rows: Matrix, offset: int) -> None:
+def shifted_rows(s: KernelSource, shifted: TritonMatrix, rows: TritonMatrix, offset: int) -> None:
     each_element(s, rows, rows.width)
     shift = f"tl.where((columns == common.POSITION) | (columns == common.SLOT), {offset}, 0)"
     s.call("tl.store", f"{shifted['row']} + columns", f"{rows.load('row')} + {shift}", "mask")
 
 
 @writes("find_rows")
-def find_rows(s: Source, found: Matrix, wanted: Matrix, among: Matrix, offset: int) -> None:
+def find_rows(
+    s: KernelSource, found: TritonMatrix, wanted: TritonMatrix, among: TritonMatrix, offset: int
+) -> None:
     s.each_row(wanted)
     s.call(
         "found = bookkeeping.find_row",
@@ -119,13 +137,18 @@ def find_rows(s: Source, found: Matrix, wanted: Matrix, among: Matrix, offset: i
     s.call("tl.store", found["row"], "found")
 
 
-def match_block(page_table: Matrix) -> int:
+def match_block(page_table: TritonMatrix) -> int:
     return power_of_two(32 * page_table.width, most=2048)
 
 
 @writes("match_history")
 def match_history(
-    s: Source, tokens: Matrix, confidences: Matrix, history: Matrix, rows: Matrix, page_table: Matrix
+    s: KernelSource,
+    tokens: TritonMatrix,
+    confidences: TritonMatrix,
+    history: TritonMatrix,
+    rows: TritonMatrix,
+    page_table: TritonMatrix,
 ) -> None:
     s.each_row(rows, warps=8)
     operands = (tokens["row"], confidences["row"], history, rows, "row", page_table)
@@ -134,15 +157,15 @@ def match_history(
 
 @writes("advance")
 def advance(
-    s: Source,
-    rows: Matrix,
-    tokens: Matrix,
-    scored: Matrix,
-    sequences: Matrix,
-    log: Matrix,
-    outcome: Matrix,
-    committed: Matrix,
-    drafts: Matrix,
+    s: KernelSource,
+    rows: TritonMatrix,
+    tokens: TritonMatrix,
+    scored: TritonMatrix,
+    sequences: TritonMatrix,
+    log: TritonMatrix,
+    outcome: TritonMatrix,
+    committed: TritonMatrix,
+    drafts: TritonMatrix,
 ) -> None:
     s.one_block()
     tables = (rows, rows.count, tokens, scored, scored.count, sequences, sequences.count, sequences.live)

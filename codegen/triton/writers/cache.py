@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from specc.codegen.gpu_plan import ARCHITECTURES, Grid
-from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.plan.gpu import ARCHITECTURES, Grid
+from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import (
     BLOCKS_TO_FILL_A_GPU,
     AttentionTile,
@@ -20,12 +20,12 @@ _JOINED_HEADS = 4  # by one block
 
 @writes("write_cache")
 def write_cache(
-    s: Source,
-    cache: Matrix,
-    keys: Matrix,
-    values: Matrix,
-    rows: Matrix,
-    page_table: Matrix,
+    s: KernelSource,
+    cache: TritonMatrix,
+    keys: TritonMatrix,
+    values: TritonMatrix,
+    rows: TritonMatrix,
+    page_table: TritonMatrix,
     heads: int,
     rotation: Sequence[Any] = (),
 ) -> None:
@@ -38,7 +38,7 @@ def write_cache(
 
 
 @writes("move_entries")
-def move_entries(s: Source, *operands: Matrix) -> None:
+def move_entries(s: KernelSource, *operands: TritonMatrix) -> None:
     """In any number of caches of one shape."""
     first, *others, moves, page_table = operands
     block = power_of_two(width := first.width // PAGE_SIZE, most=2048)
@@ -50,13 +50,13 @@ def move_entries(s: Source, *operands: Matrix) -> None:
 
 
 @writes("plan_attention")
-def plan(s: Source, tiles: Matrix, rows: Matrix, *sizes: int) -> None:
+def plan(s: KernelSource, tiles: TritonMatrix, rows: TritonMatrix, *sizes: int) -> None:
     s.kernel.grid = Grid(most=1)
     s.call("attention.plan", tiles, rows, rows.count, *sizes, power_of_two(rows.shape.capacity, most=512))
 
 
 def _tiling(
-    s: Source, queries: Matrix, cache: Matrix, page_table: Matrix, heads: int
+    s: KernelSource, queries: TritonMatrix, cache: TritonMatrix, page_table: TritonMatrix, heads: int
 ) -> tuple[AttentionTile, str, str]:
     t = attention_tile(queries.width, cache.shape, page_table.width, heads, s.architecture)
     results = min(queries.shape.capacity, t.few * t.rows) * heads * t.group * t.parts
@@ -66,12 +66,12 @@ def _tiling(
 
 @writes("attention")
 def attend(
-    s: Source,
-    out: Matrix,
-    queries: Matrix,
-    cache: Matrix,
-    rows: Matrix,
-    page_table: Matrix,
+    s: KernelSource,
+    out: TritonMatrix,
+    queries: TritonMatrix,
+    cache: TritonMatrix,
+    rows: TritonMatrix,
+    page_table: TritonMatrix,
     heads: int,
     *rest: Any,
 ) -> None:
@@ -96,12 +96,12 @@ def attend(
 
 @writes("attention")
 def join(
-    s: Source,
-    out: Matrix,
-    queries: Matrix,
-    cache: Matrix,
-    rows: Matrix,
-    page_table: Matrix,
+    s: KernelSource,
+    out: TritonMatrix,
+    queries: TritonMatrix,
+    cache: TritonMatrix,
+    rows: TritonMatrix,
+    page_table: TritonMatrix,
     heads: int,
     *rest: Any,
 ) -> None:

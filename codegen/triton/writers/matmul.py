@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from specc.codegen import fragments
-from specc.codegen.gpu_plan import Grid
-from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.plan.gpu import Grid
+from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import RUN, Tile, blocks, matmul_tiles, part_length, power_of_two
+from specc.codegen.weights import fragments
 from specc.ir.formulas import Formula
-from specc.ir.ops.routing import expert_rows
+from specc.ir.ops.model.routing import expert_rows
 from specc.ir.quantization import BITS
 from specc.ir.types import ITEM_BYTES
 
 _MOST_TILES, _FEW_ROWS = 6, 16
 
 
-def words_of(weight: Matrix) -> tuple[int, int]:
+def words_of(weight: TritonMatrix) -> tuple[int, int]:
     """In a slab and in a block of a quantized matrix."""
     dtype = weight.shape.dtype
     return fragments.slab_bytes(weight.width, dtype) // 4, fragments.block_bytes(dtype) // 4
@@ -25,7 +25,7 @@ def words_of(weight: Matrix) -> tuple[int, int]:
 class _Weights:
     """The text that reads a block's tile of one matrix, whose outputs start at `first`."""
 
-    def __init__(self, matrix: Matrix, tile: Tile, first: str) -> None:
+    def __init__(self, matrix: TritonMatrix, tile: Tile, first: str) -> None:
         self.matrix, self._tile, self._first, self._dtype = matrix, tile, first, matrix.shape.dtype
         self._together = fragments.SLAB if self._dtype in BITS else 1  # rows that are stored as one run
         self.runs = tile.outputs // self._together
@@ -57,7 +57,9 @@ class _Weights:
         return f"tl.trans({sums})"
 
 
-def _tile(s: Source, number: int, weights: Sequence[Matrix], outputs: int, most_rows: int) -> Tile | None:
+def _tile(
+    s: KernelSource, number: int, weights: Sequence[TritonMatrix], outputs: int, most_rows: int
+) -> Tile | None:
     tiles = matmul_tiles([each.shape for each in weights], outputs, s.architecture, s.tuning)
     least = tiles[number - 1].most_rows + 1 if 0 < number < len(tiles) else 1
     if number >= len(tiles) or least > most_rows:
@@ -72,24 +74,24 @@ def _tile(s: Source, number: int, weights: Sequence[Matrix], outputs: int, most_
     return tiles[number]
 
 
-def _linear(number: int, s: Source, out: Matrix, *rest: Any) -> None:
+def _linear(number: int, s: KernelSource, out: TritonMatrix, *rest: Any) -> None:
     """Before a norm it has two more results."""
-    is_before_norm = isinstance(rest[1], Matrix)
+    is_before_norm = isinstance(rest[1], TritonMatrix)
     _write_linear(number, s, out, rest[:2] if is_before_norm else None, *rest[2 * is_before_norm :])
 
 
 def _write_linear(
     number: int,
-    s: Source,
-    out: Matrix,
-    for_norm: Sequence[Matrix] | None,
-    x: Matrix,
-    weights: Sequence[Matrix],
+    s: KernelSource,
+    out: TritonMatrix,
+    for_norm: Sequence[TritonMatrix] | None,
+    x: TritonMatrix,
+    weights: Sequence[TritonMatrix],
     epilogue: Formula,
-    extras: Sequence[Matrix],
-    norm: tuple[Matrix, float] | None = None,
-    gain: tuple[Formula, Sequence[Matrix]] | None = None,
-    round_tables: Sequence[Matrix] = (),
+    extras: Sequence[TritonMatrix],
+    norm: tuple[TritonMatrix, float] | None = None,
+    gain: tuple[Formula, Sequence[TritonMatrix]] | None = None,
+    round_tables: Sequence[TritonMatrix] = (),
 ) -> None:
     """The target's head also gets the tables that say which rows are plainly greedy."""
     if not (tile := _tile(s, number, weights, out.width, x.shape.capacity)):
@@ -126,7 +128,9 @@ def _write_linear(
         s.call("matmul.store_squares", squares["rows"], result, "mask", is_row, squares.width, RUN)
 
 
-def _products(s: Source, tile: Tile, out: Matrix, x: Matrix, readers: Sequence[_Weights]) -> list[str]:
+def _products(
+    s: KernelSource, tile: Tile, out: TritonMatrix, x: TritonMatrix, readers: Sequence[_Weights]
+) -> list[str]:
     """The lines after this know `rows`, `columns` and `mask`, and have the sums of this block's parts."""
     length = min(
         part_length([each.matrix.shape for each in readers], s.tuning),
@@ -167,7 +171,7 @@ def _products(s: Source, tile: Tile, out: Matrix, x: Matrix, readers: Sequence[_
     return sums
 
 
-def _add_parts(s: Source, sums: Sequence[str], rows: int, out: Matrix) -> None:
+def _add_parts(s: KernelSource, sums: Sequence[str], rows: int, out: TritonMatrix) -> None:
     """The lines after this run in the block that ends last."""
     stride, tiles, parts = rows * out.pitch, s.kernel.grid.y, s.kernel.grid.z
     partials = s.scratch("partials", len(sums) * parts * stride)
@@ -181,7 +185,7 @@ def _add_parts(s: Source, sums: Sequence[str], rows: int, out: Matrix) -> None:
         )
 
 
-def _prefetch(s: Source, readers: Sequence[_Weights], length: int, shortest: int) -> None:
+def _prefetch(s: KernelSource, readers: Sequence[_Weights], length: int, shortest: int) -> None:
     """Weights wait for no kernel, so memory need not idle between two.
 
     Each part has at least `shortest` columns.
@@ -195,7 +199,7 @@ def _prefetch(s: Source, readers: Sequence[_Weights], length: int, shortest: int
             )
 
 
-def best_of_runs(s: Source, logits: Matrix) -> tuple[str, str]:
+def best_of_runs(s: KernelSource, logits: TritonMatrix) -> tuple[str, str]:
     size = logits.shape.capacity * blocks(logits.width, RUN)
     return s.scratch("peaks", size), s.scratch("peak_ids", size, "int32")
 
@@ -204,20 +208,33 @@ for _number in range(_MOST_TILES):
     writes("linear")(partial(_linear, _number))
 
 
-def _routes(s: Source, experts: Matrix, ids: Matrix, outputs: int) -> tuple[str, int, int]:
+def _routes(s: KernelSource, experts: TritonMatrix, ids: TritonMatrix, outputs: int) -> tuple[str, int, int]:
     count, most = experts.shape.capacity // expert_rows(outputs), ids.shape.capacity * ids.width
     return s.scratch("routes", count * (most + 1), "int32"), count, most
 
 
 @writes("routed_linear")
-def route(s: Source, out: Matrix, x: Matrix, experts: Matrix, ids: Matrix, outputs: int) -> None:
+def route(
+    s: KernelSource,
+    out: TritonMatrix,
+    x: TritonMatrix,
+    experts: TritonMatrix,
+    ids: TritonMatrix,
+    outputs: int,
+) -> None:
     routes, count, most = _routes(s, experts, ids, outputs)
     s.kernel.grid = Grid(count, most=1)
     s.call("matmul.route", routes, ids, ids.count, ids.width, count, most, power_of_two(most, most=1024))
 
 
 def _routed_linear(
-    number: int, s: Source, out: Matrix, x: Matrix, experts: Matrix, ids: Matrix, outputs: int
+    number: int,
+    s: KernelSource,
+    out: TritonMatrix,
+    x: TritonMatrix,
+    experts: TritonMatrix,
+    ids: TritonMatrix,
+    outputs: int,
 ) -> None:
     """An expert that no row chose is never read. The tile follows the rows that one gets on average."""
     (routes, count, most), is_last = _routes(s, experts, ids, outputs), number == 1

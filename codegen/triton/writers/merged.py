@@ -3,11 +3,11 @@
 from typing import Any
 
 from specc.codegen.triton.fusions.launches import Made
-from specc.codegen.triton.source import WRITERS, Source, writes
+from specc.codegen.triton.source import WRITERS, KernelSource, writes
 
 
 @writes("merged")
-def merged(s: Source, *operands: Any) -> None:
+def merged(s: KernelSource, *operands: Any) -> None:
     def resolved(given: Any) -> Any:
         if isinstance(given, Made):
             return operands[given.number]

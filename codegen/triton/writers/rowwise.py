@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import blocks, power_of_two
 from specc.codegen.triton.writers.matmul import words_of
 from specc.ir.formulas import Formula
@@ -12,7 +12,7 @@ from specc.ir.quantization import BITS
 _BLOCK, _REDUCTION_BLOCK = 1024, 4096
 
 
-def each_element(s: Source, rows: Matrix, width: int) -> None:
+def each_element(s: KernelSource, rows: TritonMatrix, width: int) -> None:
     """The lines after this know `row`, `columns` and `mask`."""
     block = power_of_two(width, most=_BLOCK)
     s.each_row(rows, blocks(width, block))
@@ -20,21 +20,21 @@ def each_element(s: Source, rows: Matrix, width: int) -> None:
 
 
 @writes("pointwise")
-def pointwise(s: Source, out: Matrix, formula: Formula, operands: Sequence[Matrix]) -> None:
+def pointwise(s: KernelSource, out: TritonMatrix, formula: Formula, operands: Sequence[TritonMatrix]) -> None:
     each_element(s, out, out.width)
     out.store("row", s.formula(formula, [each.load("row") for each in operands]))
 
 
 @writes("norm")
 def norm(
-    s: Source,
-    out: Matrix,
-    x: Matrix,
+    s: KernelSource,
+    out: TritonMatrix,
+    x: TritonMatrix,
     group: int,
     epsilon: float,
     centred: bool,
     epilogue: Formula,
-    extras: Sequence[Matrix],
+    extras: Sequence[TritonMatrix],
 ) -> None:
     block = power_of_two(group, most=_REDUCTION_BLOCK)
     s.each_row(out, x.width // group, warps=power_of_two(block // 512, most=8))
@@ -52,7 +52,7 @@ def norm(
 
 
 @writes("reduce")
-def reduce(s: Source, out: Matrix, x: Matrix, kind: str, group: int) -> None:
+def reduce(s: KernelSource, out: TritonMatrix, x: TritonMatrix, kind: str, group: int) -> None:
     block = power_of_two(group, most=_REDUCTION_BLOCK)
     s.each_row(out, min(out.width, 256), warps=power_of_two(block // 512, most=8))
     s.write(f"for column in range(tile, {out.width}, tl.num_programs(1)):")
@@ -66,7 +66,14 @@ def reduce(s: Source, out: Matrix, x: Matrix, kind: str, group: int) -> None:
     s.call("tl.store", f"{out['row']} + column", results[kind])
 
 
-def rotated(s: Source, rows: Matrix, x: Matrix, cos: Matrix, sin: Matrix, norm: Sequence[Any] = ()) -> str:
+def rotated(
+    s: KernelSource,
+    rows: TritonMatrix,
+    x: TritonMatrix,
+    cos: TritonMatrix,
+    sin: TritonMatrix,
+    norm: Sequence[Any] = (),
+) -> str:
     """RoPE of some heads, after their `norm` if there is one.
 
     The lines after this know `row`, `columns` and `mask`.
@@ -97,12 +104,14 @@ def rotated(s: Source, rows: Matrix, x: Matrix, cos: Matrix, sin: Matrix, norm: 
 
 
 @writes("rope")
-def rope(s: Source, out: Matrix, x: Matrix, *rotation: Any) -> None:
+def rope(s: KernelSource, out: TritonMatrix, x: TritonMatrix, *rotation: Any) -> None:
     out.store("row", rotated(s, out, x, *rotation))
 
 
 @writes("lookup")
-def lookup(s: Source, out: Matrix, table: Matrix, indices: Matrix, column: int) -> None:
+def lookup(
+    s: KernelSource, out: TritonMatrix, table: TritonMatrix, indices: TritonMatrix, column: int
+) -> None:
     each_element(s, out, out.width)
     s.write(
         f"entry = tl.minimum(tl.maximum(tl.load({indices['row']} + {column}), 0), {table.shape.capacity - 1})"
@@ -115,20 +124,22 @@ def lookup(s: Source, out: Matrix, table: Matrix, indices: Matrix, column: int) 
 
 
 @writes("slice_columns")
-def slice_columns(s: Source, out: Matrix, x: Matrix, start: int, width: int) -> None:
+def slice_columns(s: KernelSource, out: TritonMatrix, x: TritonMatrix, start: int, width: int) -> None:
     each_element(s, out, width)
     out.store("row", x.load("row", f"{start} + columns"))
 
 
 @writes("gather_columns")
-def gather_columns(s: Source, out: Matrix, x: Matrix, columns: Matrix) -> None:
+def gather_columns(s: KernelSource, out: TritonMatrix, x: TritonMatrix, columns: TritonMatrix) -> None:
     each_element(s, out, out.width)
     out.store("row", x.load("row", columns.load("0")))
 
 
 @writes("concat")
 @writes("take_and_concat")
-def concat(s: Source, out: Matrix, parts: Sequence[Matrix], indices: Matrix | None = None) -> None:
+def concat(
+    s: KernelSource, out: TritonMatrix, parts: Sequence[TritonMatrix], indices: TritonMatrix | None = None
+) -> None:
     each_element(s, out, max(part.width for part in parts))
     start, row = 0, f"tl.maximum(tl.load({indices['row']}), 0)" if indices else "row"
     for part in parts:
@@ -138,20 +149,24 @@ def concat(s: Source, out: Matrix, parts: Sequence[Matrix], indices: Matrix | No
 
 
 @writes("take_rows")
-def take_rows(s: Source, out: Matrix, x: Matrix, indices: Matrix) -> None:
+def take_rows(s: KernelSource, out: TritonMatrix, x: TritonMatrix, indices: TritonMatrix) -> None:
     each_element(s, out, out.width)
     out.store("row", x.load(f"tl.maximum(tl.load({indices['row']}), 0)"))
 
 
 @writes("take_rows_or")
-def take_rows_or(s: Source, out: Matrix, x: Matrix, indices: Matrix, default: Matrix) -> None:
+def take_rows_or(
+    s: KernelSource, out: TritonMatrix, x: TritonMatrix, indices: TritonMatrix, default: TritonMatrix
+) -> None:
     each_element(s, out, out.width)
     s.write(f"taken = tl.load({indices['row']})")
     out.store("row", f"tl.where(taken < 0, {default.load('0')}, {x.load('tl.maximum(taken, 0)')})")
 
 
 @writes("spread")
-def spread(s: Source, out: Matrix, values: Matrix, columns: Matrix, width: int) -> None:
+def spread(
+    s: KernelSource, out: TritonMatrix, values: TritonMatrix, columns: TritonMatrix, width: int
+) -> None:
     block = power_of_two(width, most=_REDUCTION_BLOCK)
     s.each_row(out, blocks(width, block), warps=8)
     s.call(

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import RUN, blocks, power_of_two
 from specc.codegen.triton.writers.matmul import best_of_runs
 
 _MOST_BLOCKS = 256  # each needs scratch for two rows of logits
 
 
-def _sizes(logits: Matrix) -> tuple[int, int]:
+def _sizes(logits: TritonMatrix) -> tuple[int, int]:
     """Elements a pass takes at a time, and warps: never so many that two threads hold one element."""
     block = power_of_two(logits.width, 32, 4096)
     return block, max(block // 256, 1)
@@ -17,23 +17,23 @@ def _sizes(logits: Matrix) -> tuple[int, int]:
 
 @writes("pick")
 def pick(
-    s: Source,
-    tokens: Matrix,
-    confidences: Matrix,
-    logits: Matrix,
-    rows: Matrix,
-    history: Matrix,
-    page_table: Matrix,
-    sequences: Matrix,
-    sampling: Matrix,
-    bias_ids: Matrix,
-    bias_values: Matrix,
-    end_ids: Matrix,
-    scored: Matrix | None,
-    masks: Matrix | None,
+    s: KernelSource,
+    tokens: TritonMatrix,
+    confidences: TritonMatrix,
+    logits: TritonMatrix,
+    rows: TritonMatrix,
+    history: TritonMatrix,
+    page_table: TritonMatrix,
+    sequences: TritonMatrix,
+    sampling: TritonMatrix,
+    bias_ids: TritonMatrix,
+    bias_values: TritonMatrix,
+    end_ids: TritonMatrix,
+    scored: TritonMatrix | None,
+    masks: TritonMatrix | None,
     follows_head: bool = False,
     is_ahead: bool = False,
-    ahead: Sequence[Matrix] = (),
+    ahead: Sequence[TritonMatrix] = (),
 ) -> None:
     """The last three are from `fusions/picks.py`. With `ahead`, the logits are those of a block's slots."""
     (block, warps), most = _sizes(logits), min(tokens.shape.capacity, _MOST_BLOCKS)
@@ -85,14 +85,14 @@ def pick(
 
 @writes("logprobs")
 def logprobs(
-    s: Source,
-    values: Matrix,
-    ids: Matrix,
-    logits: Matrix,
-    picks: Matrix,
-    scored: Matrix,
-    rows: Matrix,
-    sequences: Matrix,
+    s: KernelSource,
+    values: TritonMatrix,
+    ids: TritonMatrix,
+    logits: TritonMatrix,
+    picks: TritonMatrix,
+    scored: TritonMatrix,
+    rows: TritonMatrix,
+    sequences: TritonMatrix,
 ) -> None:
     block, warps = _sizes(logits)
     s.each_row(logits, warps=warps)
@@ -101,7 +101,7 @@ def logprobs(
 
 
 @writes("top_k")
-def top_k(s: Source, values: Matrix, columns: Matrix, x: Matrix, count: int) -> None:
+def top_k(s: KernelSource, values: TritonMatrix, columns: TritonMatrix, x: TritonMatrix, count: int) -> None:
     block, warps = _sizes(x)
     s.each_row(x, warps=warps)
     s.call("scores.rank", values["row"], columns["row"], x["row"], count, 0.0, x.width, block)

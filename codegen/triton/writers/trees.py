@@ -1,15 +1,17 @@
 """The kernels that collect candidates and choose the drafts."""
 
-from specc.codegen.triton.source import Matrix, Source, writes
+from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import power_of_two
 from specc.codegen.triton.writers.bookkeeping import match_block
 from specc.codegen.triton.writers.rowwise import each_element
-from specc.ir.fields import Sequence
-from specc.ir.ops.trees import PER_STEP
+from specc.ir.ops.round.trees import PER_STEP
+from specc.runtime.artifact.tables import SequenceField
 
 
 @writes("no_candidates")
-def no_candidates(s: Source, candidates: Matrix, chances: Matrix, outcome: Matrix, steps: int) -> None:
+def no_candidates(
+    s: KernelSource, candidates: TritonMatrix, chances: TritonMatrix, outcome: TritonMatrix, steps: int
+) -> None:
     each_element(s, outcome, candidates.width)
     for each in (candidates, chances):
         s.call("tl.store", f"{each['row']} + columns", 0, "mask")
@@ -17,15 +19,15 @@ def no_candidates(s: Source, candidates: Matrix, chances: Matrix, outcome: Matri
 
 @writes("step_rows")
 def step_rows(
-    s: Source,
-    rows: Matrix,
-    history: Matrix,
-    outcome: Matrix,
-    candidates: Matrix,
-    chances: Matrix,
-    page_table: Matrix,
-    sampling: Matrix,
-    step: Matrix,
+    s: KernelSource,
+    rows: TritonMatrix,
+    history: TritonMatrix,
+    outcome: TritonMatrix,
+    candidates: TritonMatrix,
+    chances: TritonMatrix,
+    page_table: TritonMatrix,
+    sampling: TritonMatrix,
+    step: TritonMatrix,
     lanes: int,
 ) -> None:
     s.one_block()
@@ -49,16 +51,16 @@ def step_rows(
 
 @writes("append_candidates")
 def append_candidates(
-    s: Source,
-    outcome: Matrix,
-    candidates: Matrix,
-    chances: Matrix,
-    rows: Matrix,
-    tokens: Matrix,
-    probabilities: Matrix,
-    confidences: Matrix,
-    sampling: Matrix,
-    step: Matrix,
+    s: KernelSource,
+    outcome: TritonMatrix,
+    candidates: TritonMatrix,
+    chances: TritonMatrix,
+    rows: TritonMatrix,
+    tokens: TritonMatrix,
+    probabilities: TritonMatrix,
+    confidences: TritonMatrix,
+    sampling: TritonMatrix,
+    step: TritonMatrix,
     absorbed: bool,
 ) -> None:
     s.each_row(rows, warps=1)
@@ -70,22 +72,22 @@ def append_candidates(
 
 @writes("grow_tree")
 def grow_tree(
-    s: Source,
-    drafts: Matrix,
-    parents: Matrix,
-    confidences: Matrix,
-    origins: Matrix,
-    outcome: Matrix,
-    candidates: Matrix,
-    chances: Matrix,
-    history: Matrix,
-    page_table: Matrix,
-    sequences: Matrix,
-    sampling: Matrix,
+    s: KernelSource,
+    drafts: TritonMatrix,
+    parents: TritonMatrix,
+    confidences: TritonMatrix,
+    origins: TritonMatrix,
+    outcome: TritonMatrix,
+    candidates: TritonMatrix,
+    chances: TritonMatrix,
+    history: TritonMatrix,
+    page_table: TritonMatrix,
+    sequences: TritonMatrix,
+    sampling: TritonMatrix,
     most: int,
 ) -> None:
     s.each_row(outcome)
     tables = (drafts, parents, confidences, origins, outcome, candidates, chances, page_table, sampling)
-    size = f"tl.load({sequences['row']} + {Sequence.TREE_SIZE.value})"
+    size = f"tl.load({sequences['row']} + {SequenceField.TREE_SIZE.value})"
     sizes = candidates.width, most, power_of_two(candidates.width + 2 * most), match_block(page_table)
     s.call("trees.grow_tree", *(each["row"] for each in tables), history, size, *sizes)

@@ -5,9 +5,9 @@ from typing import Any
 import tvm
 from tvm import tirx
 
-from specc.codegen.calls import Shape
-from specc.codegen.gpu_plan import GpuKernel, Grid
-from specc.codegen.layout import ALIGNMENT, round_up
+from specc.codegen.plan.calls import Shape
+from specc.codegen.plan.gpu import GpuKernel, Grid
+from specc.codegen.plan.layout import ALIGNMENT, round_up
 from specc.codegen.tvm.builder import Expr, Function, Pointer, ThreadBlock, index
 from specc.codegen.tvm.kernel import Kernel, Matrix, storage_type
 from specc.ir.types import ITEM_BYTES

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from specc.codegen.gpu_plan import Grid
+from specc.codegen.plan.gpu import Grid
 from specc.codegen.tvm import maths
 from specc.codegen.tvm.builder import (
     Expr,
@@ -27,11 +27,11 @@ from specc.codegen.tvm.formulas import emit_formula
 from specc.codegen.tvm.kernel import Matrix
 from specc.codegen.tvm.kernels.cache import off_the_trunk
 from specc.ir import ops
-from specc.ir.fields import Move, Row
 from specc.ir.formulas import Formula
 from specc.ir.op import Op
-from specc.ir.ops.routing import expert_rows
+from specc.ir.ops.model.routing import expert_rows
 from specc.ir.types import PAGE_SIZE
+from specc.runtime.artifact.tables import Move, Row
 
 _ROWS, _OUTPUTS = 8, 2  # of a warp's tile
 _BLOCK_OUTPUTS = THREADS // WARP * _OUTPUTS

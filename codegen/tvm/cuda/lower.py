@@ -10,15 +10,15 @@ from typing import Any
 import tvm
 
 import specc.codegen.tvm.kernels  # noqa: F401  (fills EMITTERS)
-from specc.codegen.calls import Placement, bind
-from specc.codegen.composites import split_composites
-from specc.codegen.gpu_plan import GpuKernel, GpuPlan
-from specc.codegen.lowered import Lowered
+from specc.codegen.plan.calls import Placement, bind
+from specc.codegen.plan.composites import split_composites
+from specc.codegen.plan.gpu import GpuKernel, GpuPlan
+from specc.codegen.plan.lowered import Lowered
 from specc.codegen.tvm.builder import lanes_as_threads
 from specc.codegen.tvm.cuda.kernel import THREADS, CudaKernel
 from specc.codegen.tvm.cuda.kernels import SCHEDULES
 from specc.codegen.tvm.kernel import EMITTERS
-from specc.codegen.weight_file import WeightFile
+from specc.codegen.weights.file import WeightFile
 from specc.ir.errors import CompileError
 from specc.ir.op import Op
 from specc.ir.program import Program

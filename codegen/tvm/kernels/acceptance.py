@@ -7,7 +7,7 @@ from specc.codegen.tvm.builder import Expr, both, differs, either, equal, select
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.cache import off_the_trunk, token_at, trunk_length
 from specc.ir import ops
-from specc.ir.fields import Move, Outcome, Row, Sequence
+from specc.runtime.artifact.tables import Move, Outcome, Row, SequenceField
 
 
 @kernel(ops.accept, serial=True)
@@ -27,20 +27,24 @@ def accept(
 ) -> None:
     with k.loop(0, sequences.count) as sequence:
         fields = sequences[sequence]
-        end = k.let(fields[Sequence.FIRST_ROW] + fields[Sequence.ROW_COUNT])
-        anchor = k.let(end - fields[Sequence.SCORED_COUNT])
-        child, last, token = k.cell(smaller(anchor, end - 1)), k.cell(0), k.cell(fields[Sequence.NEXT_TOKEN])
+        end = k.let(fields[SequenceField.FIRST_ROW] + fields[SequenceField.ROW_COUNT])
+        anchor = k.let(end - fields[SequenceField.SCORED_COUNT])
+        child, last, token = (
+            k.cell(smaller(anchor, end - 1)),
+            k.cell(0),
+            k.cell(fields[SequenceField.NEXT_TOKEN]),
+        )
         count, ended = k.cell(0), k.cell(0)
         with k.repeat_while(child.peek() >= 0):
             last.set(row := child.get())
             with k.when(anchor < end):
-                sources[sequence][count.get()] = source = fields[Sequence.FIRST_SCORED] + row - anchor
+                sources[sequence][count.get()] = source = fields[SequenceField.FIRST_SCORED] + row - anchor
                 token.set(picks[source][0])
                 committed[sequence][count.get()] = token.get()
                 count.add(1)
-                ended.set(select(count.get() >= fields[Sequence.TOKENS_LEFT], 1, 0))
+                ended.set(select(count.get() >= fields[SequenceField.TOKENS_LEFT], 1, 0))
                 with (
-                    k.loop(0, fields[Sequence.END_COUNT]) as i,
+                    k.loop(0, fields[SequenceField.END_COUNT]) as i,
                     k.when(equal(end_ids[sequence][i], token.get())),
                 ):
                     ended.set(1)
@@ -56,9 +60,9 @@ def accept(
         result[Outcome.COUNT] = count.get()
         result[Outcome.ANCHOR] = newest
         result[Outcome.LAST_ROW] = last.get()
-        result[Outcome.DRAFT_STEPS] = select(equal(ended.get(), 0), fields[Sequence.DRAFT_STEPS], -1)
+        result[Outcome.DRAFT_STEPS] = select(equal(ended.get(), 0), fields[SequenceField.DRAFT_STEPS], -1)
         result[Outcome.DRAFTED] = result[Outcome.PROPOSED] = 0
-        result[Outcome.ABSORBED] = smaller(fields[Sequence.ABSORBED], trunk_length(k, rows, last.get()))
+        result[Outcome.ABSORBED] = smaller(fields[SequenceField.ABSORBED], trunk_length(k, rows, last.get()))
 
 
 @contextmanager

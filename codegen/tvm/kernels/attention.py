@@ -8,7 +8,7 @@ Bits    a score is one chain over columns, and an output one chain over slots. A
 import math
 from dataclasses import dataclass
 
-from specc.codegen.layout import round_up
+from specc.codegen.plan.layout import round_up
 from specc.codegen.tvm import maths
 from specc.codegen.tvm.builder import (
     LANES,
@@ -36,8 +36,8 @@ from specc.codegen.tvm.kernels.cache import Heads, off_the_trunk
 from specc.codegen.tvm.kernels.panels import LINE
 from specc.codegen.tvm.kernels.rowwise import copy
 from specc.ir import ops
-from specc.ir.fields import Row
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE
+from specc.runtime.artifact.tables import Row
 
 _MAX_TILE = 8
 _QUANTUM = 2.0**20  # a double this large keeps multiples of 2**-32, whose sums are exact in any order

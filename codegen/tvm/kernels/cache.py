@@ -12,8 +12,8 @@ from specc.codegen.tvm.builder import Expr, Pointer, differs, div, larger, mod, 
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.maths import narrowed
 from specc.ir import ops
-from specc.ir.fields import Move, Row
 from specc.ir.types import PAGE_SIZE
+from specc.runtime.artifact.tables import Move, Row
 
 
 @dataclass(frozen=True)

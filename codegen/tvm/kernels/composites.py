@@ -21,7 +21,7 @@ from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.matmul import products
 from specc.codegen.tvm.kernels.routing import spread_row
 from specc.codegen.tvm.kernels.sampling import Picker
-from specc.codegen.tvm.kernels.scores import Scores
+from specc.codegen.tvm.kernels.scores import RowScores
 from specc.ir import ops
 from specc.ir.formulas import Formula
 
@@ -60,7 +60,7 @@ def head_and_pick(
 
     with k.split(x.count) as row:
         with k.when(is_stored[row] > 0):
-            tokens[row][0] = picker.choose(row, Scores(k, logits[row], logits.width))
+            tokens[row][0] = picker.choose(row, RowScores(k, logits[row], logits.width))
         with k.when(equal(is_stored[row], 0)):
             best, where = k.cell(splat(-math.inf)), k.cell(splat(0, "int32"))
             with k.loop(0, k.threads) as thread:
@@ -86,9 +86,9 @@ def pick_among(
     with k.split(logits.count) as i:
         needs_all = k.let(cast(picker.needs_logits(i), "int32"))
         with k.when(equal(needs_all, 0)):
-            few = Scores(k, logits[i], logits.width)
+            few = RowScores(k, logits[i], logits.width)
             picker.draft(i, few, few.best(), (tokens, confidences), ids[0])
         with k.when(needs_all > 0):
             spread_row(k, whole := k.private(vocabulary), logits[i], ids[0], logits.width, vocabulary)
-            scores = Scores(k, whole, vocabulary)
+            scores = RowScores(k, whole, vocabulary)
             picker.draft(i, scores, picker.choose(i, scores), (tokens, confidences))

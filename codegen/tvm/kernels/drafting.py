@@ -18,8 +18,8 @@ from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.acceptance import lineage
 from specc.codegen.tvm.kernels.cache import branch_tokens, token_at
 from specc.ir import ops
-from specc.ir.fields import Outcome, Row
-from specc.ir.ops.drafting import LONGEST_MATCH
+from specc.ir.ops.round.drafting import LONGEST_MATCH
+from specc.runtime.artifact.tables import Outcome, Row
 
 
 def add_chain(k: Kernel, rows: Matrix, count: Cell, sequence: Expr, first: Expr, length: Expr) -> None:

@@ -4,8 +4,8 @@ from specc.codegen.tvm.builder import select
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.drafting import add_chain
 from specc.ir import ops
-from specc.ir.fields import Outcome, Scored, Sequence
-from specc.ir.ops.looping import entry_width
+from specc.ir.ops.round.looping import entry_width
+from specc.runtime.artifact.tables import Outcome, Scored, SequenceField
 
 
 @kernel(ops.advance, serial=True, changes_gate=True)
@@ -24,7 +24,7 @@ def advance(
     with k.loop(0, live) as sequence:
         own, fields, first = sequences[sequence], outcome[sequence], total.get()
         count, drafted, done = map(
-            k.let, (fields[Outcome.COUNT], fields[Outcome.DRAFTED], own[Sequence.ROUND])
+            k.let, (fields[Outcome.COUNT], fields[Outcome.DRAFTED], own[SequenceField.ROUND])
         )
         entry = log[sequence] + (1 + done * entry_width(drafts.width))
         entry[0], entry[1] = count, drafted
@@ -36,11 +36,11 @@ def advance(
         with k.loop(first, first + drafted + 1) as row:
             scored[row][Scored.ROW], scored[row][Scored.MASKED] = row, 0
         add_chain(k, rows, total, sequence, fields[Outcome.ANCHOR], drafted + 1)
-        log[sequence][0] = own[Sequence.ROUND] = done + 1
-        own[Sequence.FIRST_ROW] = own[Sequence.FIRST_SCORED] = first
-        own[Sequence.ROW_COUNT] = own[Sequence.SCORED_COUNT] = drafted + 1
-        own[Sequence.TOKENS_LEFT] = own[Sequence.TOKENS_LEFT] - count
-        own[Sequence.ABSORBED] = fields[Outcome.ABSORBED]
+        log[sequence][0] = own[SequenceField.ROUND] = done + 1
+        own[SequenceField.FIRST_ROW] = own[SequenceField.FIRST_SCORED] = first
+        own[SequenceField.ROW_COUNT] = own[SequenceField.SCORED_COUNT] = drafted + 1
+        own[SequenceField.TOKENS_LEFT] = own[SequenceField.TOKENS_LEFT] - count
+        own[SequenceField.ABSORBED] = fields[Outcome.ABSORBED]
         goes_on.set(select(fields[Outcome.DRAFT_STEPS] < 0, 0, goes_on.peek()))
     rows.set_count(total.get() * goes_on.get())
     scored.set_count(total.get() * goes_on.get())

@@ -6,7 +6,7 @@ Split   threads pack the rows, meet, and then each takes a run of panels: one lo
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from specc.codegen.layout import PANEL
+from specc.codegen.plan.layout import PANEL
 from specc.codegen.tvm.builder import LANES, Expr, index
 from specc.codegen.tvm.formulas import emit_formula
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel

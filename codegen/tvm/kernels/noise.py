@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from specc.codegen.tvm import maths
 from specc.codegen.tvm.builder import Expr, Function, cast, lane_numbers, like, select, smaller, splat
-from specc.ir.ops.noise import KEY_SALTS, MIX_LAST_SHIFT, MIX_STEPS
+from specc.ir.ops.round.noise import KEY_SALTS, MIX_LAST_SHIFT, MIX_STEPS
 
 # No draw is further than this above another, so a score this far below the best cannot win.
 NOISE_RANGE = 25.1

@@ -10,7 +10,7 @@ from functools import partial
 
 from tvm import tirx
 
-from specc.codegen.layout import PANEL
+from specc.codegen.plan.layout import PANEL
 from specc.codegen.tvm.builder import (
     LANES,
     Expr,

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from tvm import tirx
 
-from specc.codegen.layout import PANEL, round_up
-from specc.codegen.packing import GRID_BYTES, block_bytes, words_in_a_group
+from specc.codegen.plan.layout import PANEL, round_up
 from specc.codegen.tvm.builder import (
     LANES,
     Expr,
@@ -35,6 +34,7 @@ from specc.codegen.tvm.kernel import Library, Matrix
 from specc.codegen.tvm.kernels.integer_dots import IntegerDot, constant
 from specc.codegen.tvm.kernels.panels import LINE, PREFETCH_DISTANCE, Panels
 from specc.codegen.tvm.maths import across_lanes, intrinsic, lane_sum, multiply_add, rounded
+from specc.codegen.weights.packing import GRID_BYTES, block_bytes, words_in_a_group
 from specc.ir.quantization import BITS, GROUP, LEAST_STEP, STEP_SHIFT, ZERO_BITS, zero_unit
 
 _TILE_ROWS = 32  # whose sums and current activations stay in L1

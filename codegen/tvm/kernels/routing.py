@@ -6,19 +6,19 @@ Why     an expert is read once however many rows chose it, and not at all if non
 
 import math
 
-from specc.codegen.layout import PANEL
+from specc.codegen.plan.layout import PANEL
 from specc.codegen.tvm.builder import Pointer, both, div, equal, larger, mod, smaller, splat
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.quantized_panels import panels_for
 from specc.codegen.tvm.kernels.rowwise import copy
-from specc.codegen.tvm.kernels.scores import Scores
+from specc.codegen.tvm.kernels.scores import RowScores
 from specc.ir import ops
-from specc.ir.ops.routing import expert_rows
+from specc.ir.ops.model.routing import expert_rows
 
 
 @kernel(ops.top_k)
 def top_k(k: Kernel, values: Matrix, columns: Matrix, x: Matrix, count: int) -> None:
-    with k.split(x.count) as row, Scores(k, x[row], x.width).ranking(count) as (rank, column):
+    with k.split(x.count) as row, RowScores(k, x[row], x.width).ranking(count) as (rank, column):
         values[row][rank] = x[row][column]
         columns[row][rank] = column
 

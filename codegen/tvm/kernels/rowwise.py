@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from specc.codegen.layout import PANEL
+from specc.codegen.plan.layout import PANEL
 from specc.codegen.tvm.builder import Expr, Pointer, div, first_lanes, larger, like, mod, smaller, splat
 from specc.codegen.tvm.formulas import emit_formula
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel

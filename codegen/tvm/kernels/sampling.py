@@ -26,10 +26,10 @@ from specc.codegen.tvm.builder import (
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.cache import branch_tokens
 from specc.codegen.tvm.kernels.noise import gumbel, noise_keys
-from specc.codegen.tvm.kernels.scores import Scores
+from specc.codegen.tvm.kernels.scores import RowScores
 from specc.ir import ops
-from specc.ir.fields import CANDIDATES, Row, Sampling, Scored, Sequence
-from specc.ir.ops.sampling import LEAST_PROBABILITY
+from specc.ir.ops.round.sampling import LEAST_PROBABILITY
+from specc.runtime.artifact.tables import CANDIDATES, Row, Sampling, Scored, SequenceField
 
 
 @dataclass(frozen=True)
@@ -53,22 +53,25 @@ class Picker:
         _, sequence, chosen = self._place(i)
         fields, options = self.sequences[sequence], self.sampling[sequence]
         reasons = [options[Sampling.TEMPERATURE] > 0.0, _is_penalised(options)]
-        reasons += [fields[Sequence.BIAS_COUNT] > 0]
-        reasons += [both(chosen < fields[Sequence.MIN_LENGTH], fields[Sequence.END_COUNT] > 0)]
+        reasons += [fields[SequenceField.BIAS_COUNT] > 0]
+        reasons += [both(chosen < fields[SequenceField.MIN_LENGTH], fields[SequenceField.END_COUNT] > 0)]
         if self.scored is not None:
-            reasons += [differs(self.scored[i][Scored.MASKED], 0), fields[Sequence.TOP_LOGPROBS] >= 0]
+            reasons += [differs(self.scored[i][Scored.MASKED], 0), fields[SequenceField.TOP_LOGPROBS] >= 0]
         return either(*reasons)
 
-    def choose(self, i: Expr, scores: Scores) -> Expr:
+    def choose(self, i: Expr, scores: RowScores) -> Expr:
         """The token. It leaves in `scores` those that it was drawn from."""
         k, (row, sequence, chosen), masks = self.k, self._place(i), self.masks
         fields, options = self.sequences[sequence], self.sampling[sequence]
-        with k.loop(0, fields[Sequence.BIAS_COUNT]) as j:
+        with k.loop(0, fields[SequenceField.BIAS_COUNT]) as j:
             scores.add(self.bias_ids[sequence][j], self.bias_values[sequence][j])
         with k.when(_is_penalised(options)):
             text = branch_tokens(k, self.history, self.rows, self.page_table, row)
-            scores.penalise(text, chosen, fields[Sequence.PROMPT_LENGTH], options)
-        with k.when(chosen < fields[Sequence.MIN_LENGTH]), k.loop(0, fields[Sequence.END_COUNT]) as j:
+            scores.penalise(text, chosen, fields[SequenceField.PROMPT_LENGTH], options)
+        with (
+            k.when(chosen < fields[SequenceField.MIN_LENGTH]),
+            k.loop(0, fields[SequenceField.END_COUNT]) as j,
+        ):
             scores.add(self.end_ids[sequence][j], -math.inf)
         if self.scored is not None and masks is not None:
             with k.when(differs(self.scored[i][Scored.MASKED], 0)):
@@ -78,21 +81,29 @@ class Picker:
         with k.when(temperature > 0.0):
             peak = scores.peak()
             scores.update(lambda _, values: (values - splat(peak)) / splat(temperature))
-            scores.truncate(fields[Sequence.TOP_K], options)
-            seed = [fields[each] for each in (Sequence.SEED_LOW, Sequence.SEED_HIGH, Sequence.CHOICE)]
+            scores.truncate(fields[SequenceField.TOP_K], options)
+            seed = [
+                fields[each]
+                for each in (SequenceField.SEED_LOW, SequenceField.SEED_HIGH, SequenceField.CHOICE)
+            ]
             keys = noise_keys(k, [*seed, chosen])
             scores.add_noise(lambda token: gumbel(k, keys, token))
         return scores.best()
 
     def draft(
-        self, i: Expr, scores: Scores, first: Expr, results: tuple[Matrix, Matrix], ids: Pointer | None = None
+        self,
+        i: Expr,
+        scores: RowScores,
+        first: Expr,
+        results: tuple[Matrix, Matrix],
+        ids: Pointer | None = None,
     ) -> None:
         """Writes a drafter's candidates, from its `first` choice on. `ids` gives each column's token."""
         k, (tokens, probabilities), column = self.k, (each[i] for each in results), self.k.cell(first)
         total = scores.total(peak := scores.values[first])
         tokens[0] = ids[first] if ids else first
         probabilities[0] = share = k.let(select(total >= 1.0, maths.number(1.0) / total, 0.0))
-        is_open = k.cell(self.sequences[self._place(i)[1]][Sequence.TREE_SIZE])
+        is_open = k.cell(self.sequences[self._place(i)[1]][SequenceField.TREE_SIZE])
         with k.loop(1, CANDIDATES) as rank:
             tokens[rank], probabilities[rank] = 0, 0.0
             with k.when(is_open.get() > 0):
@@ -113,7 +124,7 @@ class Picker:
 def pick(k: Kernel, tokens: Matrix, confidences: Matrix, logits: Matrix, *tables: Any) -> None:
     picker = Picker(k, *tables)
     with k.split(logits.count) as i:
-        scores = Scores(k, logits[i], logits.width)
+        scores = RowScores(k, logits[i], logits.width)
         if picker.scored is None:
             picker.draft(i, scores, picker.choose(i, scores), (tokens, confidences))
         else:
@@ -148,9 +159,9 @@ def logprobs(
     sequences: Matrix,
 ) -> None:
     with k.split(logits.count) as i:
-        wanted = sequences[rows[scored[i][Scored.ROW]][Row.SEQUENCE]][Sequence.TOP_LOGPROBS]
+        wanted = sequences[rows[scored[i][Scored.ROW]][Row.SEQUENCE]][SequenceField.TOP_LOGPROBS]
         with k.when(wanted >= 0):
-            scores = Scores(k, logits[i], logits.width)
+            scores = RowScores(k, logits[i], logits.width)
             peak = scores.peak()
             log_total = maths.log(k, scores.total(peak))
             values[i][0] = k.let(logits[i][picks[i][0]] - peak) - log_total

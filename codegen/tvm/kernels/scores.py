@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from specc.codegen.layout import round_up
+from specc.codegen.plan.layout import round_up
 from specc.codegen.tvm import maths
 from specc.codegen.tvm.builder import (
     Expr,
@@ -25,12 +25,12 @@ from specc.codegen.tvm.builder import (
 from specc.codegen.tvm.kernel import Kernel
 from specc.codegen.tvm.kernels.noise import NOISE_RANGE
 from specc.codegen.tvm.kernels.rowwise import largest
-from specc.ir.fields import Sampling
+from specc.runtime.artifact.tables import Sampling
 
 _INFINITY_BITS = 0x7F800000
 
 
-class Scores:
+class RowScores:
     """A thread's copy of one row of logits, padded with -inf to whole vectors."""
 
     def __init__(self, k: Kernel, logits: Pointer, vocabulary: int) -> None:

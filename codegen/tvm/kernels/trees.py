@@ -18,8 +18,8 @@ from specc.codegen.tvm.kernels.cache import token_at
 from specc.codegen.tvm.kernels.drafting import longest_match
 from specc.codegen.tvm.maths import number
 from specc.ir import ops
-from specc.ir.fields import CANDIDATES, Origin, Outcome, Row, Sampling, Sequence
-from specc.ir.ops.trees import ALONE, BESIDE, PER_STEP, SUREST
+from specc.ir.ops.round.trees import ALONE, BESIDE, PER_STEP, SUREST
+from specc.runtime.artifact.tables import CANDIDATES, Origin, Outcome, Row, Sampling, SequenceField
 
 
 @kernel(ops.no_candidates, serial=True)
@@ -124,8 +124,8 @@ def grow_tree(
     most: int,
 ) -> None:
     with k.loop(0, outcome.count) as sequence:
-        fields, size, count = outcome[sequence], sequences[sequence][Sequence.TREE_SIZE], k.cell(0)
-        nodes = _Nodes(k, candidates[sequence], chances[sequence], candidates.width, most)
+        fields, size, count = outcome[sequence], sequences[sequence][SequenceField.TREE_SIZE], k.cell(0)
+        nodes = _NodeTable(k, candidates[sequence], chances[sequence], candidates.width, most)
         with k.loop(0, most) as i:
             drafts[sequence][i] = parents[sequence][i] = origins[sequence][i] = 0
             confidences[sequence][i] = 0.0
@@ -150,7 +150,7 @@ def grow_tree(
         fields[Outcome.PROPOSED] = count.get()
 
 
-class _Nodes:
+class _NodeTable:
     def __init__(self, k: Kernel, candidates: Pointer, chances: Pointer, width: int, room: int) -> None:
         self._k, self._first_copied, self._count = k, width, width + room
         self.tokens, self.parents, self.origins, self.above = (

@@ -9,10 +9,10 @@ from torch import Tensor
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import Reader, skeleton
 from specc.drafters.protocol import Drafter
-from specc.sources.messages import refusal
-from specc.sources.pretrained import check_tensors_fit
-from specc.sources.quantized import refuse_quantized_tensors
-from specc.sources.tensors import read_tensor_file, read_tensors
+from specc.frontend.sources.messages import refusal
+from specc.frontend.sources.pretrained import check_tensors_fit
+from specc.frontend.sources.quantized import refuse_quantized_tensors
+from specc.frontend.sources.tensors import read_tensor_file, read_tensors
 
 _RESPELLINGS = ((r"^midlayer\.", "layers.0."), (r"_codebook\.weight$", "_codebook"))
 _WAY_OUT = "it may be a variant that is not supported, or its config may be another model's"

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from specc.drafters.dflash2 import Extras
-from specc.drafters.dspark import MARKOV_KINDS, Heads
+from specc.drafters.dspark import MARKOV_KINDS, DSparkHeads
 from specc.drafters.eagle3 import Eagle
 from specc.drafters.formats.config import Config
 from specc.drafters.layers import Sight
@@ -38,11 +38,11 @@ def moving_sights(config: Config) -> list[Sight]:
     return [Sight(window, config.get("is_causal", bool, window > 0)) for window in windows(config)]
 
 
-def heads(config: Config) -> Heads:
+def heads(config: Config) -> DSparkHeads:
     if (kind := config.get("markov_head_type", str, "vanilla")) not in MARKOV_KINDS:
         raise config.unsupported(f"the Markov head {kind}")
     rank, has_confidence = config.count("markov_rank", least=0), config.flag("enable_confidence_head")
-    return Heads(rank, kind, has_confidence, config.get("confidence_head_with_markov", bool, True))
+    return DSparkHeads(rank, kind, has_confidence, config.get("confidence_head_with_markov", bool, True))
 
 
 def extras(config: Config) -> Extras:

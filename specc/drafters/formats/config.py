@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 
 from specc.drafters.layers import Sizes
-from specc.sources.messages import one_line, quiet_libraries, refusal, refusing
-from specc.sources.quantized import refuse_quantized_config
+from specc.frontend.sources.messages import one_line, quiet_libraries, refusal, refusing
+from specc.frontend.sources.quantized import refuse_quantized_config
 
 T = TypeVar("T")
 _REQUIRED: Any = object()

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from specc.drafters.dflash import Block, DFlash
+from specc.drafters.dflash import BlockConfig, DFlash
 from specc.drafters.dspark import DSpark
 from specc.drafters.eagle3 import Eagle3
 from specc.drafters.formats import common
@@ -16,5 +16,5 @@ def read(config: Config, stored: Container[str]) -> Drafter:
     if config.architecture == "Qwen3Eagle3Model":
         return Eagle3(*parts, common.eagle(config, taps, config.count("ttt_length", 7)))
     size, heads = config.count("block_size"), common.heads(config)
-    block = Block(size, NEXT_TOKEN, common.mask_token(config), taps, common.moving_sights(config))
+    block = BlockConfig(size, NEXT_TOKEN, common.mask_token(config), taps, common.moving_sights(config))
     return DSpark(*parts, block, heads) if heads.rank or heads.has_confidence else DFlash(*parts, block)

@@ -3,7 +3,7 @@
 from collections.abc import Container
 from dataclasses import replace
 
-from specc.drafters.dflash import Block, DFlash
+from specc.drafters.dflash import BlockConfig, DFlash
 from specc.drafters.dflash2 import DFlash2
 from specc.drafters.dspark import DSpark
 from specc.drafters.eagle3 import Eagle3
@@ -37,7 +37,7 @@ def read(config: Config, stored: Container[str]) -> Drafter:
     is_causal = not config.get("sliding_window_non_causal", bool, algorithm == "dflash2")
     sights = [Sight(window, is_causal and window > 0, anchored=True) for window in common.windows(config)]
     taps = config.required_numbers("aux_hidden_state_layer_ids")
-    block = Block(size, NEXT_TOKEN if from_anchor else FILL_IN, common.mask_token(config), taps, sights)
+    block = BlockConfig(size, NEXT_TOKEN if from_anchor else FILL_IN, common.mask_token(config), taps, sights)
     parts = config.sizes(head_norms=True), tables, block
     if algorithm == "dspark":
         return DSpark(*parts, common.heads(config))

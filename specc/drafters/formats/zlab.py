@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from specc.drafters.dflash import Block, DFlash
+from specc.drafters.dflash import BlockConfig, DFlash
 from specc.drafters.dflash2 import DFlash2
 from specc.drafters.formats import common
 from specc.drafters.formats.config import Config
@@ -11,7 +11,7 @@ from specc.drafters.protocol import FILL_IN, Drafter
 
 def read(config: Config, stored: Container[str]) -> Drafter:
     config = config.overlaid("dflash_config")
-    block = Block(
+    block = BlockConfig(
         size=config.count("block_size", 16, least=2),
         layout=FILL_IN,
         mask_token=common.mask_token(config),

@@ -1,20 +1,8 @@
 """The `specc` ops."""
 
-from specc.ir.ops.acceptance import accept, misplaced_rows
-from specc.ir.ops.cache import attention, move_entries, read_history, record, write_cache
-from specc.ir.ops.composites import head_and_pick, pick_among
-from specc.ir.ops.drafting import (
-    accepted_rows,
-    block_rows,
-    extended_rows,
-    find_rows,
-    match_history,
-    shifted_rows,
-    unread_rows,
-)
-from specc.ir.ops.looping import advance
-from specc.ir.ops.routing import routed_linear, spread, top_k
-from specc.ir.ops.rowwise import (
+from specc.ir.ops.model.cache import attention, move_entries, read_history, record, write_cache
+from specc.ir.ops.model.routing import routed_linear, spread, top_k
+from specc.ir.ops.model.rowwise import (
     concat,
     gather_columns,
     linear,
@@ -28,8 +16,20 @@ from specc.ir.ops.rowwise import (
     take_rows,
     take_rows_or,
 )
-from specc.ir.ops.sampling import logprobs, pick
-from specc.ir.ops.trees import append_candidates, grow_tree, no_candidates, step_rows
+from specc.ir.ops.round.acceptance import accept, misplaced_rows
+from specc.ir.ops.round.composites import head_and_pick, pick_among
+from specc.ir.ops.round.drafting import (
+    accepted_rows,
+    block_rows,
+    extended_rows,
+    find_rows,
+    match_history,
+    shifted_rows,
+    unread_rows,
+)
+from specc.ir.ops.round.looping import advance
+from specc.ir.ops.round.sampling import logprobs, pick
+from specc.ir.ops.round.trees import append_candidates, grow_tree, no_candidates, step_rows
 
 __all__ = [
     "accept",

@@ -1,0 +1,1 @@
+"""Placing values in memory, and calls in a launch plan."""

@@ -1,0 +1,144 @@
+"""Where the host finds a program's named buffers, row counts and paged state."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from specc.codegen.weights.fragments import SLAB, slab_bytes
+from specc.codegen.weights.packing import PANEL, block_bytes
+from specc.ir.errors import CompileError
+from specc.ir.graph import arguments, inputs, outputs, type_of
+from specc.ir.op import Op
+from specc.ir.program import Program
+from specc.ir.quantization import BITS, GROUP
+from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
+from specc.runtime.artifact.tables import COLUMNS
+
+ALIGNMENT = 64
+COUNT_BYTES = ALIGNMENT  # a line for each count
+# The large and rarely used come first among results and last among inputs, where a copy can leave them out.
+_RESULTS = (
+    "logprobs",
+    "top_ids",
+    "outcome",
+    "committed",
+    "sources",
+    "drafts",
+    "draft_parents",
+    "confidences",
+    "origins",
+    "log",
+)
+_INPUTS = (
+    "rows",
+    "tokens",
+    "scored",
+    "sequences",
+    "sampling",
+    "end_ids",
+    "page_table",
+    "bias_ids",
+    "bias_values",
+    "masks",
+)
+
+
+def round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def pitch_of(type_: Type) -> int:
+    """Rows of floats are padded, so that kernels store whole vectors."""
+    is_dense = type_.dtype == "int32" or type_.extent == "pages"
+    return type_.width if is_dense else round_up(type_.width, PANEL)
+
+
+def bytes_of(type_: Type) -> int:
+    if type_.dtype == "fp8":
+        return round_up(type_.capacity, PANEL) // SLAB * slab_bytes(type_.width, type_.dtype)
+    if type_.dtype in BITS:
+        return -(-type_.capacity // PANEL) * (pitch_of(type_) // GROUP) * block_bytes(type_.dtype)
+    return round_up(type_.capacity * pitch_of(type_) * ITEM_BYTES[type_.dtype], ALIGNMENT)
+
+
+def first_version(node: Node) -> Node:
+    """The value that this one has superseded, through any number of updates in place."""
+    while node.op == "call_function":
+        call, result = (node, 0) if isinstance(node.target, Op) else arguments(node)
+        assert isinstance(call.target, Op)
+        if result not in call.target.updates:
+            break
+        node = arguments(call)[call.target.updates[result]]
+    return node
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Offsets in bytes.
+
+    The arena holds a round's results, the counts, its inputs, other buffers, and from `end` on temporaries.
+    So one copy takes results and counts down from a GPU, and one takes counts and inputs up.
+
+    The pool holds one array for each state, at its offset times the number of pages.
+    """
+
+    program: Program
+    counts: dict[str, int]
+    buffers: dict[str, int]
+    transfers: tuple[int, int]  # where the counts start and end
+    tables_end: int
+    end: int
+    state: dict[str, int]
+    page_bytes: int
+
+    def describe(self, arena_bytes: int) -> dict[str, Any]:
+        """What the runtime needs in order to drive a round, whatever the back end."""
+        types = self.program.buffers() | self.program.state()
+
+        def matrix(name: str, offset: int) -> dict[str, Any]:
+            return vars(types[name]) | {"offset": offset, "pitch": pitch_of(types[name])}
+
+        return {
+            "arena_bytes": arena_bytes,
+            "page_bytes": self.page_bytes,
+            "page_size": PAGE_SIZE,
+            "counts": self.counts,
+            "transfers": self.transfers,
+            "tables_end": self.tables_end,
+            "buffers": {name: matrix(name, offset) for name, offset in self.buffers.items()},
+            "state": {name: matrix(name, offset) for name, offset in self.state.items()},
+            "fields": COLUMNS,
+            "schedules": self.program.schedules,
+        }
+
+
+def lay_out(program: Program) -> Layout:
+    found = (node.meta.get("type") for graph in program.entries.values() for node in graph.nodes)
+    types = [each for each in found if isinstance(each, Type) and each.extent]
+    if any(each.capacity * pitch_of(each) >= 1 << 31 for each in types):  # kernels index them in 32 bits
+        raise CompileError("a round's logits would have over 2**31 elements; lower --max-batch-tokens")
+    extents = dict.fromkeys(str(each.extent) for each in types)
+    types_by_name, buffers, end = program.buffers(), dict[str, int](), 0
+    for name in filter(types_by_name.__contains__, _RESULTS):
+        buffers[name], end = end, end + bytes_of(types_by_name[name])
+    counts = {extent: end + i * COUNT_BYTES for i, extent in enumerate(extents)}
+    transfers = end, end + len(counts) * COUNT_BYTES
+    end = transfers[1]
+    for name in filter(types_by_name.__contains__, _INPUTS):
+        buffers[name], end = end, end + bytes_of(types_by_name[name])
+
+    tables_end = end
+    for graph in program.entries.values():
+        offsets: dict[Node, int] = {}  # one value may go by two names
+        for name, node in [*inputs(graph).items(), *outputs(graph).items()]:
+            if type_of(node).extent != "pages":
+                if name not in buffers and first_version(node) not in offsets:
+                    buffers[name], end = end, end + bytes_of(type_of(node))
+                offset = buffers[name] if name in buffers else offsets[first_version(node)]
+                buffers[name] = offsets[first_version(node)] = offset
+
+    state, page_bytes = {}, 0
+    for name, type_ in program.state().items():
+        state[name], page_bytes = page_bytes, page_bytes + type_.width * ITEM_BYTES[type_.dtype]
+    return Layout(program, counts, buffers, transfers, tables_end, end, state, page_bytes)

@@ -1,0 +1,1 @@
+"""Rewrites of one model's graph."""

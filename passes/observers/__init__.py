@@ -1,0 +1,1 @@
+"""What may watch the driver between passes."""

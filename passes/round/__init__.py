@@ -1,0 +1,1 @@
+"""Rewrites that see the whole round."""

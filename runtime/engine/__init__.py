@@ -1,0 +1,1 @@
+"""Requests, sequences, pages and rounds."""

@@ -1,0 +1,96 @@
+"""What the engine is asked for, and what it has produced so far."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+FinishReason = Literal["stop", "length"]
+
+MAX_END_IDS = 32
+MAX_BIASED_TOKENS = 1024
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How a token is picked. The defaults are greedy. Values are validated before they get here."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    seed: int = 0  # 0 <= seed < 2**64
+    choice: int = 0  # which of several answers to one prompt and seed
+
+
+@dataclass(frozen=True)
+class TokenLogprobs:
+    """Log-probabilities from the target's own logits, before penalties, bias and temperature."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Verification:
+    """One pass of the target over an anchor and its drafts."""
+
+    drafted: list[int]
+    accepted: int
+    parents: list[int] | None = None  # in a tree: an earlier draft for each, or -1 for the anchor
+
+    @classmethod
+    def of(cls, drafts: Sequence[int], rows: Sequence[int] | None, committed: list[int]) -> "Verification":
+        """`rows` gives each row's parent, the anchor being row 0. The accepted path is listed first."""
+        if rows is None:
+            return cls(list(drafts), sum(x == y for x, y in zip(drafts, committed, strict=False)))
+        path = [0]
+        for row, token in enumerate(drafts, 1):
+            if rows[row] == path[-1] and committed[len(path) - 1 : len(path)] == [token]:
+                path.append(row)
+        places = {row: i for i, row in enumerate(dict.fromkeys([*path, *range(len(rows))]), -1)}
+        order = list(places)[1:]
+        return cls([drafts[row - 1] for row in order], len(path) - 1, [places[rows[row]] for row in order])
+
+
+class Grammar(Protocol):
+    def masks(self, output: list[int], drafts: Sequence[int], parents: Sequence[int]) -> dict[int, Any]:
+        """A bit for each allowed token, for the anchor's row and each draft's that may be reached."""
+
+
+@dataclass(eq=False)
+class Request:
+    """One sequence. The engine appends to the fields from `token_ids` on as rounds finish."""
+
+    prompt: list[int]
+    max_tokens: int
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    end_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
+    top_logprobs: int | None = None  # None: no log-probabilities at all
+    draft_tokens: int | None = None  # None: chosen each round; 0: plain decoding
+    tree: bool = False
+    grammar: Grammar | None = None
+
+    token_ids: list[int] = field(default_factory=list)  # an end id that stopped it is the last
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    verifications: list[Verification] = field(default_factory=list)  # prefill is not one
+    finish_reason: FinishReason | None = None
+    cached_tokens: int | None = None  # of the prompt; None until it is admitted
+    error: str | None = None  # why it was dropped
+
+    @property
+    def tokens_left(self) -> int:
+        return self.max_tokens - len(self.token_ids)
+
+    def text(self, start: int, count: int) -> list[int]:
+        """Of the prompt and the output together."""
+        given = self.prompt[start : start + count]
+        return (
+            given + self.token_ids[(first := max(start - len(self.prompt), 0)) : first + count - len(given)]
+        )

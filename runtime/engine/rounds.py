@@ -1,0 +1,219 @@
+"""One round: blocks of tokens into the program's buffers, its calls, and the results back out."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from specc.runtime.engine.request import Request, TokenLogprobs
+from specc.runtime.executors.memory import Memory
+from specc.runtime.speculation.drafts import CHAIN, EVEN_ODDS, Drafts
+
+_DRAFTS = ("drafts", "draft_parents", "confidences", "origins")
+
+
+@dataclass(frozen=True)
+class Extent:
+    """What is known of a round's size before it runs."""
+
+    rows: int
+    scored: int
+    sequences: int
+    steps: int  # the most that a sequence drafts
+    unread: int  # at least the positions that the drafter will be behind by
+    has_tree: bool
+    inputs_end: int  # in the arena
+    grows_tree: bool = False
+    results_start: int = 0  # in the arena
+
+
+class Executor(Protocol):
+    def run(self, schedule: Sequence[str], extent: Extent, rounds: int = 1) -> tuple[float, float]:
+        """Calls the entry points, again for each of `rounds` while there are rows.
+
+        Returns the seconds spent drafting, and on set-up that will not recur.
+        """
+
+    def close(self) -> None: ...
+
+
+@dataclass
+class Block:
+    """One sequence's rows. The last `scored` of them are its anchor and the drafts after it."""
+
+    request: Request
+    pages: Sequence[int]
+    start: int  # positions already in the target's cache
+    tokens: Sequence[int]
+    scored: int
+    parents: Sequence[int] | None = None  # a row of this block for each, the first being -1; None for a chain
+    masks: dict[int, NDArray[np.uint8]] = field(default_factory=dict)  # a bit for each token, by scored row
+    draft_steps: int = -1  # -1: leave the drafter alone; 0: absorb only
+    min_survival: float = 0.0
+    absorbed: int = 0  # positions in the drafter's cache
+    tree_size: int = 0  # of the next drafts; 0 for a chain
+    odds: Sequence[float] = EVEN_ODDS
+
+
+@dataclass(frozen=True)
+class BlockResult:
+    committed: list[int]
+    logprobs: list[TokenLogprobs]
+    absorbed: int
+    steps: int  # that the drafter took
+    drafts: Drafts
+
+
+class Rounds:
+    """`seconds` and `drafting_seconds` are those of the last round."""
+
+    def __init__(self, plan: dict[str, Any], memory: Memory, executor: Executor) -> None:
+        self.memory, self.executor = memory, executor
+        self._fields, self._schedules = plan["fields"], plan["schedules"]
+        self.page_size: int = plan["page_size"]
+        self.max_rows, self.max_sequences = len(memory.buffers["rows"]), len(memory.buffers["sequences"])
+        self.max_scored = len(memory.buffers["scored"])
+        self.max_drafts: int = memory.buffers["committed"].shape[1] - 1
+        self._entry_width = 2 * self.max_drafts + 3  # of a round in the log
+        self.looped_rounds: int = (
+            memory.buffers["log"].shape[1] // self._entry_width if "log" in memory.buffers else 1
+        )
+        self.drafts_in_blocks = any(extent.startswith("block") for extent in plan["counts"])
+        self.drafter_reads_states = "accepted" in plan["counts"]
+        self.max_steps = sum(extent.startswith("step") for extent in plan["counts"])
+        self._sampling_fields = self._fields["sampling"][: -len(EVEN_ODDS)]
+        self._first_result = memory.end_of("outcome", 0)
+        self.seconds = self.drafting_seconds = 0.0
+
+    def run(self, blocks: Sequence[Block]) -> list[BlockResult]:
+        started = time.perf_counter()
+        self._write(blocks)
+        extent = self._extent(blocks)
+        schedule = self._schedules["round" if extent.steps >= 0 or extent.grows_tree else "plain"]
+        self.drafting_seconds, setup_seconds = self.executor.run(schedule, extent)
+        outcomes = [self._read(number, block) for number, block in enumerate(blocks)]
+        self.seconds = time.perf_counter() - started - setup_seconds
+        return outcomes
+
+    def loop(self, blocks: Sequence[Block]) -> list[list[BlockResult]]:
+        """Each block's outcomes over `looped_rounds`, or until any ends. Every draft is verified.
+
+        The blocks are chains with no masks and no log-probabilities, and have pages for every round.
+        """
+        self._write(blocks)
+        extent = self._extent(blocks)
+        rows = max(extent.rows, sum(block.draft_steps + 1 for block in blocks))
+        unread = min(extent.unread + rows * self.looped_rounds, 2 * self.max_rows)
+        extent = replace(extent, rows=rows, scored=rows, unread=unread)
+        self.drafting_seconds, _ = self.executor.run(self._schedules["loop"], extent, self.looped_rounds)
+        return [self._read_log(number, block) for number, block in enumerate(blocks)]
+
+    def close(self) -> None:
+        self.executor.close()
+
+    def _extent(self, blocks: Sequence[Block]) -> Extent:
+        scored, last_input = sum(block.scored for block in blocks), ("page_table", len(blocks))
+        if any(block.masks for block in blocks):
+            last_input = "masks", scored
+        elif any(block.request.sampling.logit_bias for block in blocks):
+            last_input = "bias_values", len(blocks)
+        behind = (
+            each.start + len(each.tokens) + 1 - each.absorbed for each in blocks if each.draft_steps > 0
+        )
+        return Extent(
+            rows=sum(len(block.tokens) for block in blocks),
+            scored=scored,
+            sequences=len(blocks),
+            steps=max(block.draft_steps for block in blocks),
+            unread=min(sum(behind), 2 * self.max_rows),
+            has_tree=any(block.parents for block in blocks),
+            inputs_end=self.memory.end_of(*last_input),
+            grows_tree=any(block.tree_size for block in blocks),
+            results_start=0
+            if any(x.request.top_logprobs is not None for x in blocks)
+            else self._first_result,
+        )
+
+    def _write(self, blocks: Sequence[Block]) -> None:
+        memory = self.memory
+        rows: list[tuple[int, int, int, int]] = []
+        scored: list[tuple[int, int]] = []
+        for number, block in enumerate(blocks):
+            first, count = len(rows), len(block.tokens)
+            self._write_sequence(number, block, first, len(scored))
+            memory.put("tokens", first, block.tokens)
+            for i, parent in enumerate(block.parents or range(-1, count - 1)):
+                position = block.start if parent < 0 else rows[first + parent][1] + 1
+                rows.append((number, position, block.start + i, -1 if parent < 0 else first + parent))
+            for i, bits in block.masks.items():
+                memory.buffers["masks"][len(scored) + i].view(np.uint8)[: len(bits)] = bits
+            scored += [(len(rows) - block.scored + i, i in block.masks) for i in range(block.scored)]
+        memory.put("rows", 0, [value for row in rows for value in row])
+        memory.put("scored", 0, [value for row in scored for value in row])
+        for extent, table in (("rows", rows), ("scored", scored), ("sequences", blocks)):
+            memory.set_count(extent, len(table))
+
+    def _write_sequence(self, number: int, block: Block, first_row: int, first_scored: int) -> None:
+        put, request = self.memory.put, block.request
+        sampling, prompt = request.sampling, request.prompt
+        values = vars(sampling) | {
+            "first_row": first_row,
+            "row_count": len(block.tokens),
+            "first_scored": first_scored,
+            "scored_count": block.scored,
+            "next_token": 0 if block.scored else request.text(block.start + len(block.tokens), 1)[0],
+            "prompt_length": len(prompt),
+            "tokens_left": request.tokens_left,
+            "min_length": len(prompt) + request.min_tokens,
+            "end_count": len(request.end_ids),
+            "bias_count": len(sampling.logit_bias),
+            "seed_low": _signed(sampling.seed),
+            "seed_high": _signed(sampling.seed >> 32),
+            "top_logprobs": -1 if request.top_logprobs is None else request.top_logprobs,
+            "draft_steps": block.draft_steps,
+            "absorbed": block.absorbed,
+            "min_survival": block.min_survival,
+            "round": 0,
+            "tree_size": block.tree_size,
+        }
+        put("sequences", number, [values[name] for name in self._fields["sequence"]])
+        put("sampling", number, [*(values[name] for name in self._sampling_fields), *block.odds])
+        put("page_table", number, block.pages)
+        put("end_ids", number, request.end_ids)
+        if bias := sampling.logit_bias:
+            put("bias_ids", number, list(bias))
+            put("bias_values", number, list(bias.values()))
+
+    def _read(self, number: int, block: Block) -> BlockResult:
+        get, names = self.memory.get, self._fields["outcome"]
+        outcome = dict(zip(names, get("outcome", number, len(names)), strict=True))
+        committed = get("committed", number, outcome["count"])
+        logprobs = []
+        if (top := block.request.top_logprobs) is not None:
+            for token, source in zip(committed, get("sources", number, len(committed)), strict=True):
+                own, *best = get("logprobs", source, 1 + top)
+                ids = get("top_ids", source, top)
+                logprobs.append(TokenLogprobs(token, own, list(zip(ids, best, strict=True))))
+        drafts = Drafts(*(get(name, number, outcome["proposed"]) for name in _DRAFTS))
+        return BlockResult(committed, logprobs, outcome["absorbed"], outcome["drafted"], drafts)
+
+    def _read_log(self, number: int, block: Block) -> list[BlockResult]:
+        last, (done, *log) = self._read(number, block), self.memory.buffers["log"][number].tolist()
+        outcomes = []
+        for start in range(0, (done - 1) * self._entry_width, self._entry_width):
+            count, drafted, *tokens = log[start : start + self._entry_width]
+            drafts = tokens[self.max_drafts + 1 :][:drafted]
+            outcomes.append(
+                BlockResult(
+                    tokens[:count], [], last.absorbed, drafted, Drafts(drafts, origins=[CHAIN] * drafted)
+                )
+            )
+        return [*outcomes, last]
+
+
+def _signed(value: int) -> int:
+    """The low 32 bits, as an int32."""
+    return (value + 2**31) % 2**32 - 2**31

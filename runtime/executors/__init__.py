@@ -1,0 +1,1 @@
+"""What runs a round on a CPU or a GPU."""

@@ -1,0 +1,199 @@
+"""A round on a GPU: one copy up, one graph for each entry point, one copy down."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from specc.runtime.artifact import WEIGHTS_FILE
+from specc.runtime.engine.rounds import Extent
+from specc.runtime.errors import SpeccError
+from specc.runtime.executors.gpu.driver import Device, Launch, NoGpuError, Skippable, version_text
+from specc.runtime.executors.memory import OVERREAD, Memory, affordable_pages
+
+_HEADROOM = 512 << 20  # for the driver's code and graphs
+_CACHE_SHARE = 0.9  # of what is left
+_MOST_GRAPHS = 512
+_LEAST_SKIPPED = 8  # launches; testing for fewer would cost more than they do
+
+_Bucket = tuple[tuple[str, int], ...]
+
+
+def runs_on(architecture: str, device: Device) -> bool:
+    """A cubin runs on later minor versions of its own major one."""
+    major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
+    return device.major == major and device.minor >= minor
+
+
+class GpuExecutor:
+    """`memory` is the host's image of the arena. A round copies only its small tables."""
+
+    def __init__(self, folder: Path, plan: dict[str, Any], pages: int | None = None, gpu: int = 0) -> None:
+        try:
+            self.device = Device(gpu)
+        except NoGpuError as error:
+            raise SpeccError(f"{folder} is for CUDA, but {error}; compile it with --device cpu") from error
+        self._plan, self._keys = plan, dict[object, object]()
+        self._graphs = OrderedDict[object, tuple[int, bool]]()  # the latest used is last
+        try:
+            with self.device.current():
+                self._load(folder, pages)
+        except BaseException:
+            self.device.close()
+            raise
+
+    def run(self, schedule: Sequence[str], extent: Extent, rounds: int = 1) -> tuple[float, float]:
+        """All `rounds` are queued at once: those after an end have no rows. Only the last is timed."""
+        device, host, began = self.device, self._host, time.perf_counter()
+        with device.current():
+            bucket = _bucket(extent)
+            graphs = [self._graph(entry, bucket) for entry in schedule]
+            setup, (first_input, results_end) = time.perf_counter() - began, self._plan["transfers"]
+            device.upload(self._arena + first_input, host + first_input, extent.inputs_end - first_input)
+            for graph, _ in graphs[:-1]:
+                device.replay(graph)
+                device.wait()  # separate stages are host-driven, as in a serving engine
+            self.last_graph, drafts = graphs[-1]
+            for _ in range(rounds):
+                device.replay(self.last_graph)
+            first = extent.results_start
+            device.download(host + first, self._arena + first, results_end - first)
+            device.wait()
+            return rounds * device.timed_seconds() if drafts else 0.0, setup
+
+    def launches(self, entry: str, extent: Extent) -> list[tuple[dict[str, Any], Launch]]:
+        """Those of a round of that size, each with its entry in the plan."""
+        return self._launches(entry, self._bounds(_bucket(extent)))
+
+    def close(self) -> None:
+        self.device.close()
+
+    def _load(self, folder: Path, pages: int | None) -> None:
+        device, plan = self.device, self._plan
+        if not runs_on(plan["architecture"], device):
+            own = f"sm_{device.major}{device.minor}"
+            raise SpeccError(
+                f"{folder} is for {plan['architecture']}, but this GPU is {own}; compile it here"
+            )
+        if device.version < (needed := max(each.get("cuda", 0) for each in plan["kernels"].values())):
+            raise SpeccError(
+                f"{folder} needs a driver for CUDA {version_text(needed)}, and this one is for "
+                f"{version_text(device.version)}; update NVIDIA's driver"
+            )
+        sizes = {
+            "weights": self._weight_bytes(folder),
+            "arena": plan["arena_bytes"],
+            "scratch": plan["scratch_bytes"],
+        }
+        pages = _fitting_pages(plan, sizes, device.free_bytes(), pages)
+        self.memory = Memory(plan, pages, refresh=self._refresh)
+        sizes["pool"] = pages * plan["page_bytes"]
+        self._spaces = {name: device.allocate(size + OVERREAD) for name, size in sizes.items()}
+        self._spaces["number"] = 0
+        self._arena, self._host = self._spaces["arena"], self.memory.arena.ctypes.data
+        self._upload_weights(folder, self._spaces["weights"])
+        device.pin(self._host, plan["tables_end"])
+        images = {
+            name: (folder / name).read_bytes() for name in {x["file"] for x in plan["kernels"].values()}
+        }
+        self._functions = {
+            name: device.function(images[kernel["file"]], name, kernel["shared"])
+            for name, kernel in plan["kernels"].items()
+        }
+        device.wait()
+
+    def _weight_bytes(self, folder: Path) -> int:
+        return (folder / WEIGHTS_FILE).stat().st_size
+
+    def _upload_weights(self, folder: Path, address: int) -> None:
+        weights = np.memmap(folder / WEIGHTS_FILE, np.uint8, "r")
+        self.device.upload(address, weights.ctypes.data, len(weights))
+        self.device.wait()
+
+    def _refresh(self, offset: int, size: int) -> None:
+        with self.device.current():
+            self.device.download(self._host + offset, self._arena + offset, size)
+            self.device.wait()
+
+    def _bounds(self, bucket: _Bucket) -> dict[str, int]:
+        return {name: _bound(rule, dict(bucket)) for name, rule in self._plan["bounds"].items()}
+
+    def _graph(self, entry: str, bucket: _Bucket) -> tuple[int, bool]:
+        """The graph, and whether it drafts. Buckets that come to the same launches share one."""
+        if (key := self._keys.get((entry, bucket))) is None:
+            bounds, gates = self._bounds(bucket), {each["gate"] for each in self._plan["entries"][entry]}
+            key = self._keys[entry, bucket] = f"{entry} {[bounds[each] for each in sorted(gates)]}"
+        if key not in self._graphs:
+            if len(self._graphs) == _MOST_GRAPHS:
+                self.device.discard(self._graphs.popitem(last=False)[1][0])
+            launches = self._launches(entry, self._bounds(bucket))
+            target, drafter = (self._grouped([x for x in launches if x[0]["drafting"] == i]) for i in (0, 1))
+            self._graphs[key] = self.device.capture(target, *[drafter] * bool(drafter)), bool(drafter)
+        self._graphs.move_to_end(key)
+        return self._graphs[key]
+
+    def _launches(self, entry: str, bounds: dict[str, int]) -> list[tuple[dict[str, Any], Launch]]:
+        return [
+            (each, self._launch(each, rows))
+            for each in self._plan["entries"][entry]
+            if each["rows"][0] <= (rows := bounds[each["gate"]]) <= each["rows"][1]
+        ]
+
+    def _grouped(self, launches: list[tuple[dict[str, Any], Launch]]) -> list[Launch | Skippable]:
+        grouped: list[Launch | Skippable] = []
+        for gate, pairs in groupby(launches, lambda each: each[0].get("skippable") and each[0]["gate"]):
+            run = [launch for _, launch in pairs]
+            is_worth_a_test = gate and len(run) >= _LEAST_SKIPPED
+            grouped += [Skippable(self._arena + self._plan["counts"][gate], run)] if is_worth_a_test else run
+        return grouped
+
+    def _launch(self, launch: dict[str, Any], rows: int) -> Launch:
+        kernel, grid = self._plan["kernels"][launch["kernel"]], launch["grid"]
+        addresses = [
+            self._spaces[space] + offset * (self.memory.pages if space == "pool" else 1)
+            for space, offset in launch["arguments"]
+        ]
+        addresses += [0] * (kernel["parameters"] - len(addresses))
+        across = min(-(-rows * grid["per_row"] // grid["rows_per_block"]), grid["most"])
+        function = self._functions[launch["kernel"]]
+        return Launch(
+            function,
+            (across, grid["y"], grid["z"]),
+            kernel["threads"],
+            kernel["shared"],
+            addresses,
+            self._plan["starts_early"],
+        )
+
+
+def _bucket(extent: Extent) -> _Bucket:
+    """Sizes rounded up to powers of two, so that a few graphs serve every round."""
+    rows, scored, sequences, unread = (
+        size and 1 << (size - 1).bit_length()
+        for size in (extent.rows, extent.scored, extent.sequences, extent.unread)
+    )
+    sizes = {"rows": rows, "scored": scored, "sequences": sequences, "unread": unread, "steps": extent.steps}
+    sizes |= {"drafts": sequences * max(extent.steps, 0), "tree_rows": rows * extent.has_tree}
+    return tuple((sizes | {"growing": sequences * extent.grows_tree}).items())
+
+
+def _bound(rule: dict[str, Any], sizes: dict[str, int]) -> int:
+    total = sum(sizes[name] * weight for name, weight in rule["sum"].items())
+    return min(total, rule["most"]) if sizes["steps"] >= rule["steps"] else 0
+
+
+def _fitting_pages(plan: dict[str, Any], sizes: dict[str, int], free: int, asked: int | None) -> int:
+    least, page_bytes = asked or plan["buffers"]["page_table"]["width"], plan["page_bytes"]
+    left, one_context = free - _HEADROOM - sum(sizes.values()), least * page_bytes
+    if left < one_context:
+        workspace = sizes["arena"] + sizes["scratch"] + _HEADROOM
+        raise SpeccError(
+            f"the model does not fit this GPU: it needs {sizes['weights'] / 2**30:.1f} GiB of weights, "
+            f"{one_context / 2**30:.1f} of cache and {workspace / 2**30:.1f} of workspace, "
+            f"and {free / 2**30:.1f} are free; compile with a smaller --context or --weights, or free the GPU"
+        )
+    return asked or affordable_pages(plan, int(left * _CACHE_SHARE))

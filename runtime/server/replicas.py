@@ -1,0 +1,171 @@
+"""Several engines on Ray Serve, behind one port. Requests that begin alike go to the same one."""
+
+import asyncio
+import json
+import logging
+import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import ray
+import xxhash
+from ray import serve
+from ray.exceptions import RayActorError
+from ray.serve.exceptions import BackPressureError
+from ray.serve.request_router import FIFOMixin, RequestRouter
+from starlette.requests import Request
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from specc.runtime.artifact import Artifact, open_artifact
+from specc.runtime.errors import SpeccError
+from specc.runtime.executors.machine import usable_cores
+from specc.runtime.executors.memory import PLAN_FILE
+from specc.runtime.loading import open_engine
+from specc.runtime.server.app import Server, ServerOptions, until_disconnect
+from specc.runtime.server.bodies import authorise, parse_json, read_body
+from specc.runtime.server.errors import ApiError, event
+
+_PREFIX_CHARACTERS = 512
+_ATTEMPTS = 3
+_SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
+
+Loading = tuple[int | None, float | None, bool]  # the last arguments of `open_engine`
+
+
+def prefix_of(body: bytes) -> str:
+    """The start of a prompt, or of a chat up to its first question, which its later turns repeat."""
+    with suppress(ApiError, LookupError, TypeError, AttributeError):
+        request = parse_json(body)
+        if messages := request.get("messages"):
+            asked = next((i for i, each in enumerate(messages) if each["role"] == "user"), 0)
+            request["prompt"] = [each.get("content") for each in messages[: asked + 1]]
+        return json.dumps(request["prompt"])[:_PREFIX_CHARACTERS]
+    return ""
+
+
+class PrefixRouter(FIFOMixin, RequestRouter):
+    """Rendezvous hashing: a prefix moves only if its replica dies, or has a full batch."""
+
+    async def choose_replicas(self, candidate_replicas: Any, pending_request: Any = None) -> Any:
+        prefix = pending_request.args[0] if pending_request else ""
+        scores = {
+            xxhash.xxh3_64_intdigest(f"{x.replica_id} {prefix}".encode()): x for x in candidate_replicas
+        }
+        return [[scores[each]] for each in sorted(scores)]
+
+
+class Replica:
+    def __init__(self, path: str, loading: Loading, options: ServerOptions) -> None:
+        artifact = open_artifact(path)
+        self._server = Server(artifact, open_engine(artifact, *loading), options)
+        self._header = b"x-specc-replica", f"{serve.get_replica_context().replica_tag}:{os.getpid()}".encode()
+
+    def check_health(self) -> None:
+        if not self._server.scheduler.thread.is_alive():
+            raise RuntimeError("the engine has stopped")
+
+    async def answer(self, prefix: str, scope: Scope, body: bytes) -> AsyncIterator[Message]:
+        inbox, outbox = asyncio.Queue[Message](), asyncio.Queue[Message | None]()
+        inbox.put_nowait({"type": "http.request", "body": body})
+        task = asyncio.create_task(self._server.app(scope, inbox.get, outbox.put))
+        task.add_done_callback(lambda _: outbox.put_nowait(None))
+        try:
+            while message := await outbox.get():
+                yield (
+                    {**message, "headers": [*message["headers"], self._header]}
+                    if "headers" in message
+                    else message
+                )
+        finally:
+            inbox.put_nowait({"type": "http.disconnect"})
+
+
+class _Front:
+    """A request whose replica dies starts again on another, unless some of its answer has been sent."""
+
+    def __init__(self, handle: Any, api_key: str | None) -> None:
+        self._answer, self._api_key = handle.options(stream=True).answer, api_key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["path"] != "/health":
+                authorise(Request(scope), self._api_key)
+            body = await read_body(Request(scope, receive))
+            await until_disconnect(
+                self._forward({key: scope[key] for key in _SCOPE_KEYS}, body, send), receive
+            )
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+
+    async def _forward(self, scope: Scope, body: bytes, send: Send) -> None:
+        prefix, lost = prefix_of(body), ApiError("the replica died; send the request again", status=503)
+        for _ in range(_ATTEMPTS):
+            messages, held, has_begun = self._answer.remote(prefix, scope, body), [], False
+            try:
+                async for message in messages:
+                    held.append(message)
+                    while held and message["type"] == "http.response.body":
+                        has_begun = True
+                        await send(held.pop(0))
+                return
+            except BackPressureError:
+                raise ApiError(
+                    "the queue is full; try again shortly", None, 429, "rate_limit_exceeded"
+                ) from None
+            except RayActorError:
+                if has_begun:
+                    return await send({"type": "http.response.body", "body": event(lost.body())})
+            except asyncio.CancelledError:
+                messages.cancel()
+                raise
+        raise lost
+
+
+@contextmanager
+def replicated(
+    artifact: Artifact, loading: Loading, options: ServerOptions, count: int, address: str | None
+) -> Iterator[ASGIApp]:
+    """Every node must have the artifact at the same path."""
+    threads = loading[0] or max(usable_cores() // (1 if address else count), 1)
+    needs = {"num_cpus": threads, "num_gpus": int(artifact.manifest["options"]["device"] == "cuda")}
+    name = f"specc-{xxhash.xxh3_64_hexdigest(f'{artifact.path} {options.name}'.encode())}"
+    plan = json.loads((artifact.path / PLAN_FILE).read_bytes())
+    deployment: Any = serve.deployment(
+        Replica,
+        num_replicas=count,
+        ray_actor_options=needs,
+        max_ongoing_requests=plan["buffers"]["sequences"]["capacity"],
+        max_queued_requests=options.max_queue + 1,
+        max_constructor_retry_count=2,
+        request_router_config={"request_router_class": PrefixRouter},
+        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+    )
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    local: dict[str, Any] = {} if address else _local_cluster(count * threads)
+    try:
+        try:
+            ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local)
+            serve.start(proxy_location="Disabled")
+            bound = deployment.bind(str(artifact.path.resolve()), (threads, *loading[1:]), options)
+            handle = serve.run(bound, name=name, route_prefix=None)
+        except (OSError, RuntimeError, ValueError) as error:
+            cause = str(error).strip().rpartition("\n")[2][:300]
+            raise SpeccError(
+                f"the replicas did not start: {cause}; try it without --replicas, or check Ray"
+            ) from error
+        try:
+            yield _Front(handle, options.api_key)
+        finally:
+            serve.delete(name)
+    finally:
+        ray.shutdown()
+
+
+def _local_cluster(cpus: int) -> dict[str, Any]:
+    return {
+        "num_cpus": cpus,
+        "include_dashboard": False,
+        "object_store_memory": 100 << 20,
+        "_node_ip_address": "127.0.0.1",
+    }

@@ -1,0 +1,1 @@
+"""How much to draft. None of it can change the output."""

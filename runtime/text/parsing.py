@@ -1,0 +1,98 @@
+"""Splits an answer, as it arrives in pieces of any size, into reasoning, content and tool calls."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from specc.runtime.text.stop_strings import partial_match
+
+THINK_START, THINK_END = "<think>", "</think>"
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+MARKERS = (THINK_START, THINK_END, CALL_START, CALL_END)
+
+Part = tuple[str, Any]  # "reasoning" or "content" and some text, or "call" and a function
+
+
+class Parser:
+    """What looks like a call, but is malformed or names none of the `functions`, stays content."""
+
+    def __init__(
+        self, is_reasoning: bool = False, functions: Collection[str] = (), tool_format: str = "hermes"
+    ) -> None:
+        self._functions, self._is_llama = functions, tool_format == "llama"
+        self._state, self._held, self._strips = "reasoning" if is_reasoning else "start", "", is_reasoning
+        self.calls = 0
+
+    def push(self, text: str, is_last: bool = False) -> list[Part]:
+        parts, state = list[Part](), ""
+        self._held += text
+        while state != (state := self._state):
+            if self._strips:
+                self._held = self._held.lstrip()
+                self._strips = not self._held
+            parts += getattr(self, f"_in_{state}")(is_last)
+        return [each for each in parts if each[1]]
+
+    def _in_start(self, is_last: bool) -> list[Part]:
+        if (text := self._held.lstrip()).startswith(THINK_START):
+            self._state, self._held, self._strips = "reasoning", text.removeprefix(THINK_START), True
+        elif is_last or not THINK_START.startswith(text):
+            self._state = "answer"
+        return []
+
+    def _in_reasoning(self, is_last: bool) -> list[Part]:
+        text = self._until(THINK_END, "answer", is_last)
+        self._strips |= self._state != "reasoning"
+        return [("reasoning", text)]
+
+    def _in_answer(self, is_last: bool) -> list[Part]:
+        """A Llama calls by answering with an object."""
+        text = self._held.lstrip()
+        if not (self._functions and self._is_llama) or text[:1] not in ("", "{"):
+            self._state = "content"
+        elif is_last:
+            text, self._held = self._held, ""
+            return self._calls(text, text)
+        return []
+
+    def _in_content(self, is_last: bool) -> list[Part]:
+        if self._functions and not self._is_llama:
+            return [("content", self._until(CALL_START, "call", is_last))]
+        text, self._held = self._held, ""
+        return [("content", text)]
+
+    def _in_call(self, is_last: bool) -> list[Part]:
+        text = self._held.lstrip()
+        try:
+            end = (
+                json.JSONDecoder().raw_decode(text)[1] if CALL_END in text else 0
+            )  # a string may hold the marker
+        except (ValueError, RecursionError):
+            end = len(text)
+        inner, closing, rest = text[end:].partition(CALL_END)
+        if not (closing or is_last):
+            return []
+        whole, self._held, self._state = CALL_START + self._held.removesuffix(rest), rest, "content"
+        parts = self._calls(text[:end] + inner, whole)
+        self._strips = parts[0][0] == "call"
+        return parts
+
+    def _until(self, marker: str, then: str, is_last: bool) -> str:
+        before, found, after = self._held.partition(marker)
+        if found:
+            self._held, self._state = after, then
+            return before
+        safe = len(before) if is_last else partial_match(before, marker)
+        self._held = before[safe:]
+        return before[:safe]
+
+    def _calls(self, text: str, otherwise: str) -> list[Part]:
+        try:
+            call = json.loads(text)
+            name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
+            if name in self._functions and isinstance(arguments, dict):
+                self.calls += 1
+                return [("call", {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)})]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            pass
+        return [("content", otherwise)]

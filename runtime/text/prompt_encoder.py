@@ -1,0 +1,119 @@
+"""From any form of prompt to token ids that the artifact can run."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from specc.runtime.artifact import Artifact
+from specc.runtime.errors import SpeccError
+from specc.runtime.options import Limits, Options, whole_number
+from specc.runtime.text.chat_template import ChatTemplate, Message
+from specc.runtime.text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int] | Sequence[Message]
+
+
+class PromptTooLongError(SpeccError):
+    """Its own type, so that a chat can drop early turns and try again."""
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer | None, template: ChatTemplate | None, limits: Limits) -> None:
+        self.tokenizer, self.template, self.limits = tokenizer, template, limits
+
+    @classmethod
+    def of(cls, artifact: Artifact, longest_text: int) -> "PromptEncoder":
+        manifest = artifact.manifest
+        # Only files that the manifest vouches for; users may keep others in the folder.
+        files = manifest["files"]
+        tokenizer = template = None
+        if "tokenizer.json" in files:
+            tokenizer = Tokenizer.from_file(artifact.path / "tokenizer.json")
+            if "chat_template.jinja" in files:
+                source = (artifact.path / "chat_template.jinja").read_text(encoding="utf-8")
+                template = ChatTemplate(source, manifest["special_tokens"])
+        limits = Limits(
+            vocabulary=manifest["target"]["vocabulary"],
+            context=min(manifest["options"]["context"], longest_text),
+            max_draft_tokens=manifest["options"]["max_draft_tokens"],
+            max_tree_tokens=manifest["options"]["max_tree_tokens"],
+            end_ids=tuple(manifest["end_ids"]),
+            has_tokenizer=tokenizer is not None,
+        )
+        return cls(tokenizer, template, limits)
+
+    def encode(self, prompt: Any, options: Options) -> list[int]:
+        ids = self._ids(_without_arrays(prompt), options)
+        if not ids:
+            raise SpeccError("the prompt is empty; give at least one token")
+        if len(ids) >= self.limits.context:
+            raise PromptTooLongError(
+                f"the prompt is too long: its {len(ids)} tokens leave no room in the context of "
+                f"{self.limits.context}; shorten it, or allow more with --context and --cache-gb"
+            )
+        return self.checked(ids, "the prompt")
+
+    def checked(self, ids: Sequence[Any], where: str) -> list[int]:
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.limits.vocabulary:
+            return list(ids)  # a training corpus has millions
+        return [whole_number(f"a token id in {where}", id_, 0, self.limits.vocabulary - 1) for id_ in ids]
+
+    def _ids(self, prompt: Any, options: Options) -> Sequence[Any]:
+        if not _is_prompt(prompt):
+            kind = type(prompt).__name__
+            raise SpeccError(f"a prompt must be text, a list of token ids or a list of messages, not {kind}")
+        if len(prompt) == 0:
+            return []
+        if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
+            return prompt
+        if self.tokenizer is None:
+            raise SpeccError(
+                "this artifact has no tokenizer; give token ids (--ids) or compile with --tokenizer"
+            )
+        if isinstance(prompt, str):
+            if options.raw or self.template is None:
+                if options.chat_template_kwargs:
+                    raise SpeccError("chat_template_kwargs is set, but no chat template is in use; drop it")
+                return self.tokenizer.encode(prompt, add_special_tokens=True)
+            prompt = [{"role": "user", "content": prompt}]
+        # The template writes any BOS itself.
+        return self.tokenizer.encode(self._render(prompt, options), add_special_tokens=False)
+
+    def _render(self, messages: Sequence[Any], options: Options) -> str:
+        if self.template is None:
+            raise SpeccError("this model has no chat template, so it cannot take messages; give plain text")
+        if options.raw:
+            raise SpeccError("chat messages need the chat template; drop raw or give plain text")
+        for number, message in enumerate(messages, 1):
+            if not _is_message(message):
+                raise SpeccError(
+                    f'message {number} must look like {{"role": "user", "content": "some text"}}'
+                )
+        return self.template.render(messages, options.chat_template_kwargs)
+
+
+def as_batch(prompt: Any) -> Sequence[Any] | None:
+    """The prompts, if this is a list of them and not a single one."""
+    prompt = _without_arrays(prompt)
+    if (
+        _is_prompt(prompt)
+        and not isinstance(prompt, str)
+        and prompt
+        and _is_prompt(_without_arrays(prompt[0]))
+    ):
+        return prompt
+    return None
+
+
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, bytes | bytearray)
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        return False
+    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
+
+
+def _without_arrays(value: Any) -> Any:
+    """NumPy arrays and torch tensors become lists, without importing either."""
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -1,0 +1,1 @@
+"""The pipeline that turns a target and a drafter into an artifact."""

@@ -1,0 +1,1 @@
+"""From files to an incremental graph: reading, capture and translation."""

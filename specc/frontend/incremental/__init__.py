@@ -1,0 +1,8 @@
+"""Turns a whole-sequence ATen graph into one over any rows, with a paged cache."""
+
+from specc.frontend.incremental.positions import longest_length
+from specc.frontend.incremental.residual import residual_stream
+from specc.frontend.incremental.site import Site
+from specc.frontend.incremental.translate import make_incremental
+
+__all__ = ["Site", "longest_length", "make_incremental", "residual_stream"]

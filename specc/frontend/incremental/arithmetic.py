@@ -1,0 +1,140 @@
+"""Emits row-wise IR ops for arithmetic on cells."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from specc.frontend.incremental.cells import Columns, Unsupported, cells_at, columns_of, common_row, distinct
+from specc.frontend.incremental.site import Site
+from specc.ir import formulas, ops
+from specc.ir.formulas import Formula, operand
+from specc.ir.graph import add_weight, call, type_of
+
+_FEW_TERMS = 16
+
+
+@dataclass(frozen=True)
+class Constant:
+    """An operand that is the same for every row."""
+
+    value: Tensor
+
+
+Operand = Tensor | Constant
+
+
+class Arithmetic:
+    def __init__(self, columns: Columns, site: Site) -> None:
+        self._columns, self._graph, self._site = columns, columns.graph, site
+        self._earlier: dict[int, Node] = {}
+
+    def pointwise(self, formula: Formula, *operands: Operand) -> Tensor:
+        numbered = [
+            torch.arange(each.value.numel()).view(each.value.shape) if isinstance(each, Constant) else each
+            for each in operands
+        ]
+        stacked = torch.stack(torch.broadcast_tensors(*numbered), -1)
+        rows = common_row(stacked[..., [isinstance(each, Tensor) for each in operands]])
+        firsts, which = distinct(columns_of(stacked))
+        nodes: list[Node] = []
+        renamed: list[Formula] = []
+        for each, columns in zip(operands, columns_of(stacked).flatten(0, -2)[firsts].T, strict=True):
+            if isinstance(each, Constant):
+                node = self._columns.constant(each.value.flatten()[columns])
+            else:
+                node = self._columns.value(columns)
+            if node not in nodes:
+                nodes.append(node)
+            renamed.append(operand(nodes.index(node)))
+        result = call(self._graph, ops.pointwise, formulas.substitute(formula, renamed), nodes)
+        return cells_at(rows, self._columns.register(result)[which])
+
+    def linear(self, x: Tensor, matrix: Tensor) -> Tensor:
+        """`x @ matrix.T`."""
+        rows, vectors, which = _vectors(x)
+        weights = [self._matrix(matrix)]
+        products = [
+            call(self._graph, ops.linear, self._columns.value(each), weights, operand(0), [])
+            for each in vectors
+        ]
+        return cells_at(rows, torch.stack([self._columns.register(each) for each in products])[which])
+
+    def embed(self, table: Tensor, ids: Tensor) -> Tensor:
+        """`table[ids]`."""
+        rows, vectors, which = _vectors(ids[..., None])
+        sources = [self._columns.source(int(each)) for each in vectors]
+        if (
+            any(type_of(node).dtype != "int32" for node, _ in sources)
+            or table.ndim > 2
+            or not table.is_floating_point()
+        ):
+            raise Unsupported("has no lowering unless it takes rows of floats, by token ids or by topk")
+        if table.ndim == 2:
+            matrix = self._matrix(table)
+        else:
+            matrix = add_weight(self._graph, self._site.weights.add(table[:, None]))
+        found = [self._columns.register(call(self._graph, ops.lookup, matrix, *each)) for each in sources]
+        return cells_at(rows, torch.stack(found)[which]).view(*ids.shape, *table.shape[1:])
+
+    def top_k(self, x: Tensor, count: int) -> list[Tensor]:
+        """Over the last axis: the values, and their places."""
+        rows, vectors, which = _vectors(x)
+        if len(vectors) > 1:
+            raise Unsupported("has no lowering over several groups of one position")
+        results = call(self._graph, ops.top_k, self._columns.value(vectors), count)
+        return [cells_at(rows, self._columns.register(each)[None][which]) for each in results]
+
+    def earlier(self, x: Tensor, back: int) -> Tensor:
+        """The last axis of the row `back` positions before, among the rows of this call; else zeros."""
+        rows, vectors, which = _vectors(x)
+        if back not in self._earlier:
+            table = self._site.signature.input(self._graph, "rows")
+            self._earlier[back] = call(self._graph, ops.find_rows, table, table, -back)
+        zeros = self._columns.constant(torch.zeros(vectors.numel()))
+        taken = call(self._graph, ops.take_rows_or, self._columns.value(vectors), self._earlier[back], zeros)
+        return cells_at(rows, self._columns.register(taken).view_as(vectors)[which])
+
+    def norm(self, x: Tensor, epsilon: float, centred: bool) -> Tensor:
+        """Over the last axis."""
+        rows, vectors, which = _vectors(x)
+        value = self._columns.value(vectors)
+        normed = call(self._graph, ops.norm, value, x.shape[-1], epsilon, centred, operand(0), [])
+        return cells_at(rows, self._columns.register(normed).view_as(vectors)[which])
+
+    def reduce(self, x: Tensor, kind: str, axes: Sequence[int]) -> Tensor:
+        """The reduced axes stay, with size 1."""
+        axes = sorted(axis % x.ndim for axis in axes)
+        if kind == "sum" and len(axes) == 1 and axes[0] < x.ndim - 1 and 1 < x.shape[axes[0]] <= _FEW_TERMS:
+            terms = x.split(1, axes[0])  # adding whole vectors needs no transposition
+            return self.pointwise(reduce(lambda a, b: ("add", a, b), map(operand, range(len(terms)))), *terms)
+        rows, vectors, which = _vectors(x.movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes)))
+        reduced = call(self._graph, ops.reduce, self._columns.value(vectors), kind, vectors.shape[1])
+        cells = cells_at(rows[..., 0], self._columns.register(reduced)[which])
+        return cells.reshape([1 if axis in axes else size for axis, size in enumerate(x.shape)])
+
+    def variance(self, x: Tensor, axes: Sequence[int], correction: float) -> Tensor:
+        centred = self.pointwise(("sub", operand(0), operand(1)), x, self.reduce(x, "mean", axes))
+        mean = self.reduce(self.pointwise(("mul", operand(0), operand(0)), centred), "mean", axes)
+        count = x.numel() / mean.numel()
+        return self.pointwise(("mul", operand(0), count / (count - correction)), mean) if correction else mean
+
+    def softmax(self, x: Tensor, axis: int, logarithm: bool) -> Tensor:
+        shifted = self.pointwise(("sub", operand(0), operand(1)), x, self.reduce(x, "amax", [axis]))
+        powers = self.pointwise(("exp", operand(0)), shifted)
+        total = self.reduce(powers, "sum", [axis])
+        if logarithm:
+            return self.pointwise(("sub", operand(0), ("log", operand(1))), shifted, total)
+        return self.pointwise(("div", operand(0), operand(1)), powers, total)
+
+    def _matrix(self, matrix: Tensor) -> Node:
+        return add_weight(self._graph, self._site.weights.add(matrix, dtype=self._site.dtype))
+
+
+def _vectors(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For the vectors along the last axis: their rows, the distinct lists of columns, and which each has."""
+    firsts, which = distinct(columns_of(x))
+    return common_row(x)[..., None], columns_of(x).reshape(-1, x.shape[-1])[firsts], which

@@ -1,0 +1,84 @@
+"""Downloads the files of a Hub model that are needed, and no others."""
+
+import glob
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+from specc.frontend.sources import layout
+from specc.frontend.sources.messages import one_line, refusal, refusing
+from specc.frontend.sources.tensors import read_shard_index
+from specc.runtime.errors import SpeccError
+
+_LISTING_TIMEOUT_SECONDS = 15
+
+
+def download(repo: str, *, weights: bool, revision: str | None) -> Path:
+    try:
+        info = huggingface_hub.model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
+    except Exception as error:  # The HTTP client, and so its exceptions, differ between Hub releases.
+        if cached := cached_snapshot(repo, revision):
+            return cached
+        raise _explain(repo, error) from error
+
+    names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
+    wanted = [name for name in layout.SMALL_FILES if name in names]
+    # With nothing else to fetch, the weights say what kind of repository this is.
+    if weights or not wanted:
+        wanted += _weight_files(repo, names)
+    folder = _fetch(repo, revision, info.sha, wanted)
+    if wanted[-1].endswith(layout.INDEX_SUFFIX):
+        folder = _fetch(repo, revision, info.sha, sorted(set(read_shard_index(folder / wanted[-1]).values())))
+    return folder
+
+
+def cached_snapshot(repo: str, revision: str | None = None) -> Path | None:
+    """The copy in the local cache, found without the network. Its readers report any missing file."""
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(
+                repo, revision=revision, local_files_only=True, ignore_patterns="*"
+            )
+        )
+    except (OSError, ValueError):
+        return None
+
+
+def _weight_files(repo: str, names: list[str]) -> list[str]:
+    adapter = layout.first_of(layout.ADAPTER_WEIGHTS, names)
+    if adapter is None or layout.ADAPTER_CONFIG not in names:
+        return [layout.choose_weights(names, repo)]
+    base = layout.first_of(layout.MODEL_WEIGHTS, names)
+    return [adapter, base] if base else [adapter]
+
+
+def _fetch(repo: str, revision: str | None, commit: str | None, names: list[str]) -> Path:
+    # snapshot_download draws a progress bar even when it has nothing to do.
+    cached = cached_snapshot(repo, revision)
+    if cached and cached.name == commit and all((cached / name).exists() for name in names):
+        return cached
+    with refusing(repo, "could not be downloaded", "check the network and free disk space, then try again"):
+        try:
+            patterns = [glob.escape(name) for name in names]
+            return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
+        except GatedRepoError as error:
+            raise _explain(repo, error) from error
+
+
+def _explain(repo: str, error: Exception) -> SpeccError:
+    if isinstance(error, GatedRepoError):
+        return refusal(repo, "is gated", "accept its terms on the Hugging Face Hub, then run `hf auth login`")
+    if isinstance(error, RepositoryNotFoundError):
+        return refusal(
+            repo,
+            "is neither a local path nor a model on the Hugging Face Hub",
+            "check the spelling, or run `hf auth login` if it is private",
+        )
+    if isinstance(error, RevisionNotFoundError):
+        return refusal(repo, "has no such revision", f"correct `revision` in {layout.ADAPTER_CONFIG}")
+    return refusal(
+        repo,
+        f"is not a local path, is not cached, and the Hugging Face Hub did not serve it ({one_line(error)})",
+        "check the name, the network and HF_HUB_OFFLINE, or name a local folder",
+    )

@@ -1,0 +1,137 @@
+"""Chooses the reader for each kind of input and assembles the `Source`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from torch.export import ExportedProgram
+
+from specc.frontend.sources import adapter, layout
+from specc.frontend.sources.architecture import resolve_architecture
+from specc.frontend.sources.archive import load_archive
+from specc.frontend.sources.config import declared_context, declared_end_ids, read_config
+from specc.frontend.sources.files import is_present, read_optional_json
+from specc.frontend.sources.hub import cached_snapshot
+from specc.frontend.sources.kinds import Kind, recognise
+from specc.frontend.sources.location import is_hub_id, locate, public_name
+from specc.frontend.sources.messages import quiet_libraries, refusal
+from specc.frontend.sources.modules import as_logits_module, check_module, pretrained_inside, unwrap
+from specc.frontend.sources.pretrained import build_pretrained
+from specc.frontend.sources.quantized import refuse_quantized_config
+from specc.frontend.sources.saved import read_saved
+from specc.frontend.sources.source import Source, TextAssets
+from specc.frontend.sources.tensors import as_state_dict, find_weights, read_tensors
+from specc.frontend.sources.text import load_named_tokenizer, read_text_assets
+from specc.runtime.errors import SpeccError
+
+
+def load_source(
+    model: str | os.PathLike[str] | nn.Module | ExportedProgram | Source,
+    *,
+    tokenizer: str | os.PathLike[str] | None = None,
+    trust_code: bool = False,
+) -> Source:
+    """`tokenizer` overrides the model's own. `trust_code` allows files whose loading runs code."""
+    if isinstance(model, Source):
+        return model
+    if not isinstance(model, str | os.PathLike | nn.Module | ExportedProgram):
+        raise SpeccError(
+            f"a {type(model).__name__} is not a model; "
+            "pass a Hub id, a path, a torch.nn.Module or an ExportedProgram"
+        )
+    with quiet_libraries():
+        text = None if tokenizer is None else load_named_tokenizer(tokenizer)
+        if isinstance(model, ExportedProgram):
+            return _assemble("ExportedProgram", model, [], text)
+        if isinstance(model, nn.Module):
+            module = unwrap(model)
+            return _assemble(type(module).__name__, module, [], text)
+
+        path, name = locate(model, weights=False), public_name(model)
+        if is_hub_id(model):
+            _refuse_before_download(path, name)
+            path = locate(model)
+        if not path.is_dir():
+            return _assemble(name, _load_file(path, name, trust_code), [path.parent], text)
+        if is_present(path / layout.ADAPTER_CONFIG):
+            return _load_adapter(path, name, text)
+        return _assemble(name, _load_folder(path, name, trust_code), [path], text)
+
+
+def _refuse_before_download(folder: Path, name: str) -> None:
+    if is_present(folder / layout.ADAPTER_CONFIG):
+        adapter.read_lora_config(folder, name)
+    elif "model_type" in (config := read_optional_json(folder / layout.CONFIG)):
+        resolve_architecture(config, name)
+
+
+def _load_folder(folder: Path, name: str, trust_code: bool) -> nn.Module | ExportedProgram:
+    refuse_quantized_config(read_optional_json(folder / layout.CONFIG), name)
+    weights = find_weights(folder)
+    if weights.name.endswith(layout.INDEX_SUFFIX):
+        return build_pretrained(read_config(folder), read_tensors(folder), name)
+    return _load_file(weights, name, trust_code)
+
+
+def _load_file(path: Path, name: str, trust_code: bool) -> nn.Module | ExportedProgram:
+    if recognise(path) is Kind.EXPORT_ARCHIVE:
+        return load_archive(path, trust_code=trust_code)
+    saved = read_saved(path, trust_code=trust_code)
+    if isinstance(saved, dict) and isinstance(saved.get("model"), nn.Module):
+        saved = saved["model"]
+    if isinstance(saved, nn.Module):
+        return unwrap(saved).eval()
+    tensors = as_state_dict(saved, path)
+    if any(".lora_A." in key for key in tensors) and is_present(path.parent / layout.ADAPTER_CONFIG):
+        raise refusal(path, "holds a LoRA adapter's weights", "name its folder")
+    if not is_present(path.parent / layout.CONFIG):
+        raise refusal(
+            path,
+            f"holds weights alone, with no {layout.CONFIG} beside it",
+            "add the model's Hugging Face config, or save the whole model with torch.export.save",
+        )
+    return build_pretrained(read_config(path.parent), tensors, name)
+
+
+def _load_adapter(folder: Path, name: str, text: TextAssets | None) -> Source:
+    settings = adapter.read_lora_config(folder, name)
+    tensors = adapter.read_adapter_tensors(folder)
+    base_folder = adapter.locate_base(folder, settings, name)
+    base = build_pretrained(read_config(base_folder), read_tensors(base_folder), f"the base of {name}")
+    return _assemble(name, adapter.merge_lora(base, settings, tensors, name), [folder, base_folder], text)
+
+
+def _assemble(
+    name: str, model: nn.Module | ExportedProgram, folders: list[Path], text: TextAssets | None
+) -> Source:
+    """Settings and the tokenizer come from the first of `folders` that has them, else from the model."""
+    config = _first_json(folders, layout.CONFIG)
+    generation = _first_json(folders, layout.GENERATION_CONFIG)
+    if isinstance(model, nn.Module):
+        check_module(model, name)
+        if not config and (pretrained := pretrained_inside(model)) is not None:
+            config = pretrained.config.to_dict()
+            if not generation and getattr(pretrained, "generation_config", None) is not None:
+                generation = pretrained.generation_config.to_dict()
+            folders = [*folders, *_origin(pretrained)]
+        model = as_logits_module(model)
+    for folder in folders:
+        text = text or read_text_assets(folder)
+    end_ids = declared_end_ids(generation, config, name)
+    if not end_ids and text is not None and text.eos_id is not None:
+        end_ids = (text.eos_id,)
+    return Source(name, model, declared_context(config, name), end_ids, text)
+
+
+def _first_json(folders: list[Path], file: str) -> dict[str, Any]:
+    return next(filter(None, (read_optional_json(folder / file) for folder in folders)), {})
+
+
+def _origin(pretrained: Any) -> list[Path]:
+    """The folder that a model object was loaded from, if it is still on this machine."""
+    origin = pretrained.config.name_or_path
+    if not origin:
+        return []
+    folder = cached_snapshot(origin) if is_hub_id(origin) else Path(origin)
+    return [folder] if folder is not None and folder.is_dir() else []

@@ -1,0 +1,60 @@
+"""Models of real sizes without their weights, for studying memory and cost. What they generate is noise."""
+
+import zlib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from specc.frontend.sources.architecture import resolve_architecture
+from specc.frontend.sources.config import read_config
+from specc.frontend.sources.load import load_source
+from specc.frontend.sources.location import locate, public_name
+from specc.frontend.sources.source import Source
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def stand_in_source(name: str, tokenizer: str | None = None) -> Source:
+    """A Hub id or a folder, of which only the config and any tokenizer are read."""
+    path = locate(name, weights=False)
+    folder = path if path.is_dir() else path.parent
+    own = folder if (folder / "tokenizer.json").exists() else None
+    return replace(load_source(stand_in_model(folder), tokenizer=tokenizer or own), name=public_name(name))
+
+
+def stand_in_model(folder: Path) -> nn.Module:
+    """From a folder that has only a config."""
+    return stand_in(*resolve_architecture(read_config(folder), folder.name))
+
+
+def stand_in(model_class: Any, config: Any) -> nn.Module:
+    # Parameters alone go to the meta device: buffers such as RoPE's frequencies must be real.
+    with register_module_parameter_registration_hook(_on_meta):
+        model = model_class(config).eval()
+    return with_stand_ins(model)
+
+
+def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
+    return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+
+def with_stand_ins(module: Module) -> Module:
+    """Gives it random bfloat16 weights, seeded by name. A matrix is a sliding view of one short vector."""
+    made: dict[int, nn.Parameter] = {}
+    for name, parameter in list(module.named_parameters(remove_duplicate=False)):
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        values = torch.randn(sum(parameter.shape), generator=generator) * 0.02 + name.endswith("norm.weight")
+        view = values.bfloat16().as_strided(parameter.shape, [1] * parameter.ndim)
+        owner, _, attribute = name.rpartition(".")
+        setattr(
+            module.get_submodule(owner), attribute, made.setdefault(id(parameter), nn.Parameter(view, False))
+        )
+    for owner_module in module.modules():
+        for name, buffer in list(owner_module.named_buffers(recurse=False)):
+            if buffer.is_meta:  # offsets into a vocabulary
+                setattr(owner_module, name, torch.arange(len(buffer), dtype=buffer.dtype))
+    return module

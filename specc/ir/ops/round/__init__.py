@@ -1,0 +1,1 @@
+"""Ops that sample, accept and draft."""

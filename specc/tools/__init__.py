@@ -1,0 +1,1 @@
+"""What the commands other than `compile`, `run` and `serve` do."""
