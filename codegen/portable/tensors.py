@@ -9,7 +9,9 @@ from torch.nn import functional
 
 from specc.codegen.portable.chain import Chain
 from specc.ir import formulas
+from specc.ir.attention import Attention
 from specc.ir.formulas import Formula
+from specc.ir.ops.model.cache import keys_and_values
 from specc.ir.ops.model.routing import expert_rows
 from specc.ir.ops.round.drafting import LONGEST_MATCH
 from specc.ir.ops.round.noise import KEY_SALTS, MIX_LAST_SHIFT, MIX_STEPS
@@ -58,29 +60,18 @@ def read_history(history: Tensor, rows: Chain, page_table: None, offset: int) ->
     return rows.read(history, offset)
 
 
-def attention(
-    queries: Tensor,
-    cache: Tensor,
-    rows: Chain,
-    page_table: None,
-    heads: int,
-    scale: float,
-    window: int,
-    causal: bool,
-    softcap: float,
-    anchored: bool,
-) -> Tensor:
-    keys, values = cache.unflatten(1, (2, heads, -1)).unbind(1)
+def attention(queries: Tensor, cache: Tensor, rows: Chain, page_table: None, spec: Attention) -> Tensor:
+    (keys, values), reach = keys_and_values(cache, spec.heads), spec.reach
     slots, own = torch.arange(len(cache))[None], rows.positions[:, None]
-    is_seen = slots <= own if causal else (slots < rows.first + rows.count).expand(rows.size, -1)
-    if window and anchored:
-        is_seen = is_seen & (slots >= rows.first - window)
-    elif window:
-        is_seen = is_seen & (slots > own - window) & (slots < own + window)
-    grouped = queries.reshape(rows.size, heads, -1, keys.shape[2]).permute(1, 2, 0, 3)
-    scores = torch.bmm(grouped.flatten(1, 2), keys.permute(1, 2, 0)) * scale
-    if softcap:
-        scores = torch.tanh(scores / softcap) * softcap
+    is_seen = slots <= own if reach.causal else (slots < rows.first + rows.count).expand(rows.size, -1)
+    if reach.window and reach.anchored:
+        is_seen = is_seen & (slots >= rows.first - reach.window)
+    elif reach.window:
+        is_seen = is_seen & (slots > own - reach.window) & (slots < own + reach.window)
+    grouped = queries.reshape(rows.size, spec.heads.count, -1, spec.heads.key_width).permute(1, 2, 0, 3)
+    scores = torch.bmm(grouped.flatten(1, 2), keys.permute(1, 2, 0)) * spec.scale
+    if spec.softcap:
+        scores = torch.tanh(scores / spec.softcap) * spec.softcap
     # Not -inf: a row that is not real may see nothing.
     weights = torch.where(is_seen, scores.unflatten(1, (-1, rows.size)), -1e30).softmax(-1)
     mixed = torch.bmm(weights.flatten(1, 2), values.transpose(0, 1))

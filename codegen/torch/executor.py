@@ -11,10 +11,12 @@ from torch import Tensor
 
 import specc.ir.ops  # noqa: F401  (fills OPS)
 from specc.codegen.weights.file import dequantized
+from specc.ir.descriptions import Description
 from specc.ir.op import OPS
 from specc.ir.quantization import BITS
 from specc.ir.types import ITEM_BYTES, Type
 from specc.runtime.artifact import WEIGHTS_FILE
+from specc.runtime.artifact.old_calls import upgrade_calls
 
 if TYPE_CHECKING:
     from _typeshed import SupportsGetItem
@@ -39,6 +41,7 @@ class TorchExecutor:
     """`memory` is the runtime's, which this layer knows only by its arrays."""
 
     def __init__(self, plan: dict[str, Any], memory: Any, weights: "SupportsGetItem[str, Tensor]") -> None:
+        upgrade_calls(plan)
         self._plan, self._memory, self._weights = plan, memory, weights
 
     def run(self, schedule: Sequence[str], extent: object, rounds: int = 1) -> tuple[float, float]:
@@ -77,6 +80,8 @@ class TorchExecutor:
         if not isinstance(argument, dict):
             return argument
         ((kind, name),) = argument.items()
+        if kind == "description":
+            return Description.from_json(name)
         if kind != "input":
             return (values if kind == "value" else self._weights)[name]
         if name in self._memory.state:

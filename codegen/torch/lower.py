@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 from specc.codegen.plan.layout import lay_out, pitch_of
 from specc.codegen.plan.lowered import Lowered
 from specc.codegen.weights.file import WeightFile
+from specc.ir.descriptions import Description
 from specc.ir.graph import is_weight, outputs, results_of, weight_of
 from specc.ir.op import Op
 from specc.ir.program import Program
@@ -46,6 +47,8 @@ def _steps(graph: Graph) -> list[dict[str, Any]]:
 def _encoded(argument: Any) -> Any:
     if is_weight(argument):
         return {"weight": weight_of(argument).name}
+    if isinstance(argument, Description):
+        return {"description": argument.to_json()}
     if isinstance(argument, Node):
         return {"input": argument.target} if argument.op == "placeholder" else {"value": argument.name}
     return [_encoded(each) for each in argument] if isinstance(argument, list | tuple) else argument

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from specc.codegen.plan.calls import Shape
 from specc.codegen.plan.gpu import ARCHITECTURES
+from specc.ir.attention import KvHeads
 from specc.ir.quantization import BITS
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
 
@@ -131,13 +132,13 @@ class AttentionTile:
 
 
 def attention_tile(
-    query_width: int, cache: Type | Shape, pages: int, heads: int, architecture: str
+    query_width: int, cache: Type | Shape, pages: int, heads: KvHeads, architecture: str
 ) -> AttentionTile:
-    size = cache.width // (2 * PAGE_SIZE * heads)
-    group, head_bytes = query_width // (heads * size), power_of_two(size, 16) * ITEM_BYTES[cache.dtype]
+    size = heads.key_width
+    group, head_bytes = query_width // (heads.count * size), power_of_two(size, 16) * ITEM_BYTES[cache.dtype]
     chunk = power_of_two(_CHUNK_BYTES // head_bytes, 16, 64)
     # Only `wgmma` leaves the queries out of the registers.
     is_wide = head_bytes > 256 or cache.dtype == "float32"
     lanes = power_of_two(group, 16 if is_wide else 64 if architecture == "sm_90" else 32)
     parts = power_of_two(blocks(pages * PAGE_SIZE, chunk), most=_MOST_ATTENTION_PARTS)
-    return AttentionTile(size, group, lanes, chunk, parts, max(BLOCKS_TO_FILL_A_GPU // 2 // heads, 1))
+    return AttentionTile(size, group, lanes, chunk, parts, max(BLOCKS_TO_FILL_A_GPU // 2 // heads.count, 1))

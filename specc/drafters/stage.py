@@ -17,6 +17,7 @@ from specc.frontend.capture import EXAMPLE_LENGTH, capture_function, capture_mod
 from specc.frontend.exported import Exported
 from specc.frontend.incremental import Site, longest_length, make_incremental
 from specc.ir import ops
+from specc.ir.attention import KvHeads
 from specc.ir.errors import CompileError
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input, add_weight, call, inline, remove_dead_nodes, type_of, weight_of
@@ -169,9 +170,10 @@ class Stage:
         _require_rows(rows, keys, values)
         name = f"{self._site.owner}.cache{layer}"
         cache = self._state.get(name) or add_input(
-            self._graph, name, paged(2 * type_of(keys).width, self._site.dtype)
+            self._graph, name, paged(type_of(keys).width + type_of(values).width, self._site.dtype)
         )
-        self._state[name] = self._call(ops.write_cache, cache, keys, values, rows, "page_table", heads)
+        kv_heads = KvHeads(heads, type_of(keys).width // heads, type_of(values).width // heads)
+        self._state[name] = self._call(ops.write_cache, cache, keys, values, rows, "page_table", kv_heads)
 
     def draft(
         self,

@@ -7,6 +7,7 @@ from graphs import Builder, Runner, assert_agree
 
 from specc.codegen.tvm.isa import ISAS
 from specc.ir import formulas, ops
+from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input
 from specc.ir.signature import Signature
@@ -119,25 +120,38 @@ def test_norms_rope_reductions_and_column_moves(isa):
     assert_agree(g.finish(**results), isa, batches)
 
 
-@pytest.mark.parametrize(("heads", "group", "size", "dtype"), [(2, 3, 10, "float32"), (1, 9, 64, "bfloat16")])
-def test_attention_over_chains_trees_and_windows(isa, heads, group, size, dtype):
+@pytest.mark.parametrize(
+    ("heads", "group", "dtype"),
+    [
+        (KvHeads(2, 10, 10), 3, "float32"),
+        (KvHeads(1, 64, 64), 9, "bfloat16"),
+        (KvHeads(2, 24, 10), 1, "float32"),
+    ],
+)
+def test_attention_over_chains_trees_and_windows(isa, heads, group, dtype):
+    if isa == "triton" and heads.key_width != heads.value_width:
+        pytest.skip("refused")
     g, generator = Builder(), np.random.default_rng(0)
     rows, pages = g.input("rows", 4, "int32"), g.input("page_table", 2, "int32", "sequences")
-    queries, keys, values = (
-        g.input(name, heads * size * n) for name, n in (("q", group), ("k", 1), ("v", 1))
-    )
-    cache = add_input(g.graph, "cache", paged(2 * heads * size, dtype))
-    cache = g(ops.write_cache, cache, keys, values, rows, pages, heads)
-    results = {
-        str(mask): g(ops.attention, queries, cache, rows, pages, heads, 0.3, *mask)
-        for mask in ((0, True, 0.0, False), (3, True, 2.0, False))
+    widths = {
+        "q": heads.count * heads.key_width * group,
+        "k": heads.count * heads.key_width,
+        "v": heads.count * heads.value_width,
     }
-    chains = g.input("chains", 4, "int32")
-    results["both_ways"] = g(ops.attention, queries, cache, chains, pages, heads, 0.3, 6, False, 0.0, False)
-    results["rivals"] = g(
-        ops.attention, queries, cache, g.input("lanes", 4, "int32"), pages, heads, 0.3, 9, True, 0.0, False
-    )
-    results["anchored"] = g(ops.attention, queries, cache, chains, pages, heads, 0.3, 6, True, 0.0, True)
+    queries, keys, values = (g.input(*each) for each in widths.items())
+    cache = add_input(g.graph, "cache", paged(widths["k"] + widths["v"], dtype))
+    cache = g(ops.write_cache, cache, keys, values, rows, pages, heads)
+    chains, lanes = g.input("chains", 4, "int32"), g.input("lanes", 4, "int32")
+    results = {
+        name: g(ops.attention, queries, cache, table, pages, Attention(heads, 0.3, reach, softcap))
+        for name, table, reach, softcap in (
+            ("full", rows, Reach(), 0.0),
+            ("capped", rows, Reach(3), 2.0),
+            ("both_ways", chains, Reach(6, causal=False), 0.0),
+            ("siblings", lanes, Reach(9), 0.0),
+            ("anchored", chains, Reach(6, anchored=True), 0.0),
+        )
+    }
 
     def batch(*blocks):
         table, straight = [], []
@@ -147,7 +161,6 @@ def test_attention_over_chains_trees_and_windows(isa, heads, group, size, dtype)
                 position = start if parent < 0 else table[first + parent][1] + 1
                 table.append([sequence, position, start + i, -1 if parent < 0 else first + parent])
                 straight.append([sequence, start + i, start + i, first + i - 1 if i else -1])
-        widths = {"q": heads * size * group, "k": heads * size, "v": heads * size}
         vectors = {name: generator.normal(size=(len(table), width)) for name, width in widths.items()}
         starts = {sequence: start for sequence, start, _ in blocks}
         lanes = [[sequence, starts[sequence], slot, -1] for sequence, _, slot, _ in table]

@@ -6,6 +6,7 @@ import torch
 from graphs import Builder, assert_agree
 
 from specc.ir import ops
+from specc.ir.attention import Attention, KvHeads
 from specc.ir.graph import add_input
 from specc.ir.ops.round.looping import log_width
 from specc.ir.signature import BatchLimits, Signature
@@ -13,6 +14,7 @@ from specc.ir.types import paged
 from specc.runtime.artifact.tables import Outcome, SequenceField
 
 MOST, KINDS = 5, 2  # drafts, and different tokens
+HEADS = KvHeads(1, 16, 16)
 SIGNATURE = Signature(50, KINDS, MOST, BatchLimits(33, 300))
 
 
@@ -72,11 +74,17 @@ def test_accepting_and_laying_out_a_drafter_s_rows(backend):
     for name in ("a", "b"):
         x = add_input(g.graph, name, SIGNATURE.types()["rows"].floats(16))
         cache = g(
-            ops.write_cache, add_input(g.graph, f"cache_{name}", paged(32, "float32")), x, x, rows, pages, 1
+            ops.write_cache,
+            add_input(g.graph, f"cache_{name}", paged(32, "float32")),
+            x,
+            x,
+            rows,
+            pages,
+            HEADS,
         )
         results[f"cache_{name}"] = cache
     for name in ("cache_a", "cache_b"):
-        results[name] = g(ops.move_entries, results[name], moves, pages, 1)
+        results[name] = g(ops.move_entries, results[name], moves, pages, HEADS)
     outcome, unread = g(ops.unread_rows, outcome, 60)
     outcome, accepted, origins = g(ops.accepted_rows, outcome, rows)
     extended = g(ops.extended_rows, accepted, outcome, MOST)
@@ -88,12 +96,7 @@ def test_accepting_and_laying_out_a_drafter_s_rows(backend):
         results["cache_b"],
         accepted,
         pages,
-        1,
-        1.0,
-        0,
-        True,
-        0.0,
-        False,
+        Attention(HEADS, 1.0),
     )
     results |= {
         "history": history,

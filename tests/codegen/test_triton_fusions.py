@@ -6,6 +6,7 @@ import torch
 from graphs import Builder, Runner, assert_agree
 
 from specc.ir import ops
+from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input
 from specc.ir.signature import BatchLimits, Signature
@@ -101,10 +102,11 @@ def attending(dtype, size, window=0, pages=4, capacity=40):
         values,
         rows,
         page_table,
-        1,
+        heads := KvHeads(1, size, size),
     )
     return g.finish(
-        cache=cache, out=g(ops.attention, queries, cache, rows, page_table, 1, 0.3, window, True, 0.0, False)
+        cache=cache,
+        out=g(ops.attention, queries, cache, rows, page_table, Attention(heads, 0.3, Reach(window))),
     )
 
 

@@ -15,6 +15,7 @@ from kit import block, rounds_of, tiny, tokens
 import specc
 from specc.codegen.triton.assemble import SOURCE_FILE
 from specc.ir import ops
+from specc.ir.attention import Attention, KvHeads
 from specc.ir.graph import add_input, add_weight
 from specc.ir.types import paged
 from specc.ir.weights import Weight
@@ -192,8 +193,8 @@ def test_offsets_past_two_billion_elements(emulator, backend, monkeypatch):
     g = Builder()
     rows, pages = g.input("rows", 4, "int32"), g.input("page_table", 1, "int32", "sequences")
     x, cache = g.input("x", width), add_input(g.graph, "cache", paged(2 * width, "bfloat16"))
-    cache = g(ops.write_cache, cache, x, x, rows, pages, 1)
-    mixed = g(ops.attention, x, cache, rows, pages, 1, 1.0, 0, True, 0.0, False)
+    cache = g(ops.write_cache, cache, x, x, rows, pages, heads := KvHeads(1, width, width))
+    mixed = g(ops.attention, x, cache, rows, pages, Attention(heads, 1.0))
     table = Weight("table", (torch.zeros(1, 1).expand(2**31 // width + 9, width),), "bfloat16")
     found = g(ops.lookup, add_weight(g.graph, table), g.input("ids", 1, "int32"), 0)
     monkeypatch.setattr("specc.codegen.weights.file._chunks", lambda weight: [])

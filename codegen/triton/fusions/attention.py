@@ -34,9 +34,9 @@ def plan_once(graph: Graph, architecture: str) -> None:
     """
     plans: dict[object, Node] = {}
     for node in calls(graph, ops.attention):
-        queries, cache, rows, page_table, heads, *_ = arguments(node)
+        queries, cache, rows, page_table, spec = arguments(node)
         tile = attention_tile(
-            type_of(queries).width, type_of(cache), type_of(page_table).width, heads, architecture
+            type_of(queries).width, type_of(cache), type_of(page_table).width, spec.heads, architecture
         )
         if (key := (rows, tile.rows, tile.chunk, tile.parts, tile.few)) not in plans:
             first = next(each for each in graph.nodes if isinstance(each.target, Op) and each > rows)

@@ -13,6 +13,8 @@ from specc.codegen.triton.tiles import (
     power_of_two,
 )
 from specc.codegen.triton.writers.rowwise import each_element, rotated
+from specc.ir.attention import Attention, KvHeads
+from specc.ir.errors import CompileError
 from specc.ir.types import PAGE_SIZE
 
 _JOINED_HEADS = 4  # by one block
@@ -26,10 +28,12 @@ def write_cache(
     values: TritonMatrix,
     rows: TritonMatrix,
     page_table: TritonMatrix,
-    heads: int,
+    heads: KvHeads,
     rotation: Sequence[Any] = (),
 ) -> None:
     """With the further arguments of a `rope`, it rotates the keys on their way."""
+    if heads.key_width != heads.value_width:
+        raise CompileError("Triton's attention needs keys and values of one width; use --backend tvm")
     if not rotation:
         each_element(s, rows, keys.width)
     entries = rotated(s, rows, keys, *rotation) if rotation else keys.load("row"), values.load("row")
@@ -56,10 +60,10 @@ def plan(s: KernelSource, tiles: TritonMatrix, rows: TritonMatrix, *sizes: int) 
 
 
 def _tiling(
-    s: KernelSource, queries: TritonMatrix, cache: TritonMatrix, page_table: TritonMatrix, heads: int
+    s: KernelSource, queries: TritonMatrix, cache: TritonMatrix, page_table: TritonMatrix, heads: KvHeads
 ) -> tuple[AttentionTile, str, str]:
     t = attention_tile(queries.width, cache.shape, page_table.width, heads, s.architecture)
-    results = min(queries.shape.capacity, t.few * t.rows) * heads * t.group * t.parts
+    results = min(queries.shape.capacity, t.few * t.rows) * heads.count * t.group * t.parts
     s.waits_itself = True
     return t, s.scratch("partials", results * t.size), s.scratch("scales", 2 * results)
 
@@ -72,10 +76,15 @@ def attend(
     cache: TritonMatrix,
     rows: TritonMatrix,
     page_table: TritonMatrix,
-    heads: int,
-    *rest: Any,
+    spec: Attention,
+    tiles: TritonMatrix,
 ) -> None:
-    (t, *scratch), (*options, tiles) = _tiling(s, queries, cache, page_table, heads), rest
+    (t, *scratch), heads, reach = (
+        _tiling(s, queries, cache, page_table, spec.heads),
+        spec.heads.count,
+        spec.reach,
+    )
+    options = spec.scale, reach.window, reach.causal, spec.softcap, reach.anchored
     s.kernel.grid = Grid(per_row=heads * t.parts, most=4 * BLOCKS_TO_FILL_A_GPU)
     s.registers, stages = 255, 3 if ARCHITECTURES[s.architecture] > 200 << 10 else 2
     operands = (
@@ -102,13 +111,13 @@ def join(
     cache: TritonMatrix,
     rows: TritonMatrix,
     page_table: TritonMatrix,
-    heads: int,
-    *rest: Any,
+    spec: Attention,
+    tiles: TritonMatrix,
 ) -> None:
-    t, *scratch = _tiling(s, queries, cache, page_table, heads)
+    (t, *scratch), heads = _tiling(s, queries, cache, page_table, spec.heads), spec.heads.count
     if t.parts > 1:
         s.kernel.grid = Grid(
             rows_per_block=_JOINED_HEADS, per_row=heads * t.group, most=2 * BLOCKS_TO_FILL_A_GPU
         )
         sizes = out.pitch, heads * t.group, t.size, _JOINED_HEADS, t.columns, t.parts, s.starts_early
-        s.call("attention.join", out, *scratch, rows.count, rest[-1], *sizes)
+        s.call("attention.join", out, *scratch, rows.count, tiles, *sizes)

@@ -27,6 +27,7 @@ from specc.codegen.tvm.formulas import emit_formula
 from specc.codegen.tvm.kernel import Matrix
 from specc.codegen.tvm.kernels.cache import off_the_trunk
 from specc.ir import ops
+from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.formulas import Formula
 from specc.ir.op import Op
 from specc.ir.ops.model.routing import expert_rows
@@ -104,16 +105,25 @@ def _entry(cache: Matrix, pages: Pointer, slot: Expr) -> Pointer:
 
 
 def write_cache(
-    k: CudaKernel, cache: Matrix, keys: Matrix, values: Matrix, rows: Matrix, page_table: Matrix, heads: int
+    k: CudaKernel,
+    cache: Matrix,
+    keys: Matrix,
+    values: Matrix,
+    rows: Matrix,
+    page_table: Matrix,
+    heads: KvHeads,
 ) -> None:
     with k.split(rows.count) as row:
         entry = _entry(cache, page_table[rows[row][Row.SEQUENCE]], rows[row][Row.SLOT])
-        with k.each(keys.width) as column:
-            entry[column] = maths.narrowed(k, keys[row][column], entry.dtype)
-            entry[keys.width + column] = maths.narrowed(k, values[row][column], entry.dtype)
+        with k.each(max(keys.width, values.width)) as column:
+            for start, part in ((0, keys), (keys.width, values)):
+                at = (
+                    column if part.width >= max(keys.width, values.width) else smaller(column, part.width - 1)
+                )
+                entry[start + at] = maths.narrowed(k, part[row][at], entry.dtype)
 
 
-def move_entries(k: CudaKernel, cache: Matrix, moves: Matrix, page_table: Matrix, heads: int) -> None:
+def move_entries(k: CudaKernel, cache: Matrix, moves: Matrix, page_table: Matrix, heads: KvHeads) -> None:
     k.launch.grid = Grid(most=1)
     with k.loop(0, moves.count) as move:
         pages = page_table[moves[move][Move.SEQUENCE]]
@@ -131,22 +141,17 @@ def attention(
     cache: Matrix,
     rows: Matrix,
     page_table: Matrix,
-    heads: int,
-    scale: float,
-    window: int,
-    causal: bool,
-    softcap: float,
-    anchored: bool,
+    spec: Attention,
 ) -> None:
     """A block for each query. Its threads take positions for the scores, then columns for the sums."""
-    size = cache.width // (2 * PAGE_SIZE * heads)
+    heads, size, softcap = spec.heads, spec.heads.key_width, spec.softcap
     query_heads, longest = queries.width // size, page_table.width * PAGE_SIZE
     k.launch.grid = Grid(per_row=query_heads, most=_ATTENTION_BLOCKS)
     slots, scores = k.private(longest, "int32"), k.private(longest)
     with k.split(rows.count * query_heads) as item:
         row, head = k.let(div(item, query_heads)), k.let(mod(item, query_heads))
-        pages, offset = page_table[rows[row][Row.SEQUENCE]], k.let(div(head, query_heads // heads) * size)
-        start, length = _visible(k, rows, row, window, causal, anchored)
+        pages, kv_head = page_table[rows[row][Row.SEQUENCE]], k.let(div(head, query_heads // heads.count))
+        start, length = _visible(k, rows, row, spec.reach)
         with k.each(length) as i:
             slots[i] = start + i
         with off_the_trunk(k, rows, row) as ancestor, k.when(rows[ancestor][Row.POSITION] >= start):
@@ -154,8 +159,8 @@ def attention(
 
         best, total = k.cell(splat(-math.inf)), k.cell(splat(0.0))
         with k.each(length) as i:
-            key = _entry(cache, pages, slots[i]) + offset
-            score = _dot(k, size, lambda at: (queries[row][head * size + at], key[at])) * scale
+            key = _entry(cache, pages, slots[i]) + kv_head * size
+            score = _dot(k, size, lambda at: (queries[row][head * size + at], key[at])) * spec.scale
             scores[i] = score = k.let(maths.tanh(k, score / softcap) * softcap if softcap else score)
             best.set(larger(best.peek(), score))
         peak = maths.across_lanes(k, best.get(), larger)
@@ -163,9 +168,9 @@ def attention(
             scores[i] = weight = maths.exp(k, scores[i] - peak)
             total.add(weight)
         divisor = maths.lane_sum(k, total.get())
-        with k.each(size) as column:
-            at = heads * size + offset + column
-            out[row][head * size + column] = (
+        with k.each(heads.value_width) as column:
+            at = heads.count * size + kv_head * heads.value_width + column
+            out[row][head * heads.value_width + column] = (
                 _dot(k, length, lambda i: (scores[i], _entry(cache, pages, slots[i])[at])) / divisor
             )
 
@@ -178,23 +183,21 @@ def _dot(k: CudaKernel, count: Expr, factors: Callable[[Expr], tuple[Expr, Expr]
     return total.get()
 
 
-def _visible(
-    k: CudaKernel, rows: Matrix, row: Expr, window: int, causal: bool, anchored: bool
-) -> tuple[Expr, Expr]:
+def _visible(k: CudaKernel, rows: Matrix, row: Expr, reach: Reach) -> tuple[Expr, Expr]:
     """The first position that a row sees, and how many."""
     position = rows[row][Row.POSITION]
     first, last = k.cell(position), k.cell(position)
-    if anchored or not causal:
+    if reach.anchored or not reach.causal:
         with (
             k.loop(0, rows.count) as other,
             k.when(equal(rows[other][Row.SEQUENCE], rows[row][Row.SEQUENCE])),
         ):
             first.set(smaller(first.peek(), rows[other][Row.POSITION]))
             last.set(larger(last.peek(), rows[other][Row.POSITION]))
-    start, end = index(0), (position if causal else last.get()) + 1
-    if window:
-        start = larger(first.get() - window if anchored else position - window + 1, 0)
-        end = end if anchored else smaller(end, position + window)
+    start, end = index(0), (position if reach.causal else last.get()) + 1
+    if window := reach.window:
+        start = larger(first.get() - window if reach.anchored else position - window + 1, 0)
+        end = end if reach.anchored else smaller(end, position + window)
     return k.let(start), k.let(end - start)
 
 

@@ -32,10 +32,11 @@ from specc.codegen.tvm.builder import (
     splat,
 )
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
-from specc.codegen.tvm.kernels.cache import Heads, off_the_trunk
+from specc.codegen.tvm.kernels.cache import CacheView, off_the_trunk
 from specc.codegen.tvm.kernels.panels import LINE
 from specc.codegen.tvm.kernels.rowwise import copy
 from specc.ir import ops
+from specc.ir.attention import Attention
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE
 from specc.runtime.artifact.tables import Row
 
@@ -45,30 +46,19 @@ _QUANTUM = 2.0**20  # a double this large keeps multiples of 2**-32, whose sums 
 
 @kernel(ops.attention)
 def attention(
-    k: Kernel,
-    out: Matrix,
-    queries: Matrix,
-    cache: Matrix,
-    rows: Matrix,
-    page_table: Matrix,
-    heads: int,
-    scale: float,
-    window: int,
-    causal: bool,
-    softcap: float,
-    anchored: bool,
+    k: Kernel, out: Matrix, queries: Matrix, cache: Matrix, rows: Matrix, page_table: Matrix, spec: Attention
 ) -> None:
     count, first, turn = rows.count, k.cell(0), k.cell(0)
     with k.loop(0, count) as row:
         sequence = rows[row][Row.SEQUENCE]
         following = rows[smaller(row + 1, count - 1)][Row.SEQUENCE]
         with k.when(either(equal(row + 1, count), differs(following, sequence))):
-            view = Heads(cache, page_table[sequence], heads)
-            softmax = _Softmax(k, rows, first.get(), row, scale, window, causal, softcap, anchored)
+            view = CacheView(cache, page_table[sequence], spec.heads)
+            softmax = _Softmax(k, rows, first.get(), row, spec)
             tile = _Tile(k, out, queries, view, softmax, page_table.width * PAGE_SIZE)
             total = k.let((row + 1 - first.get()) * tile.group)
             tiles = k.let(ceil_div(total, tile.height))
-            with k.loop(0, heads) as head, k.loop(0, tiles) as number:
+            with k.loop(0, spec.heads.count) as head, k.loop(0, tiles) as number:
                 with k.when(equal(mod(turn.get(), k.threads), k.thread)):
                     tile.attend(head, *(k.let(div((number + i) * total, tiles)) for i in (0, 1)))
                 turn.add(1)
@@ -83,31 +73,28 @@ class _Softmax:
     rows: Matrix
     first_row: Expr
     last_row: Expr
-    scale: float
-    window: int
-    causal: bool
-    softcap: float
-    anchored: bool
+    spec: Attention
 
     def visible(self, row: Expr) -> tuple[Expr, Expr]:
         """The slots that hold all that a row sees."""
-        end = self.rows[row if self.causal else self.last_row][Row.SLOT] + 1
-        if not self.window:
+        reach = self.spec.reach
+        end = self.rows[row if reach.causal else self.last_row][Row.SLOT] + 1
+        if not reach.window:
             return index(0), end
-        if self.anchored:
-            return larger(self.rows[self.first_row][Row.POSITION] - self.window, 0), end
+        if reach.anchored:
+            return larger(self.rows[self.first_row][Row.POSITION] - reach.window, 0), end
         position = self.rows[row][Row.POSITION]
-        start = larger(position - self.window + 1, 0)
-        return start, end if self.causal else smaller(end, position + self.window)
+        start = larger(position - reach.window + 1, 0)
+        return start, end if reach.causal else smaller(end, position + reach.window)
 
     def weigh(self, scores: Pointer, row: Expr, start: Expr, stop: Expr) -> Expr:
         """Turns the products in `start:stop` into weights, and returns their total."""
-        k, rows = self.k, self.rows
+        k, rows, softcap = self.k, self.rows, self.spec.softcap
         low, high = map(k.let, self.visible(row))
         with k.loop(start, stop, LANES) as slot:
-            score, slots = scores.vector(slot) * splat(self.scale), lane_numbers(slot)
-            if self.softcap:
-                score = maths.tanh(k, score / splat(self.softcap)) * splat(self.softcap)
+            score, slots = scores.vector(slot) * splat(self.spec.scale), lane_numbers(slot)
+            if softcap:
+                score = maths.tanh(k, score / splat(softcap)) * splat(softcap)
             is_seen = both(slots >= like(slots, low), slots < like(slots, high))
             scores.set_vector(slot, select(is_seen, score, -math.inf))
         with off_the_trunk(k, rows, row) as ancestor:
@@ -135,28 +122,30 @@ class _Tile:
         k: Kernel,
         out: Matrix,
         queries: Matrix,
-        view: Heads,
+        view: CacheView,
         softmax: _Softmax,
         slots: int,
     ) -> None:
         self._k, self._out, self._queries, self._view, self._softmax = k, out, queries, view, softmax
-        self.group = queries.width // (view.count * view.size)
+        heads = view.heads
+        self.group = queries.width // (heads.count * heads.key_width)
         self.height = min(_MAX_TILE, k.isa.accumulators // 2)
-        self._pitch, self._score_pitch = round_up(view.size, 4 * LANES), slots + LANES
+        self._pitch = round_up(max(heads.key_width, heads.value_width), 4 * LANES)
+        self._score_pitch = slots + LANES
         self._vectors = k.private(self.height * self._pitch)  # the queries, and later the outputs
         self._scores, self._totals = k.private(self.height * self._score_pitch), k.private(self.height)
 
     def attend(self, head: Expr, first: Expr, end: Expr) -> None:
-        k, size, count = self._k, self._view.size, self._k.let(end - first)
+        k, heads, count = self._k, self._view.heads, self._k.let(end - first)
 
-        def locate(i: Expr) -> tuple[Expr, Expr]:
+        def locate(i: Expr, width: int) -> tuple[Expr, Expr]:
             row = k.let(self._softmax.first_row + div(first + i, self.group))
-            return row, (head * self.group + mod(first + i, self.group)) * size
+            return row, (head * self.group + mod(first + i, self.group)) * width
 
         low, high = k.cell(1 << 40), k.cell(0)
         with k.loop(0, count) as i:
-            row, column = locate(i)
-            copy(k, self._vectors + i * self._pitch, self._queries[row] + column, size)
+            row, column = locate(i, heads.key_width)
+            copy(k, self._vectors + i * self._pitch, self._queries[row] + column, heads.key_width)
             start, stop = self._softmax.visible(row)
             low.set(smaller(low.peek(), start))
             high.set(larger(high.peek(), stop))
@@ -167,13 +156,13 @@ class _Tile:
                 self._score(height, head, *pages)
         with k.loop(0, count) as i:
             scores, span = self._scores + i * self._score_pitch, (page * PAGE_SIZE for page in pages)
-            self._totals[i] = self._softmax.weigh(scores, locate(i)[0], *span)
+            self._totals[i] = self._softmax.weigh(scores, locate(i, 0)[0], *span)
         for height in range(1, self.height + 1):
             with k.when(equal(count, height)):
                 self._mix(height, head, start, stop, *pages)
         with k.loop(0, count) as i:
-            row, column = locate(i)
-            for at, lanes in k.spans(size):
+            row, column = locate(i, heads.value_width)
+            for at, lanes in k.spans(heads.value_width):
                 mixed = self._vectors.vector(i * self._pitch + at) / splat(self._totals[i])
                 self._out[row].set_vector(column + at, mixed, lanes)
 
@@ -182,7 +171,7 @@ class _Tile:
         with k.loop(first_page, end_page) as page:
             keys, sums = view.keys(head, page), self._zeros(height, PAGE_SIZE // LANES)
             upcoming = [view.keys(head, smaller(page + 1, end_page - 1)), view.values(head, page)]
-            with k.loop(0, view.size) as column:
+            with k.loop(0, view.heads.key_width) as column:
                 for each in upcoming:
                     for line in range(0, PAGE_SIZE * ITEM_BYTES[view.cache.shape.dtype], LINE):
                         k.prefetch((each + column * PAGE_SIZE).address() + line)
@@ -192,7 +181,7 @@ class _Tile:
     def _mix(
         self, height: int, head: Expr, start: Expr, stop: Expr, first_page: Expr, end_page: Expr
     ) -> None:
-        k, size = self._k, self._view.size
+        k, size = self._k, self._view.heads.value_width
         vectors = 4 if size % (4 * LANES) == 0 and 4 * height <= k.isa.accumulators - 4 else 2
         with k.loop(0, size, vectors * LANES) as column:
             sums = self._zeros(height, vectors)

@@ -12,32 +12,30 @@ from specc.codegen.tvm.builder import Expr, Pointer, differs, div, larger, mod, 
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.maths import narrowed
 from specc.ir import ops
+from specc.ir.attention import KvHeads
 from specc.ir.types import PAGE_SIZE
 from specc.runtime.artifact.tables import Move, Row
 
 
 @dataclass(frozen=True)
-class Heads:
-    """One sequence's view of a cache."""
+class CacheView:
+    """One sequence's part of a cache."""
 
     cache: Matrix
     pages: Pointer
-    count: int
-
-    @property
-    def size(self) -> int:
-        return self.cache.width // (2 * PAGE_SIZE * self.count)
+    heads: KvHeads
 
     def keys(self, head: Expr, page: Expr) -> Pointer:
-        return self.cache[self.pages[page]] + head * self.size * PAGE_SIZE
+        return self.cache[self.pages[page]] + head * self.heads.key_width * PAGE_SIZE
 
     def values(self, head: Expr, page: Expr) -> Pointer:
-        return self.keys(head + self.count, page)
+        before = head * self.heads.value_width + self.heads.count * self.heads.key_width
+        return self.cache[self.pages[page]] + before * PAGE_SIZE
 
     def entry(self, head: Expr, slot: Expr) -> tuple[Pointer, Pointer]:
         """The first column of a slot's key, and of its value."""
         page, within = div(slot, PAGE_SIZE), mod(slot, PAGE_SIZE)
-        return self.keys(head, page) + within, self.values(head, page) + within * self.size
+        return self.keys(head, page) + within, self.values(head, page) + within * self.heads.value_width
 
 
 @contextmanager
@@ -49,29 +47,33 @@ def _own_heads(k: Kernel, heads: int) -> Iterator[Expr]:
 
 @kernel(ops.write_cache)
 def write_cache(
-    k: Kernel, cache: Matrix, keys: Matrix, values: Matrix, rows: Matrix, page_table: Matrix, heads: int
+    k: Kernel, cache: Matrix, keys: Matrix, values: Matrix, rows: Matrix, page_table: Matrix, heads: KvHeads
 ) -> None:
     storage = cache.data.dtype
-    with _own_heads(k, heads) as head, k.loop(0, rows.count) as row:
-        view = Heads(cache, page_table[rows[row][Row.SEQUENCE]], heads)
+    with _own_heads(k, heads.count) as head, k.loop(0, rows.count) as row:
+        view = CacheView(cache, page_table[rows[row][Row.SEQUENCE]], heads)
         key, value = view.entry(head, rows[row][Row.SLOT])
-        with k.loop(0, view.size) as column:
-            key[column * PAGE_SIZE] = narrowed(k, keys[row][head * view.size + column], storage)
-        for column, lanes in k.spans(view.size):
-            value.set_vector(
-                column, narrowed(k, values[row].vector(head * view.size + column), storage), lanes
-            )
+        with k.loop(0, heads.key_width) as column:
+            key[column * PAGE_SIZE] = narrowed(k, keys[row][head * heads.key_width + column], storage)
+        for column, lanes in k.spans(heads.value_width):
+            given = values[row].vector(head * heads.value_width + column)
+            value.set_vector(column, narrowed(k, given, storage), lanes)
 
 
 @kernel(ops.move_entries)
-def move_entries(k: Kernel, cache: Matrix, moves: Matrix, page_table: Matrix, heads: int) -> None:
-    with _own_heads(k, heads) as head, k.loop(0, moves.count) as move:
-        view = Heads(cache, page_table[moves[move][Move.SEQUENCE]], heads)
+def move_entries(k: Kernel, cache: Matrix, moves: Matrix, page_table: Matrix, heads: KvHeads) -> None:
+    with _own_heads(k, heads.count) as head, k.loop(0, moves.count) as move:
+        view = CacheView(cache, page_table[moves[move][Move.SEQUENCE]], heads)
         old_key, old_value = view.entry(head, moves[move][Move.SOURCE])
         key, value = view.entry(head, moves[move][Move.DESTINATION])
-        with k.loop(0, view.size) as column:
+        common = min(heads.key_width, heads.value_width)
+        with k.loop(0, common) as column:
             key[column * PAGE_SIZE] = old_key[column * PAGE_SIZE]
             value[column] = old_value[column]
+        for rest in range(common, heads.key_width):
+            key[rest * PAGE_SIZE] = old_key[rest * PAGE_SIZE]
+        for rest in range(common, heads.value_width):
+            value[rest] = old_value[rest]
 
 
 def token_at(history: Matrix, pages: Pointer, slot: Expr) -> Pointer:

@@ -20,6 +20,7 @@ from specc.frontend.incremental.cells import (
 from specc.frontend.incremental.masks import Mask
 from specc.frontend.incremental.site import Site
 from specc.ir import ops
+from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.graph import add_input, call
 from specc.ir.types import paged
 
@@ -95,10 +96,10 @@ class Caches:
         self.newest: dict[str, Node] = {}
         self._written: dict[tuple[Node, ...], Node] = {}
 
-    def holding(self, entries: Tensor, layer: int | None) -> Node:
+    def holding(self, entries: Tensor, heads: KvHeads, layer: int | None) -> Node:
         """`entries` has the columns of a key, then of a value, for each head."""
         graph, site = self._columns.graph, self._site
-        parts = tuple(map(self._columns.value, entries.chunk(2, 1)))
+        parts = tuple(map(self._columns.value, entries.split([heads.key_width, heads.value_width], 1)))
         if layer is not None or parts not in self._written:
             name = f"{site.owner}.cache{len(self.newest) if layer is None else layer}"
             if name in self.newest:
@@ -106,46 +107,44 @@ class Caches:
             cache = add_input(graph, name, paged(entries.numel(), site.dtype))
             where = site.signature.inputs(graph, "rows", "page_table")
             self._written[parts] = self.newest[name] = call(
-                graph, ops.write_cache, cache, *parts, *where, len(entries)
+                graph, ops.write_cache, cache, *parts, *where, heads
             )
         return self._written[parts]
 
 
-@dataclass(frozen=True)
-class Reach:
-    """The last arguments of `ops.attention`, and the cache's number where a drafter names one."""
-
-    window: int
-    causal: bool = True
-    anchored: bool = False
-    layer: int | None = None
-
-
 def attend(
-    scores: Scores, values: Tensor, columns: Columns, site: Site, caches: Caches, reach: Reach
+    scores: Scores,
+    values: Tensor,
+    columns: Columns,
+    site: Site,
+    caches: Caches,
+    reach: Reach,
+    layer: int | None,
 ) -> Tensor:
-    """`scores @ values`."""
-    size = scores.keys.shape[1]
+    """`scores @ values`. `layer` is the cache's number, where a drafter names one."""
+    key_width, value_width = scores.keys.shape[1], values.shape[-1]
     if not scores.is_normalised:
         raise Unsupported("is attention without a softmax, which has no lowering")
     if not _counts_up(columns_of(scores.cells) % PROBE_LENGTH):
         raise MixesPositions
-    if values.shape[-1] != size:
-        raise Unsupported("has values and keys of different sizes, which has no lowering")
     score_heads = columns_of(scores.cells[..., 0]) // PROBE_LENGTH
-    parts = torch.broadcast_tensors(scores.queries[score_heads], scores.keys[score_heads], _per_key(values))
-    triples = torch.cat(parts, -1)
+    parts = scores.queries[score_heads], scores.keys[score_heads], _per_key(values)
+    leading = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    triples = torch.cat([part.expand(*leading, -1) for part in parts], -1)
     firsts, heads = distinct(triples)
-    queries, entries = triples.flatten(0, -2)[firsts].split([size, 2 * size], 1)
+    queries, entries = triples.flatten(0, -2)[firsts].split([key_width, key_width + value_width], 1)
 
     # Heads whose keys and values are the same columns were repeated from one: cache that once.
     shared, groups = distinct(entries)
     if groups.bincount().unique().numel() > 1:
         shared = groups = torch.arange(len(entries))
     order = groups.argsort(stable=True)
-    query, cache = columns.value(queries[order]), caches.holding(entries[shared], reach.layer)
+    kv_heads = KvHeads(len(shared), key_width, value_width)
+    query, cache = columns.value(queries[order]), caches.holding(entries[shared], kv_heads, layer)
     where = site.signature.inputs(columns.graph, "rows", "page_table")
-    options = (scores.scale, site.window or reach.window, reach.causal, scores.softcap, reach.anchored)
-    mixed = call(columns.graph, ops.attention, query, cache, *where, len(shared), *options)
-    mixed_columns = columns.register(mixed).view(-1, size)[order.argsort()[heads]]
+    spec = Attention(
+        kv_heads, scores.scale, replace(reach, window=site.window or reach.window), scores.softcap
+    )
+    mixed = call(columns.graph, ops.attention, query, cache, *where, spec)
+    mixed_columns = columns.register(mixed).view(-1, value_width)[order.argsort()[heads]]
     return cells_at(common_row(scores.cells)[..., None], mixed_columns)

@@ -20,7 +20,7 @@ from specc.frontend.exported import (
 )
 from specc.frontend.incremental import attention, elementwise, experts
 from specc.frontend.incremental.arithmetic import Arithmetic, Constant, Operand
-from specc.frontend.incremental.attention import Reach, Scores
+from specc.frontend.incremental.attention import Scores
 from specc.frontend.incremental.cells import (
     PROBE_LENGTH,
     Columns,
@@ -35,6 +35,7 @@ from specc.frontend.incremental.positions import tabulate
 from specc.frontend.incremental.score_ops import apply_to_scores
 from specc.frontend.incremental.site import Site
 from specc.ir import ops
+from specc.ir.attention import Reach
 from specc.ir.errors import CompileError
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input, add_weight, call, remove_dead_nodes
@@ -240,9 +241,11 @@ class _Translator:
             self._emit.pointwise(("add", first, second), x.real, y.imaginary, x.imaginary, y.real),
         )
 
-    def _attend(self, scores: Scores, values: Tensor, reach: Reach | None = None) -> Tensor:
+    def _attend(
+        self, scores: Scores, values: Tensor, reach: Reach | None = None, layer: int | None = None
+    ) -> Tensor:
         reach = reach or Reach(self._masks.window(scores.masks, scores.is_causal))
-        return attention.attend(scores, values, self._columns, self._site, self._caches, reach)
+        return attention.attend(scores, values, self._columns, self._site, self._caches, reach, layer)
 
     def _grouped(self, query: Node, key: Node, value: Node, scale: Any) -> tuple[Scores, Tensor]:
         queries, keys, values = map(self._cells, (query, key, value))
@@ -271,9 +274,11 @@ class _Translator:
             )
         return self._attend(replace(scores, is_causal=options["is_causal"]).normalised(-1), values)
 
-    def _aten_cached_attention(self, node: Node, query: Node, key: Node, value: Node, **reach: Any) -> Tensor:
+    def _aten_cached_attention(
+        self, node: Node, query: Node, key: Node, value: Node, layer: int, **reach: Any
+    ) -> Tensor:
         scores, values = self._grouped(query, key, value, None)
-        return self._attend(scores.normalised(-1), values, Reach(**reach))
+        return self._attend(scores.normalised(-1), values, Reach(**reach), layer)
 
     def _aten_earlier_rows(self, node: Node, x: Node, back: int) -> Tensor:
         return self._emit.earlier(self._cells(x), back)

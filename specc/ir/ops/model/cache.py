@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from specc.ir.attention import Attention, KvHeads
 from specc.ir.op import op, same_as_first
-from specc.ir.types import PAGE_SIZE
+from specc.ir.types import PAGE_SIZE, Type
 from specc.runtime.artifact.tables import Row
 
 
@@ -30,56 +31,53 @@ def _by_slot(state: Tensor) -> Tensor:
     return state.view(len(state) * PAGE_SIZE, -1)
 
 
+def keys_and_values(entries: Tensor, heads: KvHeads) -> tuple[Tensor, Tensor]:
+    """A slot holds every head's key, then every head's value. Both results are `[slots, heads, width]`."""
+    split = heads.count * heads.key_width
+    return entries[:, :split].unflatten(1, (heads.count, -1)), entries[:, split:].unflatten(
+        1, (heads.count, -1)
+    )
+
+
 def _row_places(rows: Tensor, page_table: Tensor, offset: int = 0) -> Tensor:
     return places(page_table, rows[:, Row.SEQUENCE].long(), rows[:, Row.SLOT] + offset)
 
 
 @op(same_as_first, updates={0: 0})
 def write_cache(
-    cache: Tensor, keys: Tensor, values: Tensor, rows: Tensor, page_table: Tensor, heads: int
+    cache: Tensor, keys: Tensor, values: Tensor, rows: Tensor, page_table: Tensor, heads: KvHeads
 ) -> Tensor:
     _by_slot(cache)[_row_places(rows, page_table)] = torch.cat([keys, values], 1).to(cache.dtype)
     return cache
 
 
-@op(same_as_first)
-def attention(
-    queries: Tensor,
-    cache: Tensor,
-    rows: Tensor,
-    page_table: Tensor,
-    heads: int,
-    scale: float,
-    window: int,
-    causal: bool,
-    softcap: float,
-    anchored: bool,
-) -> Tensor:
-    """Grouped-query attention over a cache of `heads` heads that already holds these rows.
+def _attention_type(queries: Type, cache: Type, rows: Type, page_table: Type, spec: Attention) -> Type:
+    return queries.floats(queries.width // spec.heads.key_width * spec.heads.value_width)
 
-    A row sees its ancestors and itself; if not `causal`, its sequence's later rows too, which
-    must be a chain. With a `window`, only keys fewer than that many positions away count; if
-    it is `anchored`, those of the rows and of that many positions before the sequence's first row.
-    """
-    entries = _by_slot(cache).unflatten(1, (2, heads, -1))
-    result = torch.empty(queries.shape)
+
+@op(_attention_type)
+def attention(queries: Tensor, cache: Tensor, rows: Tensor, page_table: Tensor, spec: Attention) -> Tensor:
+    """The cache already holds these rows' keys and values."""
+    heads, reach = spec.heads, spec.reach
+    grouped = queries.unflatten(1, (heads.count, -1, heads.key_width))
+    result = torch.empty(*grouped.shape[:3], heads.value_width)
     for row, (sequence, position, _, _) in enumerate(rows.tolist()):
         first, last = (rows[:, Row.SEQUENCE] == sequence).nonzero()[[0, -1], 0].tolist()
-        slots = ancestor_slots(rows, row if causal else last)
-        if window and anchored:
-            slots = slots[max(int(rows[first, Row.POSITION]) - window, 0) :]
-        elif window:
-            slots = slots[max(position - window + 1, 0) : position + window]
-        keys, values = entries[places(page_table, sequence, slots)].float().unbind(1)
-        scores = torch.einsum("hgd,thd->hgt", queries[row].view(heads, -1, keys.shape[-1]), keys) * scale
-        if softcap:
-            scores = torch.tanh(scores / softcap) * softcap
-        result[row] = torch.einsum("hgt,thd->hgd", scores.softmax(-1), values).flatten()
-    return result
+        slots = ancestor_slots(rows, row if reach.causal else last)
+        if reach.window and reach.anchored:
+            slots = slots[max(int(rows[first, Row.POSITION]) - reach.window, 0) :]
+        elif reach.window:
+            slots = slots[max(position - reach.window + 1, 0) : position + reach.window]
+        keys, values = keys_and_values(_by_slot(cache)[places(page_table, sequence, slots)].float(), heads)
+        scores = torch.einsum("hgd,thd->hgt", grouped[row], keys) * spec.scale
+        if spec.softcap:
+            scores = torch.tanh(scores / spec.softcap) * spec.softcap
+        result[row] = torch.einsum("hgt,thd->hgd", scores.softmax(-1), values)
+    return result.flatten(1)
 
 
 @op(same_as_first, updates={0: 0})
-def move_entries(cache: Tensor, moves: Tensor, page_table: Tensor, heads: int) -> Tensor:
+def move_entries(cache: Tensor, moves: Tensor, page_table: Tensor, heads: KvHeads) -> Tensor:
     sequence, source, destination = moves.long().unbind(1)
     entries = _by_slot(cache)
     entries[places(page_table, sequence, destination)] = entries[places(page_table, sequence, source)]
