@@ -10,14 +10,10 @@ from specc.codegen.plan.layout import ALIGNMENT, lay_out, pitch_of
 from specc.codegen.plan.lowered import multiplied
 from specc.codegen.plan.memory import MemoryPlan, Place, plan_memory
 from specc.codegen.weights.file import WeightFile
-from specc.ir import ops
 from specc.ir.graph import is_weight, results_of, type_of, weight_of
-from specc.ir.op import Op
+from specc.ir.op import Op, RowBound
 from specc.ir.program import Program
 from specc.ir.quantization import BITS
-
-# The argument of each op that may be stored in panels.
-_MATRICES = {ops.linear: 1, ops.head_and_pick: 1, ops.routed_linear: 1, ops.lookup: 0}
 
 
 @dataclass(frozen=True)
@@ -78,6 +74,7 @@ class Placement:
     def call(self, node: Node) -> Call:
         op: Any = node.target
         operands: list[Operand] = []
+        matrix_place = op.matrix.place if op.matrix else None
 
         def described(argument: Any, is_matrix: bool = False) -> Hashable:
             if isinstance(argument, list | tuple):
@@ -101,7 +98,7 @@ class Placement:
         numbered = enumerate(node.args)
         shapes = (
             *map(described, new_results(node)),
-            *(described(x, i == _MATRICES.get(op)) for i, x in numbered),
+            *(described(x, i == matrix_place) for i, x in numbered),
         )
         return Call(shapes, operands, gate_of(node), node.meta.get("drafting", False))
 
@@ -116,6 +113,16 @@ def bind(shapes: Any, operand: Any) -> Any:
 def new_results(node: Node) -> list[Node]:
     op: Any = node.target
     return [each for i, each in enumerate(results_of(node)) if i not in op.updates]
+
+
+def row_bounds(program: Program) -> dict[str, RowBound]:
+    """For each dynamic dimension that an op makes. The host gives the others."""
+    return {
+        str(type_of(new_results(node)[0]).extent): node.meta["row_bound"]
+        for graph in program.entries.values()
+        for node in graph.nodes
+        if "row_bound" in node.meta
+    }
 
 
 def gate_of(node: Node) -> str:

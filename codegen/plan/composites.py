@@ -1,28 +1,39 @@
-"""For a GPU, where a pick needs every block of its head to have ended, and so a launch of its own."""
+"""Replaces each composite op that a back end has no kernel for by the ops that define it."""
+
+from collections.abc import Container
+from typing import Any
 
 from torch.fx import Graph, Node
 
-from specc.ir import ops
-from specc.ir.graph import arguments, call, calls, remove_dead_nodes, results_of
+from specc.ir.graph import call, maker_of, remove_dead_nodes, results_of
+from specc.ir.op import Op
 from specc.ir.program import Program
 
 
-def split_composites(program: Program) -> tuple[Program, list[tuple[Node, Node]]]:
-    """Also returns each head and its pick, which may still share work."""
-    entries, pairs = {name: Graph() for name in program.entries}, list[tuple[Node, Node]]()
+def decompose(program: Program, kept: Container[Op] = ()) -> Program:
+    """Returns a copy. Each new call names the composite that it came from in `meta["part_of"]`."""
+    entries = {name: Graph() for name in program.entries}
     for name, graph in entries.items():
         graph.output(graph.graph_copy(program.entries[name], {}))
-        for node in [*calls(graph, ops.head_and_pick), *calls(graph, ops.pick_among)]:
-            is_head = node.target is ops.head_and_pick
-            maker, count = (ops.linear, 4) if is_head else (ops.spread, 3)
-            with graph.inserting_before(node):
-                logits = call(graph, maker, *node.args[:count])
-                tokens, confidences = call(graph, ops.pick, logits, *node.args[count:])
-            pick = arguments(tokens)[0]
-            logits.meta["drafting"] = pick.meta["drafting"] = node.meta.get("drafting", False)
-            pairs += [(logits, pick)] * is_head
-            results = (logits, tokens) if is_head else (tokens, confidences)
-            for old, new in zip(results_of(node), results, strict=True):
-                old.replace_all_uses_with(new)
+        for node in list(graph.nodes):
+            if isinstance(node.target, Op) and node.target.is_composite and node.target not in kept:
+                _replace(node, node.target, kept)
         remove_dead_nodes(graph)
-    return Program(entries, program.schedules), pairs
+    return Program(entries, program.schedules)
+
+
+def _replace(node: Node, whole: Op, kept: Container[Op]) -> None:
+    def add(part: Op, *arguments: Any) -> Any:
+        if part.is_composite and part not in kept:
+            return part.definition(*arguments, call=add)
+        results = call(node.graph, part, *arguments)
+        maker_of(_listed(results)[0]).meta.update(part_of=whole, drafting=node.meta.get("drafting", False))
+        return results
+
+    with node.graph.inserting_before(node):
+        for old, new in zip(results_of(node), _listed(add(whole, *node.args)), strict=True):
+            old.replace_all_uses_with(new)
+
+
+def _listed(results: Node | tuple[Node, ...]) -> tuple[Node, ...]:
+    return results if isinstance(results, tuple) else (results,)

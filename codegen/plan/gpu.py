@@ -5,19 +5,18 @@ rows that the host knows before the round; the kernel reads the true count, and 
 skippable launch does nothing at all while its gate has no rows, so the GPU may pass over it.
 """
 
-import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from torch.fx import Node
 
-from specc.codegen.plan.calls import Call, Placement
+from specc.codegen.plan.calls import Call, Placement, row_bounds
 from specc.codegen.plan.layout import round_up
 from specc.codegen.plan.lowered import Lowered
 from specc.ir.graph import results_of, type_of
+from specc.ir.op import RowBound
 from specc.ir.types import Type
-from specc.runtime.artifact.tables import STEP_LANES
 
 # The shared memory that a block may have, on any GPU that runs such a cubin.
 ARCHITECTURES = dict.fromkeys(("sm_80", "sm_86", "sm_89"), 99 << 10)
@@ -87,6 +86,7 @@ class GpuPlan:
             operand = call.operands[which]
             return (operand.space, operand.offset) if kind == "data" else ("arena", operand.count)
 
+        made = row_bounds(self._placement.layout.program)
         entries = {
             name: [
                 {
@@ -96,7 +96,7 @@ class GpuPlan:
                     "rows": kernel.rows,
                     "grid": asdict(kernel.grid),
                     "drafting": call.is_drafting,
-                    "skippable": gate == call.gate and gate.startswith("step"),
+                    "skippable": gate == call.gate and gate in made and made[gate].is_often_empty,
                 }
                 for kernel, call, gate in launches
             ]
@@ -107,7 +107,11 @@ class GpuPlan:
         capacities = {
             each.extent: each.capacity for each in types if isinstance(each, Type) and each.capacity
         }
-        bounds = {extent: _bound(extent) | {"most": most} for extent, most in capacities.items() if extent}
+        rules = {extent: made.get(extent, RowBound({extent: 1})) for extent in capacities if extent}
+        bounds = {
+            extent: {"sum": rule.sum, "steps": rule.steps, "most": capacities[extent]}
+            for extent, rule in rules.items()
+        }
         gpu = {
             "architecture": architecture,
             "kernels": binaries,
@@ -116,18 +120,3 @@ class GpuPlan:
             "bounds": bounds,
         }
         return Lowered(self._placement.describe() | gpu | {"entries": entries}, self._placement.weights)
-
-
-def _bound(extent: str) -> dict[str, Any]:
-    """The most rows of an extent, as a weighted sum of a bucket's sizes, in a round of at least `steps`."""
-    if match := re.fullmatch(r"step(\d+)", extent):
-        return {"sum": {"sequences": 1, "growing": STEP_LANES - 1}, "steps": int(match[1]) + 1}
-    if match := re.fullmatch(r"block(\d+)", extent):
-        return {"sum": {"drafts": 1, "sequences": int(match[1])}, "steps": 1}
-    sums = {
-        "moves": {"tree_rows": 1},
-        "accepted": {"rows": 1},
-        "extended": {"rows": 1, "drafts": 1},
-        "unread": {"unread": 1},
-    }
-    return {"sum": sums.get(extent, {extent: 1}), "steps": -1}

@@ -8,9 +8,7 @@ from torch.fx import Graph, Node
 
 from specc.codegen.plan.layout import bytes_of
 from specc.codegen.weights.file import WeightFile
-from specc.ir import ops
-from specc.ir.graph import arguments, is_call, type_of, weight_of
-from specc.ir.ops.model.routing import expert_rows
+from specc.ir.graph import matrices_of, weight_of
 from specc.ir.weights import Weight
 
 
@@ -25,11 +23,7 @@ class Lowered:
 
 def multiplied(node: Node) -> Iterator[tuple[Weight, float]]:
     """The matrices of a matmul, and the share of each that one row reads."""
-    if node.target in (ops.linear, ops.head_and_pick):
-        yield from ((weight_of(each), 1.0) for each in arguments(node)[1])
-    elif is_call(node, ops.routed_linear):
-        _, experts, ids, outputs = arguments(node)
-        yield weight_of(experts), type_of(ids).width * expert_rows(outputs) / type_of(experts).capacity
+    return ((weight_of(each), share) for each, share in matrices_of(node).items() if share)
 
 
 def bytes_read(node: Node) -> int:

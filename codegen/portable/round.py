@@ -1,6 +1,6 @@
 """Runs a program's round on one sequence, in a form that `torch.export` can trace."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,29 +10,7 @@ from torch.fx.node import map_arg
 
 from specc.codegen.portable import tensors
 from specc.codegen.portable.chain import Chain
-from specc.ir import ops
 from specc.ir.graph import is_weight, outputs, weight_of
-from specc.ir.op import Op
-
-_REWRITTEN: dict[Op, Callable[..., Any]] = {
-    ops.linear: tensors.linear,
-    ops.routed_linear: tensors.routed_linear,
-    ops.top_k: tensors.top_k,
-    ops.take_rows_or: tensors.take_rows_or,
-    ops.find_rows: tensors.find_rows,
-    ops.shifted_rows: tensors.shifted_rows,
-    ops.write_cache: tensors.write_cache,
-    ops.record: tensors.record,
-    ops.read_history: tensors.read_history,
-    ops.attention: tensors.attention,
-    ops.match_history: tensors.match_history,
-    # A chain has nothing to move or to choose among, and there are no log-probabilities.
-    ops.misplaced_rows: lambda *_: None,
-    ops.move_entries: lambda cache, *_: cache,
-    ops.logprobs: lambda *_: (None, None),
-    ops.no_candidates: lambda *_: (None, None),
-    ops.grow_tree: lambda *_: (None,) * 5,
-}
 
 
 class PortableRound:
@@ -70,7 +48,10 @@ class PortableRound:
         self.values["block"] = torch.cat(self._block) if self._block else self.values["block"]
 
     def _call(self, op: Any, *arguments: Any) -> Any:
-        if own := _REWRITTEN.get(op) or getattr(self, op.__name__, None):
+        """An op runs as the method or the function in `tensors` of its name, or else as its definition."""
+        if getattr(op, "is_composite", False):
+            return op.definition(*arguments, call=self._call)
+        if own := getattr(self, op.__name__, None) or getattr(tensors, op.__name__, None):
             return own(*arguments)
         return op(*(each.table() if isinstance(each, Chain) else each for each in arguments))
 
@@ -78,13 +59,6 @@ class PortableRound:
         scored = tables[-2]
         positions = rows.positions if scored is None else rows.first + scored[:, 0]
         return tensors.choose(logits, positions + 1, self._given["temperature"], self._given["seed"]), None
-
-    def head_and_pick(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        logits = tensors.linear(*arguments[:4])
-        return logits, self.pick(logits, *arguments[4:])[0]
-
-    def pick_among(self, *arguments: Any) -> tuple[Tensor, None]:
-        return self.pick(ops.spread(*arguments[:3]), *arguments[3:])
 
     def accept(self, history: Tensor, picks: Tensor, *_: Any) -> tuple[Tensor, None, Tensor, None]:
         picks = picks[:, 0]
@@ -126,3 +100,20 @@ class PortableRound:
         if is_absorbed:
             self.values["absorbed"] = torch.where(rows.count > 0, rows.first + 1, self.values["absorbed"])
         return None, None, None
+
+    # A chain has nothing to move or to choose among, and there are no log-probabilities.
+
+    def misplaced_rows(self, *_: Any) -> None:
+        return None
+
+    def move_entries(self, cache: Tensor, *_: Any) -> Tensor:
+        return cache
+
+    def logprobs(self, *_: Any) -> tuple[None, None]:
+        return None, None
+
+    def no_candidates(self, *_: Any) -> tuple[None, None]:
+        return None, None
+
+    def grow_tree(self, *_: Any) -> tuple[None, ...]:
+        return (None,) * 5

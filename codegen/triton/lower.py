@@ -7,7 +7,7 @@ from typing import Any
 
 import specc.codegen.triton.writers  # noqa: F401  (fills WRITERS)
 from specc.codegen.plan.calls import Placement, bind
-from specc.codegen.plan.composites import split_composites
+from specc.codegen.plan.composites import decompose
 from specc.codegen.plan.gpu import GpuKernel, GpuPlan
 from specc.codegen.plan.lowered import Lowered
 from specc.codegen.triton.assemble import SOURCE_FILE, assemble
@@ -22,8 +22,8 @@ from specc.ir.quantization import BITS
 def lower(
     program: Program, architecture: str, folder: Path, weights: WeightFile, tuning: Tuning | None = None
 ) -> Lowered:
-    program, heads = split_composites(program)
-    fuse(program, heads, architecture)
+    program = decompose(program)
+    fuse(program, architecture)
     placement = Placement(program, weights, tiled=BITS)
     plan, sources = GpuPlan(placement), list[KernelSource]()
 

@@ -7,10 +7,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from torch.fx import Node
+
 from specc.codegen.plan.calls import Shape
 from specc.codegen.plan.gpu import GpuKernel, Grid
 from specc.codegen.triton.tiles import Tuning, power_of_two
 from specc.ir.formulas import Formula
+from specc.ir.op import Op
 from specc.ir.quantization import BITS
 
 HEADER = """import triton
@@ -201,13 +204,36 @@ class TritonMatrix:
         return self.shape.pitch
 
 
+@dataclass(frozen=True)
+class WriterTraits:
+    """What the fusions may do with a kind of call."""
+
+    side_by_side: bool = False  # it uses `each_row` alone, so it may share a launch with independent others
+    follows: tuple[
+        str, ...
+    ] = ()  # it reads only its own row of what these make, so it may go on in their blocks
+    may_narrow: bool = False  # it can store its result in 16 bits
+    rounds_input: bool = False  # its first argument meets its second on tensor cores, in that one's precision
+    launch_number: int | None = (
+        None  # this argument is given at launch, so calls that differ in it share a kernel
+    )
+
+
 # Each kind of call's kernels, in order. A writer takes a source and the call's shapes, and may write nothing.
 WRITERS: dict[str, list[Callable[..., None]]] = {}
+_TRAITS: dict[str, WriterTraits] = {}
 
 
-def writes(kind: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def writes(kind: str, **traits: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """`traits` are fields of `WriterTraits`."""
+
     def register(writer: Callable[..., None]) -> Callable[..., None]:
         WRITERS.setdefault(kind, []).append(writer)
+        _TRAITS[kind] = replace(_TRAITS.get(kind, WriterTraits()), **traits)
         return writer
 
     return register
+
+
+def traits_of(node: Node) -> WriterTraits:
+    return _TRAITS[node.target.__name__] if isinstance(node.target, Op) else WriterTraits()

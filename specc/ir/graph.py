@@ -53,6 +53,21 @@ def results_of(node: Node) -> list[Node]:
     )
 
 
+def maker_of(value: Node) -> Any:
+    """The call that a value is a result of."""
+    return value.args[0] if value.target is operator.getitem else value
+
+
+def matrices_of(node: Node) -> dict[Node, float]:
+    """A call's weight matrices, and the part of each that one row is multiplied by: 0 if it is looked up."""
+    if not isinstance(node.target, Op) or node.target.matrix is None:
+        return {}
+    given = arguments(node)[node.target.matrix.place]
+    return dict.fromkeys(
+        [given] if isinstance(given, Node) else given, node.target.matrix.share(*_types_of(node.args))
+    )
+
+
 def add_input(graph: Graph, name: str, type_: Type) -> Node:
     """The input of that name, declared on first use."""
     for node in graph.find_nodes(op="placeholder"):
@@ -78,6 +93,8 @@ def call(graph: Graph, op: Op, *args: Any) -> Any:
     """Adds a call; returns its node, or a tuple of nodes if the op has several results."""
     node = graph.create_node("call_function", op, args, name=op.__name__)
     node.meta["type"] = result = op.result_type(*_types_of(args))
+    if op.row_bound:
+        node.meta["row_bound"] = op.row_bound(*args)  # now, since a back end may rewrite the arguments
     if isinstance(result, Type):
         return node
     parts = tuple(graph.call_function(operator.getitem, (node, i)) for i in range(len(result)))
@@ -130,6 +147,10 @@ def verify(graph: Graph) -> None:
         extents = {type_of(source).extent for source in node.all_input_nodes} - {None}
         if node.target.row_wise and len(extents) != 1:
             raise ValueError(f"{node} is row-wise, yet its operands have the extents {extents}")
+        if {type_of(each).extent for each in results_of(node)} - extents - {
+            None
+        } and not node.target.row_bound:
+            raise ValueError(f"{node} makes new rows, yet its op has no row_bound")
         for position in node.target.updates.values():
             superseded = arguments(node)[position]
             if any(order[reader] > order[node] for reader in superseded.users):

@@ -30,7 +30,7 @@ from specc.ir.signature import BatchLimits
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 LAYER = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 LAYER |= {"head_dim": 128, "vocab_size": 151936}
-SIMPLE_OPS = OPS.keys() - {"head_and_pick", "pick_among"}
+SIMPLE_OPS = {name for name, op in OPS.items() if not op.is_composite}
 
 
 @pytest.fixture(scope="module")

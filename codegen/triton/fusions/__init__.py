@@ -5,15 +5,12 @@ They come after the last pass, and give calls further arguments that only Triton
 
 from functools import partial
 
-from torch.fx import Node
-
 from specc.codegen.triton.fusions import attention, launches, matmuls, picks
 from specc.ir.graph import remove_dead_nodes
 from specc.ir.program import Program
 
 
-def fuse(program: Program, heads: list[tuple[Node, Node]], architecture: str) -> None:
-    """`heads` pairs each of the target's heads with its pick."""
+def fuse(program: Program, architecture: str) -> None:
     for graph in program.entries.values():
         for rewrite in (
             matmuls.fold_norms,
@@ -22,11 +19,9 @@ def fuse(program: Program, heads: list[tuple[Node, Node]], architecture: str) ->
             attention.move_all_caches_at_once,
             picks.pick_blocks_ahead,
             picks.share_step_kernels,
+            picks.pick_from_tiles,
+            matmuls.narrow_operands,
         ):
             rewrite(graph)
             remove_dead_nodes(graph)
-    for head, pick in heads:
-        picks.pick_from_tiles(head, pick)
-    for graph in program.entries.values():
-        matmuls.narrow_operands(graph)
         launches.merge_row_kernels(graph)

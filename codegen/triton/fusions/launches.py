@@ -8,15 +8,11 @@ from torch.fx.node import map_arg
 
 from specc.codegen.plan.calls import gate_of, new_results
 from specc.codegen.plan.memory import can_be_a_view
-from specc.codegen.triton.fusions.nodes import KernelOp, insert_call, maker_of
-from specc.ir import ops
-from specc.ir.graph import results_of, type_of
+from specc.codegen.triton.fusions.nodes import KernelOp, insert_call
+from specc.codegen.triton.source import traits_of
+from specc.ir.graph import maker_of, results_of, type_of
 from specc.ir.op import Op
 
-# Independent ones take blocks side by side.
-_SIDE_BY_SIDE = {ops.lookup, ops.rope, ops.write_cache, ops.take_rows, ops.take_rows_or, ops.pointwise}
-# In these pairs, the second reads only its own row of the first's results, so it follows in the same block.
-_IN_TURN = {(ops.find_rows, ops.pick), (ops.pick, ops.append_candidates), (ops.pick, ops.logprobs)}
 _MOST_MEMBERS = 8
 
 
@@ -44,8 +40,9 @@ def _may_join(node: Node, group: list[Node]) -> bool:
     if not 0 < len(group) < _MOST_MEMBERS or _placement(node) != _placement(group[0]):
         return False
     if _follows(node, group):
-        return (group[-1].target, node.target) in _IN_TURN and _follows(node, group[-1:])
-    return {node.target, *(each.target for each in group)} <= _SIDE_BY_SIDE
+        last: Any = group[-1].target
+        return last.__name__ in traits_of(node).follows and _follows(node, group[-1:])
+    return all(traits_of(each).side_by_side for each in (node, *group))
 
 
 def _placement(node: Node) -> tuple[str, bool]:

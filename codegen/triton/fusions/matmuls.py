@@ -4,15 +4,14 @@ from dataclasses import replace
 
 from torch.fx import Graph, Node
 
-from specc.codegen.triton.fusions.nodes import insert_call, maker_of, set_argument
+from specc.codegen.triton.fusions.nodes import insert_call, set_argument
+from specc.codegen.triton.source import traits_of
 from specc.codegen.triton.tiles import RUN, operand_precision
 from specc.ir import ops
 from specc.ir.formulas import Formula, operand
-from specc.ir.graph import arguments, calls, is_call, is_weight, type_of
+from specc.ir.graph import arguments, calls, is_call, is_weight, maker_of, matrices_of, type_of
 
 NORM, GAIN, TABLES = 4, 5, 6  # further arguments of `linear`
-_MAY_NARROW = {ops.linear, ops.norm, ops.attention, ops.rope, ops.pointwise, ops.concat}
-_MAY_NARROW |= {ops.take_rows, ops.take_rows_or, ops.take_and_concat}
 
 
 def fold_norms(graph: Graph) -> None:
@@ -61,7 +60,7 @@ def _reads_first(formula: Formula) -> bool:
 def narrow_operands(graph: Graph) -> None:
     """A value that only tensor cores read is stored in their precision, and so needs no converting."""
     for value in graph.nodes:
-        is_stored = maker_of(value).target in _MAY_NARROW and not isinstance(value.meta["type"], tuple)
+        is_stored = traits_of(maker_of(value)).may_narrow and not isinstance(value.meta["type"], tuple)
         if is_stored and len(wanted := _wanted_precisions(value)) == 1 and None not in wanted:
             value.meta["type"] = replace(type_of(value), dtype=str(wanted.pop()))
 
@@ -70,11 +69,9 @@ def _wanted_precisions(value: Node) -> set[str | None]:
     """What each reader rounds it to. None for one that takes it whole."""
     wanted: set[str | None] = set()
     for reader in value.users:
-        if reader.target not in (ops.linear, ops.routed_linear, ops.attention) or _reads(
-            reader.args[1:], value
-        ):
+        if not traits_of(reader).rounds_input or _reads(reader.args[1:], value):
             return {None}
-        others = arguments(reader)[1] if reader.target is ops.linear else [arguments(reader)[1]]
+        others = matrices_of(reader) or [arguments(reader)[1]]
         wanted |= {operand_precision(type_of(each).dtype) for each in others}
     return wanted
 

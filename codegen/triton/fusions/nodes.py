@@ -14,7 +14,7 @@ class KernelOp(Op):
     """One that exists only as a kernel. It is tested against the ops that it replaces."""
 
     def __init__(self, name: str, updates: dict[int, int] | None = None) -> None:
-        self.__name__, self.row_wise, self.updates = name, False, updates or {}
+        self.__name__, self.updates = name, updates or {}
 
 
 def insert_call(before: Node, op: Op, arguments: Sequence[Any], types: Sequence[Type]) -> list[Node]:
@@ -32,7 +32,3 @@ def set_argument(node: Node, place: int, value: Any) -> None:
     """Those that are missing before it become None."""
     node.args = (*node.args, *[None] * (place + 1 - len(node.args)))
     node.update_arg(place, value)
-
-
-def maker_of(value: Node) -> Any:
-    return value.args[0] if value.target is operator.getitem else value

@@ -7,6 +7,7 @@ from torch.fx import Graph, Node
 from specc.codegen.plan.calls import Number
 from specc.codegen.triton.fusions.matmuls import TABLES
 from specc.codegen.triton.fusions.nodes import insert_call, set_argument
+from specc.codegen.triton.source import traits_of
 from specc.ir import ops
 from specc.ir.graph import arguments, calls, inputs, is_call, is_weight, type_of
 from specc.ir.ops.round.sampling import pick_type
@@ -14,17 +15,21 @@ from specc.ir.ops.round.sampling import pick_type
 _FOLLOWS_HEAD, _AHEAD = 11, 13  # further arguments of `pick`
 
 
-def pick_from_tiles(head: Node, pick: Node) -> None:
+def pick_from_tiles(graph: Graph) -> None:
     """The head finds each tile's best token, and stores a row's logits only if its options read them."""
-    named = inputs(head.graph)
-    set_argument(head, TABLES, tuple(named[name] for name in ("scored", "rows", "sequences", "sampling")))
-    set_argument(pick, _FOLLOWS_HEAD, True)
+    named = inputs(graph)
+    for pick in calls(graph, ops.pick):
+        if pick.meta.get("part_of") is ops.head_and_pick:
+            tables = tuple(named[name] for name in ("scored", "rows", "sequences", "sampling"))
+            set_argument(arguments(pick)[0], TABLES, tables)
+            set_argument(pick, _FOLLOWS_HEAD, True)
 
 
 def share_step_kernels(graph: Graph) -> None:
-    for op in (ops.step_rows, ops.append_candidates):
-        for node in calls(graph, op):
-            set_argument(node, len(node.args) - 2, Number(arguments(node)[-2]))
+    """The number of a draft step is given at launch, so all steps share their kernels."""
+    for node in graph.nodes:
+        if (place := traits_of(node).launch_number) is not None:
+            set_argument(node, place, Number(arguments(node)[place]))
 
 
 def pick_blocks_ahead(graph: Graph) -> None:

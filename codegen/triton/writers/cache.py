@@ -20,7 +20,7 @@ from specc.ir.types import PAGE_SIZE
 _JOINED_HEADS = 4  # by one block
 
 
-@writes("write_cache")
+@writes("write_cache", side_by_side=True)
 def write_cache(
     s: KernelSource,
     cache: TritonMatrix,
@@ -68,7 +68,7 @@ def _tiling(
     return t, s.scratch("partials", results * t.size), s.scratch("scales", 2 * results)
 
 
-@writes("attention")
+@writes("attention", may_narrow=True, rounds_input=True)
 def attend(
     s: KernelSource,
     out: TritonMatrix,

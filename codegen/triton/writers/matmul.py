@@ -205,7 +205,7 @@ def best_of_runs(s: KernelSource, logits: TritonMatrix) -> tuple[str, str]:
 
 
 for _number in range(_MOST_TILES):
-    writes("linear")(partial(_linear, _number))
+    writes("linear", may_narrow=True, rounds_input=True)(partial(_linear, _number))
 
 
 def _routes(s: KernelSource, experts: TritonMatrix, ids: TritonMatrix, outputs: int) -> tuple[str, int, int]:
@@ -213,7 +213,7 @@ def _routes(s: KernelSource, experts: TritonMatrix, ids: TritonMatrix, outputs: 
     return s.scratch("routes", count * (most + 1), "int32"), count, most
 
 
-@writes("routed_linear")
+@writes("routed_linear", rounds_input=True)
 def route(
     s: KernelSource,
     out: TritonMatrix,

@@ -19,13 +19,13 @@ def each_element(s: KernelSource, rows: TritonMatrix, width: int) -> None:
     s.write(f"columns = tile * {block} + tl.arange(0, {block})\nmask = columns < {width}")
 
 
-@writes("pointwise")
+@writes("pointwise", side_by_side=True, may_narrow=True)
 def pointwise(s: KernelSource, out: TritonMatrix, formula: Formula, operands: Sequence[TritonMatrix]) -> None:
     each_element(s, out, out.width)
     out.store("row", s.formula(formula, [each.load("row") for each in operands]))
 
 
-@writes("norm")
+@writes("norm", may_narrow=True)
 def norm(
     s: KernelSource,
     out: TritonMatrix,
@@ -103,12 +103,12 @@ def rotated(
     return f"rowwise.rotated({', '.join(values)}, {cos['row']}, {sin['row']}, within, {size})"
 
 
-@writes("rope")
+@writes("rope", side_by_side=True, may_narrow=True)
 def rope(s: KernelSource, out: TritonMatrix, x: TritonMatrix, *rotation: Any) -> None:
     out.store("row", rotated(s, out, x, *rotation))
 
 
-@writes("lookup")
+@writes("lookup", side_by_side=True)
 def lookup(
     s: KernelSource, out: TritonMatrix, table: TritonMatrix, indices: TritonMatrix, column: int
 ) -> None:
@@ -135,8 +135,8 @@ def gather_columns(s: KernelSource, out: TritonMatrix, x: TritonMatrix, columns:
     out.store("row", x.load("row", columns.load("0")))
 
 
-@writes("concat")
-@writes("take_and_concat")
+@writes("concat", may_narrow=True)
+@writes("take_and_concat", may_narrow=True)
 def concat(
     s: KernelSource, out: TritonMatrix, parts: Sequence[TritonMatrix], indices: TritonMatrix | None = None
 ) -> None:
@@ -148,13 +148,13 @@ def concat(
         start += part.width
 
 
-@writes("take_rows")
+@writes("take_rows", side_by_side=True, may_narrow=True)
 def take_rows(s: KernelSource, out: TritonMatrix, x: TritonMatrix, indices: TritonMatrix) -> None:
     each_element(s, out, out.width)
     out.store("row", x.load(f"tl.maximum(tl.load({indices['row']}), 0)"))
 
 
-@writes("take_rows_or")
+@writes("take_rows_or", side_by_side=True, may_narrow=True)
 def take_rows_or(
     s: KernelSource, out: TritonMatrix, x: TritonMatrix, indices: TritonMatrix, default: TritonMatrix
 ) -> None:

@@ -15,7 +15,7 @@ def _sizes(logits: TritonMatrix) -> tuple[int, int]:
     return block, max(block // 256, 1)
 
 
-@writes("pick")
+@writes("pick", follows=("find_rows",))
 def pick(
     s: KernelSource,
     tokens: TritonMatrix,
@@ -83,7 +83,7 @@ def pick(
         )
 
 
-@writes("logprobs")
+@writes("logprobs", follows=("pick",))
 def logprobs(
     s: KernelSource,
     values: TritonMatrix,

@@ -17,7 +17,7 @@ def no_candidates(
         s.call("tl.store", f"{each['row']} + columns", 0, "mask")
 
 
-@writes("step_rows")
+@writes("step_rows", launch_number=6)
 def step_rows(
     s: KernelSource,
     rows: TritonMatrix,
@@ -49,7 +49,7 @@ def step_rows(
     )
 
 
-@writes("append_candidates")
+@writes("append_candidates", follows=("pick",), launch_number=8)
 def append_candidates(
     s: KernelSource,
     outcome: TritonMatrix,

@@ -37,6 +37,12 @@ from specc.runtime.artifact.tables import Move, Row
 _ROWS, _OUTPUTS = 8, 2  # of a warp's tile
 _BLOCK_OUTPUTS = THREADS // WARP * _OUTPUTS
 _ATTENTION_BLOCKS = 256
+SCHEDULES: dict[Op, Callable[..., None]] = {}
+
+
+def schedule(op: Op) -> Callable[[Callable[..., None]], Any]:
+    """Marks a kernel that takes the place of the CPU's."""
+    return lambda write: SCHEDULES.setdefault(op, write)
 
 
 def _products(
@@ -59,6 +65,7 @@ def _own_outputs(k: CudaKernel) -> list[Expr]:
     return [k.let(k.tile * _BLOCK_OUTPUTS + div(k.lane, WARP) * _OUTPUTS + i) for i in range(_OUTPUTS)]
 
 
+@schedule(ops.linear)
 def linear(
     k: CudaKernel,
     out: Matrix,
@@ -86,6 +93,7 @@ def linear(
             out[row][column] = emit_formula(k, epilogue, operands)
 
 
+@schedule(ops.routed_linear)
 def routed_linear(k: CudaKernel, out: Matrix, x: Matrix, experts: Matrix, ids: Matrix, outputs: int) -> None:
     k.launch.grid = Grid(-(-outputs // _BLOCK_OUTPUTS), per_row=ids.width)
     row, choice = k.let(div(k.thread, ids.width)), k.let(mod(k.thread, ids.width))
@@ -104,6 +112,7 @@ def _entry(cache: Matrix, pages: Pointer, slot: Expr) -> Pointer:
     return cache[pages[div(slot, PAGE_SIZE)]] + mod(slot, PAGE_SIZE) * (cache.width // PAGE_SIZE)
 
 
+@schedule(ops.write_cache)
 def write_cache(
     k: CudaKernel,
     cache: Matrix,
@@ -123,6 +132,7 @@ def write_cache(
                 entry[start + at] = maths.narrowed(k, part[row][at], entry.dtype)
 
 
+@schedule(ops.move_entries)
 def move_entries(k: CudaKernel, cache: Matrix, moves: Matrix, page_table: Matrix, heads: KvHeads) -> None:
     k.launch.grid = Grid(most=1)
     with k.loop(0, moves.count) as move:
@@ -134,6 +144,7 @@ def move_entries(k: CudaKernel, cache: Matrix, moves: Matrix, page_table: Matrix
             destination[column] = source[column]
 
 
+@schedule(ops.attention)
 def attention(
     k: CudaKernel,
     out: Matrix,
@@ -199,12 +210,3 @@ def _visible(k: CudaKernel, rows: Matrix, row: Expr, reach: Reach) -> tuple[Expr
         start = larger(first.get() - window if reach.anchored else position - window + 1, 0)
         end = end if reach.anchored else smaller(end, position + window)
     return k.let(start), k.let(end - start)
-
-
-SCHEDULES: dict[Op, Callable[..., Any]] = {
-    ops.linear: linear,
-    ops.routed_linear: routed_linear,
-    ops.write_cache: write_cache,
-    ops.move_entries: move_entries,
-    ops.attention: attention,
-}

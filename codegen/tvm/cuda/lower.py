@@ -11,7 +11,7 @@ import tvm
 
 import specc.codegen.tvm.kernels  # noqa: F401  (fills EMITTERS)
 from specc.codegen.plan.calls import Placement, bind
-from specc.codegen.plan.composites import split_composites
+from specc.codegen.plan.composites import decompose
 from specc.codegen.plan.gpu import GpuKernel, GpuPlan
 from specc.codegen.plan.lowered import Lowered
 from specc.codegen.tvm.builder import lanes_as_threads
@@ -34,7 +34,7 @@ def nvcc() -> str:
 
 
 def lower(program: Program, architecture: str, folder: Path, weights: WeightFile) -> Lowered:
-    program, _ = split_composites(program)
+    program = decompose(program)  # a pick needs every block of its head to have ended, and so its own launch
     placement = Placement(program, weights)
     plan, functions, binaries = GpuPlan(placement), {}, {}
     target = tvm.target.Target({"kind": "cuda", "arch": architecture})

@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from specc.ir.op import op
+from specc.ir.op import MatrixArgument, op
+from specc.ir.types import Type
 
 EXPERT_ALIGNMENT = 32  # each expert's rows are padded to a multiple of this
 
@@ -21,7 +22,15 @@ def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values[:, :count], columns[:, :count].int()
 
 
-@op(lambda x, experts, ids, outputs: x.floats(ids.width * outputs), row_wise=True)
+def _chosen_share(x: Type, experts: Type, ids: Type, outputs: int) -> float:
+    return ids.width * expert_rows(outputs) / experts.capacity
+
+
+@op(
+    lambda x, experts, ids, outputs: x.floats(ids.width * outputs),
+    row_wise=True,
+    matrix=MatrixArgument(1, _chosen_share),
+)
 def routed_linear(x: Tensor, experts: Tensor, ids: Tensor, outputs: int) -> Tensor:
     """A product for each of a row's ids, side by side. `x` holds one input for them all, or one for each."""
     matrices = experts.unflatten(0, (-1, expert_rows(outputs)))[:, :outputs]

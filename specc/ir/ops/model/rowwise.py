@@ -7,7 +7,7 @@ from torch import Tensor
 
 from specc.ir import formulas
 from specc.ir.formulas import Formula
-from specc.ir.op import op, same_as_first
+from specc.ir.op import MatrixArgument, op, same_as_first
 from specc.ir.types import Type
 
 _UPCAST_ROWS = 1024  # a 16-bit weight is widened this many rows at a time
@@ -22,14 +22,18 @@ def pointwise(formula: Formula, operands: Sequence[Tensor]) -> Tensor:
     return formulas.evaluate(formula, operands)
 
 
-@op(lambda x, weights, *_: x.floats(weights[0].capacity), row_wise=True)
+@op(lambda x, weights, *_: x.floats(weights[0].capacity), row_wise=True, matrix=MatrixArgument(1))
 def linear(x: Tensor, weights: Sequence[Tensor], epilogue: Formula, extras: Sequence[Tensor]) -> Tensor:
     """The epilogue's operands are `x @ w.T` for each weight, then the extras."""
     products = [torch.cat([x @ part.float().T for part in w.split(_UPCAST_ROWS)], 1) for w in weights]
     return formulas.evaluate(epilogue, [*products, *extras])
 
 
-@op(lambda table, indices, column: indices.floats(table.width), row_wise=True)
+@op(
+    lambda table, indices, column: indices.floats(table.width),
+    row_wise=True,
+    matrix=MatrixArgument(0, lambda *_: 0.0),
+)
 def lookup(table: Tensor, indices: Tensor, column: int) -> Tensor:
     """Indices are clamped: a drafter may meet tokens and positions that it has no entry for."""
     return table[indices[:, column].long().clamp(0, len(table) - 1)].float()

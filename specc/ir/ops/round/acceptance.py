@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from specc.ir.op import op
+from specc.ir.op import RowBound, op
 from specc.ir.ops.model.cache import places
 from specc.ir.types import Type
 from specc.runtime.artifact.tables import Move, Outcome, Row, SequenceField
@@ -71,7 +71,10 @@ def path_to(rows: Tensor, row: int) -> list[int]:
     return path[::-1]
 
 
-@op(lambda rows, outcome: Type("moves", rows.capacity, len(Move), "int32"))
+@op(
+    lambda rows, outcome: Type("moves", rows.capacity, len(Move), "int32"),
+    row_bound=lambda *_: RowBound({"tree_rows": 1}),
+)
 def misplaced_rows(rows: Tensor, outcome: Tensor) -> Tensor:
     """Accepted rows whose slot is not their position, oldest first. A chain has none."""
     accepted = rows[[row for last in outcome[:, Outcome.LAST_ROW].tolist() for row in path_to(rows, last)]]

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from specc.ir.op import op
+from specc.ir.op import RowBound, op
 from specc.ir.ops.model.cache import branch_tokens
 from specc.ir.ops.round.acceptance import path_to
 from specc.ir.types import Type
@@ -39,7 +39,7 @@ def _accepted_type(outcome: Type, rows: Type) -> tuple[Type, ...]:
     return outcome, accepted, accepted.integers(1)
 
 
-@op(_accepted_type, updates={0: 0})
+@op(_accepted_type, updates={0: 0}, row_bound=lambda *_: RowBound({"rows": 1}))
 def accepted_rows(outcome: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The rows that the target has just read and kept, as chains, and where each was in `rows`."""
     spans, origins = [], []
@@ -52,7 +52,11 @@ def accepted_rows(outcome: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor
     return outcome, chains(spans), _column(origins)
 
 
-@op(lambda outcome, capacity: (outcome, _rows_type("unread", capacity)), updates={0: 0})
+@op(
+    lambda outcome, capacity: (outcome, _rows_type("unread", capacity)),
+    updates={0: 0},
+    row_bound=lambda *_: RowBound({"unread": 1}),
+)
 def unread_rows(outcome: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
     """The positions that the drafter has not seen, anchor included.
 
@@ -82,7 +86,7 @@ def _drafts_wanted(fields: list[int]) -> int:
     return max(fields[Outcome.DRAFT_STEPS], 0) if fields[Outcome.COUNT] else 0
 
 
-@op(_block_type)
+@op(_block_type, row_bound=lambda *given: RowBound({"drafts": 1, "sequences": given[-2]}, steps=1))
 def block_rows(
     outcome: Tensor, history: Tensor, page_table: Tensor, most: int, spare: int, filler: int
 ) -> tuple[Tensor, Tensor]:
@@ -99,7 +103,10 @@ def block_rows(
     return rows, _column(tokens)
 
 
-@op(lambda accepted, outcome, most: _rows_type("extended", accepted.capacity + outcome.capacity * (most - 1)))
+@op(
+    lambda accepted, outcome, most: _rows_type("extended", accepted.capacity + outcome.capacity * (most - 1)),
+    row_bound=lambda *_: RowBound({"rows": 1, "drafts": 1}),
+)
 def extended_rows(accepted: Tensor, outcome: Tensor, most: int) -> Tensor:
     """Each chain of accepted rows, and then a row for each draft wanted after the first."""
     spans = []

@@ -4,10 +4,12 @@ A step has a lane for the newest draft of the chain, and more for its best rival
 `CANDIDATES` tokens. So candidate `(step, lane, rank)` follows candidate `(step - 1, 0, lane)`.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from specc.ir.op import op
+from specc.ir.op import RowBound, op
 from specc.ir.ops.model.cache import places
 from specc.ir.ops.round.drafting import longest_match
 from specc.ir.types import Type
@@ -39,7 +41,11 @@ def _step_type(history: Type, outcome: Type, *rest: Type | int) -> tuple[Type, T
     return history, Type(f"step{rest[-2]}", outcome.capacity * STEP_LANES, len(Row), "int32")
 
 
-@op(_step_type, updates={0: 0})
+def _step_bound(*arguments: Any) -> RowBound:
+    return RowBound({"sequences": 1, "growing": STEP_LANES - 1}, steps=arguments[-2] + 1, is_often_empty=True)
+
+
+@op(_step_type, updates={0: 0}, row_bound=_step_bound)
 def step_rows(
     history: Tensor,
     outcome: Tensor,
