@@ -109,7 +109,8 @@ def launches(commit: str, backend: str) -> list[str]:
     if commit == ".":
         return _compiled(ROOT, backend)
     tree_id = _output("git", "-C", ROOT, "rev-parse", f"{commit}^{{tree}}").strip()
-    kept = ROOT / "build" / "kernel_diff" / f"{tree_id}-{backend}-{xxhash.xxh32_hexdigest(_COMPILE.encode())}"
+    version = xxhash.xxh32_hexdigest(Path(__file__).read_bytes())
+    kept = ROOT / "build" / "kernel_diff" / f"{tree_id}-{backend}-{version}"
     if not kept.exists():
         with tempfile.TemporaryDirectory() as tree:
             _output("git", "-C", ROOT, "archive", "--output", f"{tree}/all.tar", commit)

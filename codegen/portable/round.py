@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 from specc.codegen.portable import tensors
 from specc.codegen.portable.chain import Chain
 from specc.ir.graph import is_weight, outputs, weight_of
+from specc.ir.ops.round.drafting import Span
 
 
 class PortableRound:
@@ -68,27 +69,29 @@ class PortableRound:
         else:
             kept = count = tensors.leading((picks[:-1] == self._tokens[1:])[None]) + 1
             newest = picks.index_select(0, count - 1)
-        self._accepted, self._anchor = Chain(self._rows.first, kept, self._rows.size), self._rows.first + kept
+        self._anchor = self._rows.first + kept
         self._block = [newest]
         absorbed = torch.minimum(self._given["absorbed"], self._anchor)
         self.values |= {"count": count, "position": self._anchor, "absorbed": absorbed}
         return Chain(self._anchor, torch.full([1], 1), 1).written(history, newest[:, None]), None, picks, None
 
-    def accepted_rows(self, *_: Any) -> tuple[None, Chain, Tensor]:
-        return None, self._accepted, torch.arange(self._accepted.size)[:, None]
-
-    def unread_rows(self, *_: Any) -> tuple[None, Chain]:
-        first, self.values["absorbed"] = self.values["absorbed"], self._anchor + 1
-        return None, Chain(first, self._anchor + 1 - first, self._rows.size + 1)
-
-    def block_rows(self, *arguments: Any) -> tuple[Chain, Tensor]:
-        most, spare, filler = arguments[-3:]
-        rows = Chain(self._anchor, self._is_drafting * (most + spare), most + spare)
-        return rows, torch.where(torch.arange(rows.size) == 0, self._block[0], filler)[:, None]
-
-    def extended_rows(self, accepted: Chain, outcome: None, most: int) -> Chain:
-        count = accepted.count + self._is_drafting * (most - 1)
-        return Chain(accepted.first, count, accepted.size + most - 1)
+    def chain_rows(
+        self, outcome: None, rows: Chain, history: Tensor, page_table: None, span: Span, capacity: int
+    ) -> tuple[None, Chain, Tensor]:
+        first = {"accepted": rows.first, "unread": self.values["absorbed"], "anchor": self._anchor}[
+            span.start
+        ]
+        end = self._anchor + (self._is_drafting * (span.drafts + span.extra) if span.drafts else span.extra)
+        chain = Chain(first, end - first, span.capacity(rows.size, 1))
+        if not span.drafts:
+            self.values["absorbed"] = end
+        if span.start == "accepted":
+            return None, chain, torch.arange(chain.size)[:, None]
+        return (
+            None,
+            chain,
+            torch.where((chain.positions <= self._anchor)[:, None], chain.read(history), span.filler),
+        )
 
     def step_rows(self, history: Tensor, *arguments: Any) -> tuple[Tensor, Chain]:
         rows = Chain(self._anchor + arguments[-2], self._is_drafting, 1)

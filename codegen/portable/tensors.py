@@ -35,8 +35,9 @@ def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return values, columns
 
 
-def take_rows_or(x: Tensor, indices: Tensor, default: Tensor) -> Tensor:
-    return torch.where(indices[:, :1] < 0, default, x.index_select(0, indices[:, 0].clamp(min=0)))
+def gather_rows(parts: Sequence[Tensor], indices: Tensor, default: Tensor | None) -> Tensor:
+    taken = torch.cat([part.index_select(0, indices[:, 0].long().clamp(min=0)) for part in parts], 1)
+    return taken if default is None else torch.where(indices[:, :1] < 0, default, taken)
 
 
 def find_rows(wanted: Chain, among: Chain, offset: int) -> Tensor:

@@ -7,8 +7,10 @@ from torch.fx import Node
 
 import specc.codegen.tvm.kernels  # noqa: F401  (fills EMITTERS)
 from specc.codegen.plan.calls import Placement
+from specc.codegen.plan.composites import decompose
 from specc.codegen.plan.lowered import Lowered
 from specc.codegen.tvm.isa import Isa
+from specc.codegen.tvm.kernel import EMITTERS
 from specc.codegen.tvm.link import LIBRARY_FILE, link
 from specc.codegen.tvm.objects import Object, kernel_object
 from specc.codegen.weights.file import WeightFile
@@ -17,6 +19,7 @@ from specc.ir.types import ITEM_BYTES
 
 
 def lower(program: Program, isa: Isa, folder: Path, weights: WeightFile) -> Lowered:
+    program = decompose(program, kept=EMITTERS)
     placement, kernels = Placement(program, weights, tiled=ITEM_BYTES), dict[str, Object]()
 
     def launch(node: Node) -> dict[str, Any]:

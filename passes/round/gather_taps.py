@@ -42,4 +42,4 @@ def gather_taps(out: Node) -> Replacement | None:
     sources, indices = zip(*map(arguments, parts), strict=True)
     if len(set(indices)) > 1 or any(type_of(each).dtype != "float32" for each in sources):
         return None
-    return lambda g: g.call(ops.take_and_concat, list(sources), indices[0])
+    return lambda g: g.call(ops.gather_rows, list(sources), indices[0], None)

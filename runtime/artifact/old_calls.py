@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_PAGE_SIZE = 32
+_PAGE_SIZE, _UNLIMITED = 32, 1 << 30
 
 
 def upgrade_calls(plan: dict[str, Any]) -> None:
@@ -11,6 +11,7 @@ def upgrade_calls(plan: dict[str, Any]) -> None:
         page_widths = {("input", name): each["width"] for name, each in plan["state"].items()}
         for step in steps:
             _describe_attention(step, page_widths)
+            _merge_twins(step)
 
 
 def _describe_attention(step: dict[str, Any], page_widths: dict[tuple[str, str], int]) -> None:
@@ -29,3 +30,24 @@ def _describe_attention(step: dict[str, Any], page_widths: dict[tuple[str, str],
         reach = {"Reach": {"window": window, "causal": causal, "anchored": anchored}}
         fields = {"heads": heads(given[1], count), "scale": scale, "reach": reach, "softcap": softcap}
         given[4:] = [{"description": {"Attention": fields}}]
+
+
+def _merge_twins(step: dict[str, Any]) -> None:
+    def chain_rows(results: list[str], capacity: int = _UNLIMITED, **span: object) -> None:
+        # The history is updated in place, so the input of that name is its newest version.
+        tables = [outcome, *({"input": name} for name in ("rows", "history", "page_table"))]
+        step.update(
+            op="chain_rows", arguments=[*tables, {"description": {"Span": span}}, capacity], results=results
+        )
+
+    match step["op"], step["arguments"]:
+        case "take_and_concat", given:
+            step.update(op="gather_rows", arguments=[*given, None])
+        case "accepted_rows", [outcome, _]:
+            chain_rows(step["results"], start="accepted")
+        case "unread_rows", [outcome, capacity]:
+            chain_rows([*step["results"], "unused"], capacity, start="unread", extra=1)
+        case "block_rows", [outcome, _, _, most, spare, filler]:
+            chain_rows(["unused", *step["results"]], start="anchor", extra=spare, drafts=most, filler=filler)
+        case "extended_rows", [_, outcome, most]:
+            chain_rows(["unused", *step["results"], "unused"], start="accepted", extra=-1, drafts=most)

@@ -20,7 +20,18 @@ from specc.ir import ops
 from specc.ir.attention import KvHeads
 from specc.ir.errors import CompileError
 from specc.ir.formulas import operand
-from specc.ir.graph import add_input, add_weight, call, inline, remove_dead_nodes, type_of, weight_of
+from specc.ir.graph import (
+    add_input,
+    add_weight,
+    call,
+    inline,
+    is_call,
+    maker_of,
+    remove_dead_nodes,
+    type_of,
+    weight_of,
+)
+from specc.ir.ops.round.drafting import Span
 from specc.ir.types import Type, paged
 from specc.ir.weights import Weight, dtype_name
 from specc.runtime.artifact.tables import STEP_LANES
@@ -51,6 +62,7 @@ class Stage:
         self._captures, self._steps = captures, steps
         self._graph = Graph()
         self._translated: dict[object, Graph] = {}
+        self._known_tokens: dict[tuple[Node, int], Node] = {}
         self._state = {
             "outcome": add_input(self._graph, "outcome", outcome),
             "history": self._input("history"),
@@ -66,14 +78,14 @@ class Stage:
             raise CompileError(
                 f"the drafter reads states {width} wide, but the target's are {others[0]}; use its own target"
             )
-        self._state["outcome"], rows, origins = self._call(ops.accepted_rows, "outcome", "rows")
+        rows, origins = self._chains(Span("accepted"))
         taps = [add_input(self._graph, f"tap{i}", type_) for i, type_ in enumerate(self._target.taps)]
         return rows, [self._call(ops.take_rows, tap, origins) for tap in taps]
 
     def unread(self) -> Node:
         """Every position up to the anchor that is not in the drafter's cache, for one that needs only ids."""
-        batch = self._site.signature.batch
-        self._state["outcome"], rows = self._call(ops.unread_rows, "outcome", batch.rows + batch.sequences)
+        rows, tokens = self._chains(Span("unread", extra=1))
+        self._known_tokens[rows, 0] = tokens
         return rows
 
     def block(self, spare: int = 0, filler: int = 0) -> tuple[Node, Node]:
@@ -83,11 +95,13 @@ class Stage:
         """
         if spare not in (0, 1):
             raise CompileError(f"the drafter asks for {spare} spare rows in its block; it may have 0 or 1")
-        return self._call(ops.block_rows, "outcome", "history", "page_table", self._steps, spare, filler)
+        return self._chains(Span("anchor", spare, self._steps, filler))
 
     def extended(self, accepted: Node) -> Node:
         """The accepted rows, and then a row for each draft after the first."""
-        return self._call(ops.extended_rows, accepted, "outcome", self._steps)
+        if type_of(accepted).extent != "accepted" or not is_call(maker_of(accepted), ops.chain_rows):
+            raise CompileError("the drafter extends other rows than the accepted; pass those of accepted()")
+        return self._chains(Span("accepted", -1, self._steps))[0]
 
     def shifted(self, rows: Node, offset: int) -> Node:
         return self._call(ops.shifted_rows, rows, offset)
@@ -107,7 +121,9 @@ class Stage:
 
     def tokens(self, rows: Node, offset: int = 0) -> Node:
         """The token `offset` positions after each row."""
-        return self._call(ops.read_history, "history", rows, "page_table", offset)
+        return self._known_tokens.get((rows, offset)) or self._call(
+            ops.read_history, "history", rows, "page_table", offset
+        )
 
     def at(
         self, value: Node, its_rows: Node, rows: Node, offset: int = 0, missing: Tensor | None = None
@@ -236,6 +252,12 @@ class Stage:
         self._state["outcome"], *self._candidates = self._call(
             ops.append_candidates, "outcome", *self._candidates, *given
         )
+
+    def _chains(self, span: Span) -> tuple[Node, Node]:
+        batch, tables = self._site.signature.batch, ("outcome", "rows", "history", "page_table")
+        capacity = span.capacity(batch.rows, batch.sequences)
+        self._state["outcome"], rows, inputs = self._call(ops.chain_rows, *tables, span, capacity)
+        return rows, inputs
 
     def _input(self, name: str) -> Node:
         return self._site.signature.input(self._graph, name)

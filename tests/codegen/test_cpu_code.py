@@ -10,7 +10,7 @@ from specc.runtime.executors.machine import machine_name
 
 
 def test_every_op_has_a_kernel():
-    assert set(EMITTERS) == set(OPS.values())
+    assert set(EMITTERS) >= {op for op in OPS.values() if not op.is_composite}
 
 
 @pytest.mark.skipif("x86_64" not in machine_name(), reason="reads x86 assembly")

@@ -106,7 +106,7 @@ def test_norms_rope_reductions_and_column_moves(isa):
         "joined": g(ops.concat, [g(ops.slice_columns, x, 3, 21), view, x]),
         "gathered": g(ops.gather_columns, x, g.weight(torch.randint(120, (1, 33)).int(), "int32")),
         "taken": g(ops.take_rows, view, chosen),
-        "taken_together": g(ops.take_and_concat, [view, x], chosen),
+        "taken_together": g(ops.gather_rows, [view, x], chosen, None),
         "looked_up": g(ops.lookup, g.weight(torch.randn(3, 19), "bfloat16"), chosen, 0),
     }
     batches = (

@@ -8,6 +8,7 @@ from graphs import Builder, assert_agree
 from specc.ir import ops
 from specc.ir.attention import Attention, KvHeads
 from specc.ir.graph import add_input
+from specc.ir.ops.round.drafting import Span
 from specc.ir.ops.round.looping import log_width
 from specc.ir.signature import BatchLimits, Signature
 from specc.ir.types import paged
@@ -85,11 +86,15 @@ def test_accepting_and_laying_out_a_drafter_s_rows(backend):
         results[f"cache_{name}"] = cache
     for name in ("cache_a", "cache_b"):
         results[name] = g(ops.move_entries, results[name], moves, pages, HEADS)
-    outcome, unread = g(ops.unread_rows, outcome, 60)
-    outcome, accepted, origins = g(ops.accepted_rows, outcome, rows)
-    extended = g(ops.extended_rows, accepted, outcome, MOST)
+    outcome, unread, results["ut"] = g(ops.chain_rows, outcome, rows, history, pages, Span("unread", 1), 60)
+    outcome, accepted, origins = g(ops.chain_rows, outcome, rows, history, pages, Span("accepted"), 300)
+    outcome, extended, results["eo"] = g(
+        ops.chain_rows, outcome, rows, history, pages, Span("accepted", -1, MOST), 500
+    )
     found = g(ops.find_rows, extended, accepted, 0)
-    block, block_tokens = g(ops.block_rows, outcome, history, pages, MOST, 1, 7)
+    outcome, block, block_tokens = g(
+        ops.chain_rows, outcome, rows, history, pages, Span("anchor", 1, MOST, 7), 198
+    )
     moved = g(
         ops.attention,
         g(ops.take_rows, x, origins),

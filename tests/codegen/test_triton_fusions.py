@@ -9,6 +9,7 @@ from specc.ir import ops
 from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input
+from specc.ir.ops.round.drafting import Span
 from specc.ir.signature import BatchLimits, Signature
 from specc.ir.types import Type, paged
 from specc.runtime.artifact.tables import Outcome, Sampling, SequenceField
@@ -152,7 +153,8 @@ def test_a_block_s_slots_are_sampled_in_one_launch(is_reduced):
     g, generator, signature = Builder(), np.random.default_rng(0), Signature(20, 40, 3, BatchLimits(4, 64))
     history, pages, sampling = signature.inputs(g.graph, "history", "page_table", "sampling")
     outcome = add_input(g.graph, "outcome", signature.types()["sequences"].integers(len(Outcome)))
-    slots, _ = g(ops.block_rows, outcome, history, pages, 2, 0, 0)
+    verified = signature.input(g.graph, "rows")
+    outcome, slots, _ = g(ops.chain_rows, outcome, verified, history, pages, Span("anchor", drafts=2), 8)
     logits = g(ops.lookup, g.weight(torch.randn(20, 20 if is_reduced else 40)), slots, 1)
     pool, ids = g(ops.no_candidates, outcome, 2), g.weight(torch.arange(0, 40, 2).int()[None], "int32")
     for step in range(2):
@@ -179,7 +181,12 @@ def test_a_block_s_slots_are_sampled_in_one_launch(is_reduced):
         options[:2, [Sampling.FREQUENCY_PENALTY, Sampling.PRESENCE_PENALTY]],
         options[::2, Sampling.TEMPERATURE],
     ) = 0, 0
-    tables = {"sequences": fields, "sampling": options, "page_table": [[i] for i in range(4)]}
+    tables = {
+        "sequences": fields,
+        "sampling": options,
+        "page_table": [[i] for i in range(4)],
+        "rows": [[0] * 4],
+    }
     tables |= {"outcome": [[1, 5 + i, 0, 2, 0, 0, 0] for i in range(4)]}
     assert_agree(
         graph, "triton", [tables | {"history": generator.integers(40, size=(4, 32), dtype=np.int32)}]

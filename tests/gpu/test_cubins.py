@@ -24,6 +24,7 @@ from specc.frontend.sources.stand_ins import stand_in, with_stand_ins
 from specc.ir import ops
 from specc.ir.graph import add_input, add_weight, call, inputs, outputs, type_of
 from specc.ir.op import OPS
+from specc.ir.ops.round.drafting import Span
 from specc.ir.program import Program
 from specc.ir.signature import BatchLimits
 
@@ -63,14 +64,14 @@ def with_other_ops(target, drafter, graph, quantized):
     results, named = outputs(rest), inputs(rest)
     with rest.inserting_before(rest.output_node()):
         rows, history = add_input(rest, "rows", type_of(inputs(graph)["rows"])), results["history"]
-        results["outcome"], unread = call(rest, ops.unread_rows, results["outcome"], 304)
+        for span in (Span("unread", 1), Span("accepted", -1, 2)):
+            tables = results["outcome"], rows, history, named["page_table"]
+            results["outcome"], chains, _ = call(rest, ops.chain_rows, *tables, span, 304)
         x, ids = (
             add_input(rest, "x", type_of(rows).floats(4096)),
             call(rest, ops.read_history, history, rows, named["page_table"], 0),
         )
-        results["a"] = call(
-            rest, ops.extended_rows, call(rest, ops.shifted_rows, unread, -1), results["outcome"], 2
-        )
+        results["a"] = call(rest, ops.shifted_rows, chains, -1)
         results["b"] = call(rest, ops.spread, call(rest, ops.slice_columns, x, 3, 1), ids, 151936)
         zeros = target.driver.weights.add(drafter.norm.weight[None].float())
         results["c"] = call(rest, ops.take_rows_or, x, ids, add_weight(rest, zeros))

@@ -40,7 +40,7 @@ def test_taps_are_gathered_at_once_only_if_their_rows_are_the_same(second):
         for name, rows in (("a", "first"), ("b", second))
     ]
     left = apply([gather_taps], g.finish(y=g(ops.concat, parts)), Driver(g.weights))
-    assert left == (["take_and_concat"] if second == "first" else ["take_rows", "take_rows", "concat"])
+    assert left == (["gather_rows"] if second == "first" else ["take_rows", "take_rows", "concat"])
 
 
 @pytest.mark.parametrize("reads_another_value", [False, True])

@@ -43,9 +43,9 @@ def pick_blocks_ahead(graph: Graph) -> None:
         spreading: tuple[Any, ...] = ()
         if is_call(taken, ops.spread) and is_weight(arguments(taken)[1]):
             taken, spreading = arguments(taken)[0], arguments(taken)[1:]
-        if tables[-1] is not None or not is_call(taken, ops.take_rows):
+        if tables[-1] is not None or taken.meta.get("part_of") is not ops.take_rows:
             continue
-        logits, found = arguments(taken)
+        (logits,), found, _ = arguments(taken)
         if not is_call(found, ops.find_rows) or arguments(found)[::2] != (rows, 0):
             continue
         slots = arguments(found)[1]

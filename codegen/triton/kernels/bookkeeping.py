@@ -178,88 +178,60 @@ def misplaced_rows(
 
 
 @triton.jit
-def accepted_rows(
-    accepted: tl.tensor,
+def chain_rows(
+    chains: tl.tensor,
     count: tl.tensor,
-    origins: tl.tensor,
+    inputs: tl.tensor,
     outcome: tl.tensor,
     live: tl.tensor,
     rows: tl.tensor,
-) -> None:
-    """The trunk's rows are adjacent, so only a branch is walked."""
-    is_drafting, anchors = of_each(outcome, live, _STEPS) >= 0, of_each(outcome, live, _ANCHOR)
-    row = tl.where(is_drafting, of_each(outcome, live, _LAST_ROW), -1)
-    branch, fork = _branches(rows, row)
-    firsts = _first_rows(rows, tl.maximum(fork, 0))
-    trunk = fork + 1 - firsts
-    starts = store_chains(accepted, count, anchors - trunk - branch, trunk + branch)
-    for base in range(0, tl.max(trunk), 16):
-        steps = base + tl.arange(0, 16)[None, :]
-        tl.store(origins + starts[:, None] + steps, firsts[:, None] + steps, steps < trunk[:, None])
-    for back in range(tl.max(branch)):
-        tl.store(origins + starts + trunk + branch - 1 - back, row, back < branch)
-        row = _parent(rows, row)
-    _set_each(outcome, anchors, is_drafting, _ABSORBED)
-
-
-@triton.jit
-def unread_rows(
-    rows: tl.tensor, count: tl.tensor, outcome: tl.tensor, live: tl.tensor, MOST: tl.constexpr
-) -> None:
-    is_drafting, absorbed = of_each(outcome, live, _STEPS) > 0, of_each(outcome, live, _ABSORBED)
-    backlogs = tl.where(is_drafting, of_each(outcome, live, _ANCHOR) + 1 - absorbed, 0)
-    ends = tl.cumsum(backlogs, 0)
-    lengths = tl.minimum(ends, MOST) - tl.minimum(ends - backlogs, MOST)
-    store_chains(rows, count, absorbed, lengths)
-    _set_each(outcome, absorbed + lengths, is_drafting, _ABSORBED)
-    _set_each(outcome, lengths * 0, lengths < backlogs, _STEPS)
-
-
-@triton.jit
-def block_rows(
-    rows: tl.tensor,
-    count: tl.tensor,
-    tokens: tl.tensor,
-    outcome: tl.tensor,
-    live: tl.tensor,
     history: tl.tensor,
     page_table: tl.tensor,
     PAGES: tl.constexpr,
-    SPARE: tl.constexpr,
+    CAPACITY: tl.constexpr,
+    START: tl.constexpr,
+    EXTRA: tl.constexpr,
+    DRAFTS: tl.constexpr,
     FILLER: tl.constexpr,
-    LONGEST: tl.constexpr,
 ) -> None:
-    wanted, anchors = drafts_wanted(outcome, live), of_each(outcome, live, _ANCHOR)
-    lengths, steps = tl.where(wanted > 0, wanted + SPARE, 0), tl.arange(0, LONGEST)[None, :]
-    starts = store_chains(rows, count, anchors, lengths)
-    newest = tl.load(
-        history + places(page_table + tl.arange(0, live.shape[0]) * PAGES, anchors, wanted > 0), wanted > 0, 0
-    )
-    tl.store(
-        tokens + starts[:, None] + steps,
-        tl.where(steps == 0, newest[:, None], FILLER),
-        steps < lengths[:, None],
-    )
+    anchors, steps = of_each(outcome, live, _ANCHOR), of_each(outcome, live, _STEPS)
+    wanted = drafts_wanted(outcome, live)
+    if START == "accepted":
+        # The trunk's rows are adjacent, so only a branch is walked.
+        has_span = steps >= 0
+        row = tl.where(has_span, of_each(outcome, live, _LAST_ROW), -1)
+        branch, fork = _branches(rows, row)
+        roots = _first_rows(rows, tl.maximum(fork, 0))
+        trunk = fork + 1 - roots
+        firsts = anchors - trunk - branch
+    elif START == "unread":
+        has_span, firsts = steps > 0, of_each(outcome, live, _ABSORBED)
+    else:
+        has_span, firsts = wanted > 0, anchors
+    wholes = tl.where(has_span, anchors - firsts + tl.maximum(tl.minimum(wanted, DRAFTS) + EXTRA, 0), 0)
+    ends = tl.cumsum(wholes, 0)
+    lengths = tl.minimum(ends, CAPACITY) - tl.minimum(ends - wholes, CAPACITY)
+    starts = store_chains(chains, count, firsts, lengths)
 
-
-@triton.jit
-def extended_rows(
-    rows: tl.tensor,
-    count: tl.tensor,
-    accepted: tl.tensor,
-    accepted_count: tl.tensor,
-    outcome: tl.tensor,
-    live: tl.tensor,
-) -> None:
-    total = tl.load(accepted_count)
-    starts = _first_rows(accepted, tl.where(live, total, 0))
-    is_ours = tl.load(accepted + starts * ROW_WIDTH + SEQUENCE, starts < total, -1) == tl.arange(
-        0, live.shape[0]
-    )
-    anchors = of_each(outcome, live, _ANCHOR)
-    firsts = tl.load(accepted + starts * ROW_WIDTH + POSITION, live & is_ours, 0)
-    lengths = anchors - firsts + tl.maximum(drafts_wanted(outcome, live) - 1, 0)
-    store_chains(rows, count, firsts, tl.where(live & is_ours, lengths, 0))
+    for base in range(0, tl.max(lengths), 16):
+        at = base + tl.arange(0, 16)[None, :]
+        mask, positions = at < lengths[:, None], firsts[:, None] + at
+        if START == "accepted":
+            values = tl.where(at < trunk[:, None], roots[:, None] + at, -1)
+            mask &= (at < trunk[:, None]) | (positions >= anchors[:, None])
+        else:
+            is_known = mask & (positions <= anchors[:, None])
+            pages = page_table + tl.arange(0, live.shape[0])[:, None] * PAGES
+            values = tl.load(history + places(pages, positions, is_known), is_known, FILLER)
+        tl.store(inputs + starts[:, None] + at, values, mask)
+    if START == "accepted":
+        for back in range(tl.max(branch)):
+            depth = trunk + branch - 1 - back
+            tl.store(inputs + starts + depth, row, (back < branch) & (depth < lengths))
+            row = _parent(rows, row)
+    if DRAFTS == 0:
+        _set_each(outcome, firsts + lengths, has_span, _ABSORBED)
+        _set_each(outcome, lengths * 0, lengths < wholes, _STEPS)
 
 
 @triton.jit

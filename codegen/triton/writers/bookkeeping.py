@@ -3,6 +3,7 @@
 from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import power_of_two
 from specc.codegen.triton.writers.rowwise import each_element
+from specc.ir.ops.round.drafting import Span
 from specc.ir.ops.round.looping import entry_width
 
 
@@ -74,43 +75,22 @@ def misplaced_rows(s: KernelSource, moves: TritonMatrix, rows: TritonMatrix, out
     s.call("bookkeeping.misplaced_rows", moves, moves.count, rows, outcome, outcome.live)
 
 
-@writes("accepted_rows")
-def accepted_rows(
-    s: KernelSource, accepted: TritonMatrix, origins: TritonMatrix, outcome: TritonMatrix, rows: TritonMatrix
-) -> None:
-    s.one_block()
-    s.call("bookkeeping.accepted_rows", accepted, accepted.count, origins, outcome, outcome.live, rows)
-
-
-@writes("unread_rows")
-def unread_rows(s: KernelSource, rows: TritonMatrix, outcome: TritonMatrix, capacity: int) -> None:
-    s.one_block()
-    s.call("bookkeeping.unread_rows", rows, rows.count, outcome, outcome.live, capacity)
-
-
-@writes("block_rows")
-def block_rows(
+@writes("chain_rows")
+def chain_rows(
     s: KernelSource,
-    rows: TritonMatrix,
-    tokens: TritonMatrix,
+    chains: TritonMatrix,
+    inputs: TritonMatrix,
     outcome: TritonMatrix,
+    rows: TritonMatrix,
     history: TritonMatrix,
-    pages: TritonMatrix,
-    most: int,
-    spare: int,
-    filler: int,
+    page_table: TritonMatrix,
+    span: Span,
+    capacity: int,
 ) -> None:
     s.one_block()
-    operands = (rows, rows.count, tokens, outcome, outcome.live, history, pages)
-    s.call("bookkeeping.block_rows", *operands, pages.width, spare, filler, power_of_two(most + spare))
-
-
-@writes("extended_rows")
-def extended_rows(
-    s: KernelSource, rows: TritonMatrix, accepted: TritonMatrix, outcome: TritonMatrix, most: int
-) -> None:
-    s.one_block()
-    s.call("bookkeeping.extended_rows", rows, rows.count, accepted, accepted.count, outcome, outcome.live)
+    operands = chains, chains.count, inputs, outcome, outcome.live, rows, history, page_table
+    constants = page_table.width, capacity, repr(span.start), span.extra, span.drafts, span.filler
+    s.call("bookkeeping.chain_rows", *operands, *constants)
 
 
 @writes("shifted_rows")

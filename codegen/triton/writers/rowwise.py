@@ -136,31 +136,25 @@ def gather_columns(s: KernelSource, out: TritonMatrix, x: TritonMatrix, columns:
 
 
 @writes("concat", may_narrow=True)
-@writes("take_and_concat", may_narrow=True)
-def concat(
-    s: KernelSource, out: TritonMatrix, parts: Sequence[TritonMatrix], indices: TritonMatrix | None = None
+@writes("gather_rows", side_by_side=True, may_narrow=True)
+def join_rows(
+    s: KernelSource,
+    out: TritonMatrix,
+    parts: Sequence[TritonMatrix],
+    indices: TritonMatrix | None = None,
+    default: TritonMatrix | None = None,
 ) -> None:
     each_element(s, out, max(part.width for part in parts))
-    start, row = 0, f"tl.maximum(tl.load({indices['row']}), 0)" if indices else "row"
+    if indices:
+        s.write(f"taken = tl.load({indices['row']})")
+    start = 0
     for part in parts:
-        mask = f"columns < {part.width}"
-        out.store("row", part.load(row, mask=mask), f"{start} + columns", mask)
+        mask, columns = f"columns < {part.width}", f"{start} + columns"
+        values = part.load("tl.maximum(taken, 0)" if indices else "row", mask=mask)
+        if default:
+            values = f"tl.where(taken < 0, {default.load('0', columns, mask)}, {values})"
+        out.store("row", values, columns, mask)
         start += part.width
-
-
-@writes("take_rows", side_by_side=True, may_narrow=True)
-def take_rows(s: KernelSource, out: TritonMatrix, x: TritonMatrix, indices: TritonMatrix) -> None:
-    each_element(s, out, out.width)
-    out.store("row", x.load(f"tl.maximum(tl.load({indices['row']}), 0)"))
-
-
-@writes("take_rows_or", side_by_side=True, may_narrow=True)
-def take_rows_or(
-    s: KernelSource, out: TritonMatrix, x: TritonMatrix, indices: TritonMatrix, default: TritonMatrix
-) -> None:
-    each_element(s, out, out.width)
-    s.write(f"taken = tl.load({indices['row']})")
-    out.store("row", f"tl.where(taken < 0, {default.load('0')}, {x.load('tl.maximum(taken, 0)')})")
 
 
 @writes("spread")

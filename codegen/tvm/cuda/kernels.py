@@ -124,12 +124,9 @@ def write_cache(
 ) -> None:
     with k.split(rows.count) as row:
         entry = _entry(cache, page_table[rows[row][Row.SEQUENCE]], rows[row][Row.SLOT])
-        with k.each(max(keys.width, values.width)) as column:
-            for start, part in ((0, keys), (keys.width, values)):
-                at = (
-                    column if part.width >= max(keys.width, values.width) else smaller(column, part.width - 1)
-                )
-                entry[start + at] = maths.narrowed(k, part[row][at], entry.dtype)
+        for start, part in ((0, keys), (keys.width, values)):
+            with k.each(part.width) as column:
+                entry[start + column] = maths.narrowed(k, part[row][column], entry.dtype)
 
 
 @schedule(ops.move_entries)

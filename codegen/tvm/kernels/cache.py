@@ -66,14 +66,10 @@ def move_entries(k: Kernel, cache: Matrix, moves: Matrix, page_table: Matrix, he
         view = CacheView(cache, page_table[moves[move][Move.SEQUENCE]], heads)
         old_key, old_value = view.entry(head, moves[move][Move.SOURCE])
         key, value = view.entry(head, moves[move][Move.DESTINATION])
-        common = min(heads.key_width, heads.value_width)
-        with k.loop(0, common) as column:
+        with k.loop(0, heads.key_width) as column:
             key[column * PAGE_SIZE] = old_key[column * PAGE_SIZE]
+        with k.loop(0, heads.value_width) as column:
             value[column] = old_value[column]
-        for rest in range(common, heads.key_width):
-            key[rest * PAGE_SIZE] = old_key[rest * PAGE_SIZE]
-        for rest in range(common, heads.value_width):
-            value[rest] = old_value[rest]
 
 
 def token_at(history: Matrix, pages: Pointer, slot: Expr) -> Pointer:

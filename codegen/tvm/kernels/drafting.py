@@ -5,7 +5,6 @@ from collections.abc import Callable
 from specc.codegen.tvm.builder import (
     Cell,
     Expr,
-    Pointer,
     both,
     cast,
     equal,
@@ -18,7 +17,7 @@ from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.acceptance import lineage
 from specc.codegen.tvm.kernels.cache import branch_tokens, token_at
 from specc.ir import ops
-from specc.ir.ops.round.drafting import LONGEST_MATCH
+from specc.ir.ops.round.drafting import LONGEST_MATCH, Span
 from specc.runtime.artifact.tables import Outcome, Row
 
 
@@ -32,71 +31,47 @@ def add_chain(k: Kernel, rows: Matrix, count: Cell, sequence: Expr, first: Expr,
     count.add(length)
 
 
-@kernel(ops.accepted_rows, serial=True)
-def accepted_rows(k: Kernel, accepted: Matrix, origins: Matrix, outcome: Matrix, rows: Matrix) -> None:
-    count = k.cell(0)
-    with k.loop(0, outcome.count) as sequence, k.when(outcome[sequence][Outcome.DRAFT_STEPS] >= 0):
-        anchor, last = outcome[sequence][Outcome.ANCHOR], outcome[sequence][Outcome.LAST_ROW]
-        first = k.cell(anchor)
-        with lineage(k, rows, last):
-            first.add(-1)
-        with lineage(k, rows, last) as row:
-            origins[count.get() + rows[row][Row.POSITION] - first.get()][0] = row
-        add_chain(k, accepted, count, sequence, first.get(), anchor - first.get())
-        outcome[sequence][Outcome.ABSORBED] = anchor
-    accepted.set_count(count.get())
-
-
-@kernel(ops.unread_rows, serial=True)
-def unread_rows(k: Kernel, rows: Matrix, outcome: Matrix, capacity: int) -> None:
-    count = k.cell(0)
-    with k.loop(0, outcome.count) as sequence, k.when(outcome[sequence][Outcome.DRAFT_STEPS] > 0):
-        fields = outcome[sequence]
-        absorbed = fields[Outcome.ABSORBED]
-        backlog = k.let(fields[Outcome.ANCHOR] + 1 - absorbed)
-        length = k.let(smaller(backlog, index(capacity) - count.get()))
-        add_chain(k, rows, count, sequence, absorbed, length)
-        fields[Outcome.ABSORBED] = absorbed + length
-        with k.when(length < backlog):
-            fields[Outcome.DRAFT_STEPS] = 0
-    rows.set_count(count.get())
-
-
-def _drafts_wanted(k: Kernel, fields: Pointer) -> Expr:
-    return k.let(select(fields[Outcome.COUNT] > 0, larger(fields[Outcome.DRAFT_STEPS], 0), 0))
-
-
-@kernel(ops.block_rows, serial=True)
-def block_rows(
+@kernel(ops.chain_rows, serial=True)
+def chain_rows(
     k: Kernel,
-    rows: Matrix,
-    tokens: Matrix,
+    chains: Matrix,
+    inputs: Matrix,
     outcome: Matrix,
+    rows: Matrix,
     history: Matrix,
-    pages: Matrix,
-    most: int,
-    spare: int,
-    filler: int,
+    page_table: Matrix,
+    span: Span,
+    capacity: int,
 ) -> None:
     count = k.cell(0)
     with k.loop(0, outcome.count) as sequence:
-        wanted, anchor = _drafts_wanted(k, outcome[sequence]), outcome[sequence][Outcome.ANCHOR]
-        with k.when(wanted > 0):
-            tokens[count.get()][0] = token_at(history, pages[sequence], anchor)[0]
-            with k.loop(1, wanted + spare) as i:
-                tokens[count.get() + i][0] = filler
-            add_chain(k, rows, count, sequence, anchor, wanted + spare)
-    rows.set_count(count.get())
-
-
-@kernel(ops.extended_rows, serial=True)
-def extended_rows(k: Kernel, rows: Matrix, accepted: Matrix, outcome: Matrix, most: int) -> None:
-    count = k.cell(0)
-    with k.loop(0, accepted.count) as row, k.when(accepted[row][Row.PARENT] < 0):
-        sequence, first = accepted[row][Row.SEQUENCE], accepted[row][Row.POSITION]
-        end = outcome[sequence][Outcome.ANCHOR] + larger(_drafts_wanted(k, outcome[sequence]) - 1, 0)
-        add_chain(k, rows, count, sequence, first, end - first)
-    rows.set_count(count.get())
+        fields = outcome[sequence]
+        anchor, steps, last = (
+            fields[each] for each in (Outcome.ANCHOR, Outcome.DRAFT_STEPS, Outcome.LAST_ROW)
+        )
+        wanted = k.let(select(fields[Outcome.COUNT] > 0, larger(steps, 0), 0))
+        with k.when({"accepted": steps >= 0, "unread": steps > 0, "anchor": wanted > 0}[span.start]):
+            start = k.cell(fields[Outcome.ABSORBED] if span.start == "unread" else anchor)
+            if span.start == "accepted":
+                with lineage(k, rows, last):
+                    start.add(-1)
+            first, own = start.get(), count.get()
+            whole = k.let(anchor - first + larger(smaller(wanted, span.drafts) + span.extra, 0))
+            length = k.let(smaller(whole, index(capacity) - own))
+            add_chain(k, chains, count, sequence, first, length)
+            with k.loop(0, length) as i:
+                inputs[own + i][0] = -1 if span.start == "accepted" else span.filler
+            if span.start == "accepted":
+                with lineage(k, rows, last) as row, k.when((i := rows[row][Row.POSITION] - first) < length):
+                    inputs[own + i][0] = row
+            else:
+                with k.loop(0, smaller(length, anchor + 1 - first)) as i:
+                    inputs[own + i][0] = token_at(history, page_table[sequence], k.let(first + i))[0]
+            if not span.drafts:
+                fields[Outcome.ABSORBED] = first + length
+                with k.when(length < whole):
+                    fields[Outcome.DRAFT_STEPS] = 0
+    chains.set_count(count.get())
 
 
 @kernel(ops.shifted_rows, serial=True)

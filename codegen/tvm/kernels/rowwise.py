@@ -132,29 +132,22 @@ def concat(k: Kernel, out: Matrix, parts: Sequence[Matrix]) -> None:
         _join(k, out[row], parts, row)
 
 
-@kernel(ops.take_and_concat)
-def take_and_concat(k: Kernel, out: Matrix, parts: Sequence[Matrix], indices: Matrix) -> None:
+@kernel(ops.gather_rows)
+def gather_rows(
+    k: Kernel, out: Matrix, parts: Sequence[Matrix], indices: Matrix, default: Matrix | None
+) -> None:
     with k.split(out.count) as row:
-        _join(k, out[row], parts, k.let(larger(indices[row][0], 0)))
+        source = indices[row][0]
+        if default is None:
+            _join(k, out[row], parts, k.let(larger(source, 0)))
+            return
+        with k.when(source >= 0):
+            _join(k, out[row], parts, source)
+        with k.when(source < 0):
+            copy(k, out[row], default[0], out.width)
 
 
 def _join(k: Kernel, destination: Pointer, parts: Sequence[Matrix], row: Expr) -> None:
     for part in parts:
         copy(k, destination, part[row], part.width)
         destination += part.width
-
-
-@kernel(ops.take_rows)
-def take_rows(k: Kernel, out: Matrix, x: Matrix, indices: Matrix) -> None:
-    with k.split(out.count) as row:
-        copy(k, out[row], x[larger(indices[row][0], 0)], out.width)
-
-
-@kernel(ops.take_rows_or)
-def take_rows_or(k: Kernel, out: Matrix, x: Matrix, indices: Matrix, default: Matrix) -> None:
-    with k.split(out.count) as row:
-        source = indices[row][0]
-        with k.when(source >= 0):
-            copy(k, out[row], x[source], out.width)
-        with k.when(source < 0):
-            copy(k, out[row], default[0], out.width)

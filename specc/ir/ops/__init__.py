@@ -5,6 +5,7 @@ from specc.ir.ops.model.routing import routed_linear, spread, top_k
 from specc.ir.ops.model.rowwise import (
     concat,
     gather_columns,
+    gather_rows,
     linear,
     lookup,
     norm,
@@ -12,36 +13,26 @@ from specc.ir.ops.model.rowwise import (
     reduce,
     rope,
     slice_columns,
-    take_and_concat,
     take_rows,
     take_rows_or,
 )
 from specc.ir.ops.round.acceptance import accept, misplaced_rows
 from specc.ir.ops.round.composites import head_and_pick, pick_among
-from specc.ir.ops.round.drafting import (
-    accepted_rows,
-    block_rows,
-    extended_rows,
-    find_rows,
-    match_history,
-    shifted_rows,
-    unread_rows,
-)
+from specc.ir.ops.round.drafting import chain_rows, find_rows, match_history, shifted_rows
 from specc.ir.ops.round.looping import advance
 from specc.ir.ops.round.sampling import logprobs, pick
 from specc.ir.ops.round.trees import append_candidates, grow_tree, no_candidates, step_rows
 
 __all__ = [
     "accept",
-    "accepted_rows",
     "advance",
     "append_candidates",
     "attention",
-    "block_rows",
+    "chain_rows",
     "concat",
-    "extended_rows",
     "find_rows",
     "gather_columns",
+    "gather_rows",
     "grow_tree",
     "head_and_pick",
     "linear",
@@ -64,10 +55,8 @@ __all__ = [
     "slice_columns",
     "spread",
     "step_rows",
-    "take_and_concat",
     "take_rows",
     "take_rows_or",
     "top_k",
-    "unread_rows",
     "write_cache",
 ]

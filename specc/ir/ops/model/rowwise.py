@@ -1,13 +1,14 @@
 """Ops that treat each row alone. Activations are float32, whatever the weights are stored as."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from specc.ir import formulas
 from specc.ir.formulas import Formula
-from specc.ir.op import MatrixArgument, op, same_as_first
+from specc.ir.op import Caller, MatrixArgument, composite, evaluate, op, same_as_first
 from specc.ir.types import Type
 
 _UPCAST_ROWS = 1024  # a 16-bit weight is widened this many rows at a time
@@ -80,18 +81,28 @@ def concat(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(parts), 1)
 
 
-@op(lambda x, indices: Type(indices.extent, indices.capacity, x.width, x.dtype))
-def take_rows(x: Tensor, indices: Tensor) -> Tensor:
-    """The rows of `x` that the first column of `indices` names, with row 0 for -1."""
-    return x[indices[:, 0].long().clamp(min=0)]
+def _gather_type(parts: Sequence[Type], indices: Type, default: Type | None) -> Type:
+    return Type(indices.extent, indices.capacity, sum(part.width for part in parts), parts[0].dtype)
 
 
-@op(lambda parts, indices: indices.floats(sum(part.width for part in parts)))
-def take_and_concat(parts: Sequence[Tensor], indices: Tensor) -> Tensor:
-    return torch.cat([take_rows(part, indices) for part in parts], 1)
+@op(_gather_type)
+def gather_rows(parts: Sequence[Tensor], indices: Tensor, default: Tensor | None) -> Tensor:
+    """The rows that the first column of `indices` names, of all the parts side by side.
+
+    An index of -1 gives the one row of `default`, or row 0 if there is none.
+    """
+    joined, chosen = torch.cat(list(parts), 1), indices[:, 0].long()
+    return joined[chosen.clamp(min=0)] if default is None else torch.cat([joined, default])[chosen]
 
 
-@op(lambda x, indices, default: indices.floats(x.width))
-def take_rows_or(x: Tensor, indices: Tensor, default: Tensor) -> Tensor:
-    """As `take_rows`, with the one row of `default` for an index of -1."""
-    return torch.cat([x, default])[indices[:, 0].long()]
+# The two spellings of `gather_rows` that passes from outside rely on.
+
+
+@composite()
+def take_rows(x: Any, indices: Any, *, call: Caller = evaluate) -> Any:
+    return call(gather_rows, [x], indices, None)
+
+
+@composite()
+def take_rows_or(x: Any, indices: Any, default: Any, *, call: Caller = evaluate) -> Any:
+    return call(gather_rows, [x], indices, default)

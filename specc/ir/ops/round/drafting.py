@@ -4,12 +4,15 @@ A sequence that is not drafting has no rows, so a step that nobody takes costs n
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from specc.ir.descriptions import Description
 from specc.ir.op import RowBound, op
-from specc.ir.ops.model.cache import branch_tokens
+from specc.ir.ops.model.cache import branch_tokens, places
 from specc.ir.ops.round.acceptance import path_to
 from specc.ir.types import Type
 from specc.runtime.artifact.tables import Outcome, Row
@@ -17,8 +20,36 @@ from specc.runtime.artifact.tables import Outcome, Row
 LONGEST_MATCH = 16
 
 
-def _rows_type(extent: str, capacity: int) -> Type:
-    return Type(extent, capacity, len(Row), "int32")
+@dataclass(frozen=True)
+class Span(Description):
+    """Some positions of a sequence, which end `extra` past those that lie before the anchor.
+
+    They start at its first "accepted" row of this round, at the first position that is "unread" by the
+    drafter, or at the "anchor". If `drafts` is not 0, there is one more for each draft wanted, of at most
+    that many. Positions after the anchor hold the token `filler`.
+    """
+
+    start: Literal["accepted", "unread", "anchor"]
+    extra: int = 0
+    drafts: int = 0
+    filler: int = 0
+
+    @property
+    def extent(self) -> str:
+        if self.start == "anchor":
+            return f"block{self.extra}"
+        return "extended" if self.drafts else self.start
+
+    @property
+    def row_bound(self) -> RowBound:
+        drafts = {"drafts": 1} if self.drafts else {}
+        if self.start == "anchor":
+            return RowBound(drafts | {"sequences": self.extra}, steps=1)
+        return RowBound({"rows" if self.start == "accepted" else "unread": 1} | drafts)
+
+    def capacity(self, rows: int, sequences: int) -> int:
+        """Room for a round that verifies that many rows of that many sequences."""
+        return (0 if self.start == "anchor" else rows) + sequences * (self.drafts + self.extra)
 
 
 def chains(spans: Iterable[tuple[int, int, int]]) -> Tensor:
@@ -34,86 +65,44 @@ def _column(values: list[int]) -> Tensor:
     return torch.tensor(values, dtype=torch.int32).view(-1, 1)
 
 
-def _accepted_type(outcome: Type, rows: Type) -> tuple[Type, ...]:
-    accepted = _rows_type("accepted", rows.capacity)
-    return outcome, accepted, accepted.integers(1)
-
-
-@op(_accepted_type, updates={0: 0}, row_bound=lambda *_: RowBound({"rows": 1}))
-def accepted_rows(outcome: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The rows that the target has just read and kept, as chains, and where each was in `rows`."""
-    spans, origins = [], []
-    for sequence, fields in enumerate(outcome.tolist()):
-        if fields[Outcome.DRAFT_STEPS] >= 0:
-            path = path_to(rows, fields[Outcome.LAST_ROW])
-            spans.append((sequence, fields[Outcome.ANCHOR] - len(path), len(path)))
-            origins += path
-            outcome[sequence, Outcome.ABSORBED] = fields[Outcome.ANCHOR]
-    return outcome, chains(spans), _column(origins)
-
-
-@op(
-    lambda outcome, capacity: (outcome, _rows_type("unread", capacity)),
-    updates={0: 0},
-    row_bound=lambda *_: RowBound({"unread": 1}),
-)
-def unread_rows(outcome: Tensor, capacity: int) -> tuple[Tensor, Tensor]:
-    """The positions that the drafter has not seen, anchor included.
-
-    A sequence whose backlog does not fit reads what it can and drafts nothing this round.
-    """
-    spans = []
-    for sequence, fields in enumerate(outcome.tolist()):
-        if fields[Outcome.DRAFT_STEPS] > 0:
-            backlog = fields[Outcome.ANCHOR] + 1 - fields[Outcome.ABSORBED]
-            count = min(backlog, capacity)
-            capacity -= count
-            spans.append((sequence, fields[Outcome.ABSORBED], count))
-            outcome[sequence, Outcome.ABSORBED] += count
-            if count < backlog:
-                outcome[sequence, Outcome.DRAFT_STEPS] = 0
-    return outcome, chains(spans)
-
-
-def _block_type(
-    outcome: Type, history: Type, pages: Type, most: int, spare: int, filler: int
+def _chain_type(
+    outcome: Type, rows: Type, history: Type, page_table: Type, span: Span, capacity: int
 ) -> tuple[Type, ...]:
-    rows = _rows_type(f"block{spare}", outcome.capacity * (most + spare))
-    return rows, rows.integers(1)
+    laid_out = Type(span.extent, capacity, len(Row), "int32")
+    return outcome, laid_out, laid_out.integers(1)
 
 
-def _drafts_wanted(fields: list[int]) -> int:
-    return max(fields[Outcome.DRAFT_STEPS], 0) if fields[Outcome.COUNT] else 0
+@op(_chain_type, updates={0: 0}, row_bound=lambda *arguments: arguments[-2].row_bound)
+def chain_rows(
+    outcome: Tensor, rows: Tensor, history: Tensor, page_table: Tensor, span: Span, capacity: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A chain over the span of each sequence that has one, and each new row's input.
 
-
-@op(_block_type, row_bound=lambda *given: RowBound({"drafts": 1, "sequences": given[-2]}, steps=1))
-def block_rows(
-    outcome: Tensor, history: Tensor, page_table: Tensor, most: int, spare: int, filler: int
-) -> tuple[Tensor, Tensor]:
-    """A row for each draft wanted and `spare` more, and their tokens: the anchor, then `filler`."""
-    rows = chains(
-        (sequence, fields[Outcome.ANCHOR], _drafts_wanted(fields) + spare)
-        for sequence, fields in enumerate(outcome.tolist())
-        if _drafts_wanted(fields)
-    )
-    tokens = [
-        filler if parent >= 0 else int(branch_tokens(history, rows, page_table, row)[-1])
-        for row, parent in enumerate(rows[:, Row.PARENT].tolist())
-    ]
-    return rows, _column(tokens)
-
-
-@op(
-    lambda accepted, outcome, most: _rows_type("extended", accepted.capacity + outcome.capacity * (most - 1)),
-    row_bound=lambda *_: RowBound({"rows": 1, "drafts": 1}),
-)
-def extended_rows(accepted: Tensor, outcome: Tensor, most: int) -> Tensor:
-    """Each chain of accepted rows, and then a row for each draft wanted after the first."""
-    spans = []
-    for sequence, first, _, _ in accepted[accepted[:, Row.PARENT] < 0].tolist():
-        fields = outcome[sequence].tolist()
-        spans.append((sequence, first, fields[Outcome.ANCHOR] - first + max(_drafts_wanted(fields) - 1, 0)))
-    return chains(spans)
+    From the accepted rows on, that is its place in the verified `rows`, or -1. Otherwise it is its token.
+    A span with no drafts counts as absorbed. If it does not fit, it is cut, and its sequence drafts nothing.
+    """
+    spans, inputs = [], []
+    for sequence, fields in enumerate(outcome.tolist()):
+        anchor, steps = fields[Outcome.ANCHOR], fields[Outcome.DRAFT_STEPS]
+        wanted = max(steps, 0) if fields[Outcome.COUNT] else 0
+        if not {"accepted": steps >= 0, "unread": steps > 0, "anchor": wanted > 0}[span.start]:
+            continue
+        if span.start == "accepted":
+            known, rest = path_to(rows, fields[Outcome.LAST_ROW]), -1
+            first = anchor - len(known)
+        else:
+            first = fields[Outcome.ABSORBED] if span.start == "unread" else anchor
+            slots = places(page_table, sequence, torch.arange(first, anchor + 1))
+            known, rest = history.view(-1)[slots].tolist(), span.filler
+        whole = anchor - first + max(min(wanted, span.drafts) + span.extra, 0)
+        count = min(whole, capacity - len(inputs))
+        spans.append((sequence, first, count))
+        inputs += (known + [rest] * count)[:count]
+        if not span.drafts:
+            outcome[sequence, Outcome.ABSORBED] = first + count
+            if count < whole:
+                outcome[sequence, Outcome.DRAFT_STEPS] = 0
+    return outcome, chains(spans), _column(inputs)
 
 
 @op(lambda rows, offset: rows)
