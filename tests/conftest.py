@@ -17,7 +17,10 @@ if not ON_A_GPU:
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["SPECC_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    """The workers of one run share their captures and kernels."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["SPECC_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    os.environ.pop("SPECC_CACHE_GB", None)
 
 
 @pytest.fixture(scope="session")
@@ -56,13 +59,11 @@ def target():
 
 
 @pytest.fixture(scope="session")
-def self_drafting(target, sharing_captures):
+def self_drafting(target):
     """Every draft is accepted."""
     import specc
 
-    with sharing_captures():
-        model = specc.compile(target, draft=target, max_draft_tokens=5)
-    with model:
+    with specc.compile(target, draft=target, max_draft_tokens=5) as model:
         yield model
 
 
@@ -80,59 +81,21 @@ def near_miss():
 
 
 @pytest.fixture(scope="session")
-def half_right(target, near_miss, sharing_captures):
+def half_right(target, near_miss):
     import specc
 
-    with sharing_captures():
-        model = specc.compile(target, draft=near_miss, max_draft_tokens=5)
-    with model:
+    with specc.compile(target, draft=near_miss, max_draft_tokens=5) as model:
         yield model
 
 
 @pytest.fixture(scope="session")
 def sharing_captures():
-    """Export takes most of a compile, and many compiles share a target or a drafter."""
-    from specc.frontend.capture import capture_function, capture_model
-
-    captures = {}
-
-    def weights(module):
-        return tuple((each.dtype, float(each.detach().sum())) for each in module.parameters())
-
-    def once(key, capture, *arguments):
-        if key not in captures:
-            captures[key] = capture(*arguments)
-        return captures[key]
-
-    def model(module, name):
-        config = next((repr(each.config) for each in module.modules() if hasattr(each, "config")), "")
-        return once((name, config, weights(module)), capture_model, module, name)
-
-    def function(owner, method, examples):
-        if not type(owner).__module__.startswith("specc."):
-            return capture_function(owner, method, examples)
-        settings = repr(
-            [getattr(owner, name, None) for name in ("sizes", "tables", "block", "options", "heads")]
-        )
-        shapes = tuple((each.dtype, each.shape) for each in examples.values())
-        key = method.__qualname__, settings, weights(owner), shapes
-        return once(key, capture_function, owner, method, examples)
-
-    @contextlib.contextmanager
-    def sharing():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("specc.compiler.building.capture_model", model)
-            patch.setattr("specc.drafters.stage.capture_model", model)
-            patch.setattr("specc.drafters.stage.capture_function", function)
-            yield
-
-    return sharing
+    return contextlib.nullcontext
 
 
 @pytest.fixture
-def capture_once(sharing_captures):
-    with sharing_captures():
-        yield
+def capture_once():
+    pass
 
 
 @pytest.fixture

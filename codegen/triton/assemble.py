@@ -3,6 +3,7 @@
 It runs in worker processes: they share the work, and `TRITON_INTERPRET` would stop Triton from compiling.
 """
 
+import ast
 import json
 import os
 import re
@@ -14,24 +15,56 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from specc import cache
 from specc.ir.errors import CompileError
 
 SOURCE_FILE = "kernels.triton"
 _MOST_WORKERS = 16
+_SETTINGS = ("TRITON_", "PTXAS_", "DISABLE_LLVM_OPT", "DISABLE_PTXAS_OPT", "LLVM_")  # that shape a cubin
 
 
 def assemble(folder: Path, requests: dict[str, Any], architecture: str) -> dict[str, dict[str, Any]]:
     """Writes a cubin for each request, and returns what a launch needs to know of each."""
+    keys, binaries = _cache_keys(folder, requests, architecture), dict[str, dict[str, Any]]()
+    for name, key in keys.items():
+        if stored := cache.read("kernels", key):
+            description, _, cubin = stored.partition(b"\n")
+            binaries[name] = json.loads(description)
+            (folder / binaries[name]["file"]).write_bytes(cubin)
+    if missing := {name: request for name, request in requests.items() if name not in binaries}:
+        binaries |= _compile_in_workers(folder, missing, architecture)
+    for name in missing:
+        parts = json.dumps(binaries[name]).encode(), (folder / binaries[name]["file"]).read_bytes()
+        cache.write("kernels", keys[name], f"{name} ({architecture})", b"\n".join(parts))
+    return {name: binaries[name] for name in requests}
+
+
+def _cache_keys(folder: Path, requests: dict[str, Any], architecture: str) -> dict[str, str]:
+    statements = ast.parse((folder / SOURCE_FILE).read_text()).body
+    texts = [(getattr(each, "name", None), ast.unparse(each)) for each in statements]
+    own, shared = dict(texts), [text for name, text in texts if name not in requests]
+    settings = sorted(each for each in _environment().items() if each[0].startswith(_SETTINGS))
+    common = cache.key_of(cache.generator_key("triton"), architecture, settings, shared)
+    return {name: cache.key_of(common, own[name], request) for name, request in requests.items()}
+
+
+def _environment() -> dict[str, str]:
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     # Line information would put this machine's paths in the artifact.
-    environment |= {"TRITON_DISABLE_LINE_INFO": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    return environment | {
+        "TRITON_DISABLE_LINE_INFO": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+    }
+
+
+def _compile_in_workers(folder: Path, requests: dict[str, Any], architecture: str) -> dict[str, Any]:
     workers = min(os.cpu_count() or 1, _MOST_WORKERS, len(requests))
 
     def work(number: int) -> dict[str, dict[str, Any]]:
         share = json.dumps(dict(list(requests.items())[number::workers]))
         command = [sys.executable, "-P", "-m", __name__, str(folder), architecture]
         done = subprocess.run(
-            command, input=share, capture_output=True, text=True, env=environment, check=False
+            command, input=share, capture_output=True, text=True, env=_environment(), check=False
         )
         if done.returncode:
             cause = (done.stderr.strip().splitlines() or [f"exit status {done.returncode}"])[-1][:200]

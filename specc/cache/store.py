@@ -95,10 +95,12 @@ def read(kind: str, key: str) -> bytes | None:
     return None
 
 
-def write(kind: str, key: str, label: str, data: bytes) -> None:
+def write(kind: str, key: str, label: str, data: bytes, replace: bool = False) -> None:
     """Stores something small with a checksum. Does nothing where the cache cannot be written."""
     size_limit()  # a bad setting is reported all the same
     with suppress(OSError, SpeccError):
+        if replace:
+            discard(kind, key)
         stored = xxhash.xxh3_64_digest(data) + data
         get_or_build(kind, key, label, lambda folder: (folder / _DATA).write_bytes(stored))
 

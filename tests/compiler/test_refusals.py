@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import specc
 from specc.codegen.tvm import formulas, objects
-from specc.frontend.capture import REEXPORT
+from specc.frontend.exporting import REEXPORT
 from specc.frontend.incremental import elementwise
 
 
@@ -104,9 +104,10 @@ def test_a_wrong_rewrite_is_caught_and_the_last_artifact_kept(tmp_path, monkeypa
     assert specc.load(tmp_path / "out").generate([1], max_tokens=5).token_ids == before.token_ids
 
 
-def test_a_wrong_kernel_is_caught(monkeypatch):
+def test_a_wrong_kernel_is_caught(monkeypatch, tmp_path):
     monkeypatch.setitem(formulas._FUNCTIONS, "erf", formulas._FUNCTIONS["tanh"])
-    # Past the cache, which would hide the fault or hand it on to later tests.
+    # Past the caches, which would hide the fault or hand it on to later tests.
+    monkeypatch.setenv("SPECC_CACHE", str(tmp_path))
     monkeypatch.setattr("specc.codegen.tvm.lower.kernel_object", objects.kernel_object.__wrapped__)
     assert "fault in specc's kernels" in refusal(Decoder(layers=1))
 

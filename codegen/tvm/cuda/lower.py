@@ -1,5 +1,6 @@
 """Each different call becomes a CUDA kernel from TVM, and nvcc makes one cubin of them all."""
 
+import os
 import shutil
 import subprocess
 from collections.abc import Hashable
@@ -10,6 +11,7 @@ from typing import Any
 import tvm
 
 import specc.codegen.tvm.kernels  # noqa: F401  (fills EMITTERS)
+from specc import cache
 from specc.codegen.plan.calls import Placement, bind
 from specc.codegen.plan.composites import decompose
 from specc.codegen.plan.gpu import GpuKernel, GpuPlan
@@ -77,9 +79,21 @@ def assemble(folder: Path, architecture: str) -> None:
         "-o",
         CUBIN_FILE,
     ]
+    settings = {name: value for name, value in sorted(os.environ.items()) if name.startswith("NVCC_")}
+    source = (folder / SOURCE_FILE).read_text()
+    key = cache.key_of(source, command, settings, _output([nvcc(), "--version"], folder))
+    if cubin := cache.read("kernels", key):
+        (folder / CUBIN_FILE).write_bytes(cubin)
+    else:
+        _output(command, folder)
+        cache.write("kernels", key, f"TVM's kernels ({architecture})", (folder / CUBIN_FILE).read_bytes())
+
+
+def _output(command: list[str], folder: Path) -> str:
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode:
         lines = done.stderr.strip().splitlines() or [f"exit status {done.returncode}"]
         raise CompileError(
             f"nvcc failed: {next((each for each in lines if 'error' in each), lines[0])[:200]}; {_WAY_OUT}"
         )
+    return done.stdout
