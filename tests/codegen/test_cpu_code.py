@@ -1,5 +1,7 @@
 import pytest
 
+pytest.importorskip("tvm")
+
 from specc.codegen.tvm import kernels  # noqa: F401  (fills EMITTERS)
 from specc.codegen.tvm.isa import ISAS
 from specc.codegen.tvm.kernel import EMITTERS, Library

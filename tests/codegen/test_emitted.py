@@ -11,6 +11,7 @@ import torch
 from kit import VOCABULARY, drafted, tiny, tokens
 from random_drafters import RELEASED, drafter_of, small_target
 from safetensors.numpy import load_file
+from tiers import first_quick
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import specc
@@ -57,7 +58,9 @@ def assert_same_rounds(model, interface, run, temperature):
         assert done == text[: len(done)]
 
 
-@pytest.mark.parametrize("kind", ["ngram", "small model", *RELEASED, "experts"])
+@pytest.mark.parametrize(
+    "kind", first_quick("peagle", "ngram", "small model", *sorted(RELEASED.keys() - {"peagle"}), "experts")
+)
 def test_the_traced_functions_with_every_kind_of_drafter(kind, monkeypatch):
     """Without export, which is slow: the formats are tested below."""
     seen = []
@@ -95,6 +98,7 @@ def emitted(tmp_path_factory):
     return model, folder / "out", json.loads((folder / "out" / "interface.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_onnx_runtime_gives_the_reference_s_ids_and_drafts(emitted, temperature):
     import onnxruntime
@@ -104,6 +108,7 @@ def test_onnx_runtime_gives_the_reference_s_ids_and_drafts(emitted, temperature)
     assert_same_rounds(model, interface, lambda name, inputs: sessions[name].run(None, inputs), temperature)
 
 
+@pytest.mark.slow
 def test_the_onnx_is_standard_with_its_weights_outside(emitted):
     import onnx
 
@@ -117,6 +122,7 @@ def test_the_onnx_is_standard_with_its_weights_outside(emitted):
     assert not any(b"site-packages" in path.read_bytes() for path in folder.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dialect", "input_type", "temperature"), [("torch", "torch", 0), ("linalg", "tm_tensor", 0.8)]
 )
@@ -141,6 +147,7 @@ def test_iree_gives_the_reference_s_ids_and_drafts(emitted, dialect, input_type,
     assert_same_rounds(model, interface, run, temperature)
 
 
+@pytest.mark.slow
 def test_the_example_needs_only_onnx_runtime(emitted):
     model, folder, _ = emitted
     program = "import sys, runpy; sys.modules.update(torch=None, specc=None); del sys.argv[0]; "

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from graphs import Builder, Runner, assert_agree
+from tiers import first_quick
 
 from specc.ir import ops
 from specc.ir.attention import Attention, KvHeads, Reach
@@ -56,7 +57,7 @@ def test_a_norm_between_matmuls_has_no_launch(dtype, epilogue, is_folded):
     assert_agree(graph, "triton", batches, 2e-5 if dtype == "float32" else 5e-2)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int4", "int8", "fp8"])
+@pytest.mark.parametrize("dtype", first_quick("bfloat16", "float32", "int4", "int8", "fp8"))
 def test_every_tile_of_a_matmul_gives_the_same_bits(dtype):
     """1,100 columns are summed in parts, of which the last is short."""
     run, x = (
@@ -126,7 +127,7 @@ def test_queries_and_keys_are_normed_rotated_and_cached_in_one_launch():
     assert_agree(graph, "triton", batches)
 
 
-@pytest.mark.parametrize("window", [0, 200])
+@pytest.mark.parametrize("window", first_quick(200, 0))
 def test_attention_gives_the_same_bits_whether_or_not_its_parts_have_blocks(window, monkeypatch):
     """The text has more chunks than there are parts. A tree's branch crosses from one chunk into the next."""
     monkeypatch.setattr("specc.codegen.triton.tiles.BLOCKS_TO_FILL_A_GPU", 4)
@@ -148,7 +149,7 @@ def test_attention_gives_the_same_bits_whether_or_not_its_parts_have_blocks(wind
     assert np.array_equal(run(**batch(tree, [0, 69, 1, 2]))["out"][[0, 2, 3]], whole[:3])
 
 
-@pytest.mark.parametrize("is_reduced", [False, True])
+@pytest.mark.parametrize("is_reduced", first_quick(True, False))
 def test_a_block_s_slots_are_sampled_in_one_launch(is_reduced):
     g, generator, signature = Builder(), np.random.default_rng(0), Signature(20, 40, 3, BatchLimits(4, 64))
     history, pages, sampling = signature.inputs(g.graph, "history", "page_table", "sampling")
@@ -193,6 +194,7 @@ def test_a_block_s_slots_are_sampled_in_one_launch(is_reduced):
     )
 
 
+@pytest.mark.slow
 def test_sampling_over_a_vocabulary_of_several_blocks():
     """Many of the best scores share a lane, so that the lanes' best do not settle the threshold."""
     vocabulary, generator = 9000, np.random.default_rng(0)

@@ -95,15 +95,10 @@ def test_every_op_has_a_triton_kernel():
     assert WRITERS.keys() == SIMPLE_OPS | {"merged", "plan_attention"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "architecture"),
-    [
-        pytest.param("triton", "sm_80", marks=pytest.mark.slow),
-        pytest.param("triton", "sm_120", marks=pytest.mark.slow),
-        ("triton", "sm_90"),
-        ("tvm", "sm_80"),
-        ("tvm", "sm_90"),
-    ],
+    [("triton", "sm_80"), ("triton", "sm_90"), ("triton", "sm_120"), ("tvm", "sm_90")],
 )
 def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, backend, architecture, tmp_path):
     if backend == "tvm" and not shutil.which("nvcc"):

@@ -217,6 +217,7 @@ def _small_uploads_only():
     return lambda device, address, host, size: size < 1 << 30 and upload(device, address, host, size)
 
 
+@pytest.mark.slow
 def test_triton_needs_no_tvm_and_the_artifact_carries_its_kernels(tmp_path):
     tiny(num_hidden_layers=1).save_pretrained(tmp_path / "source")
     without_tvm = (

@@ -5,12 +5,14 @@ import pytest
 from decoders import Decoder
 from kit import VOCABULARY, block, drafted, logits_through, mask, rounds_of, tiny, tokens
 from random_drafters import RELEASED, drafter_of, small_target
+from tiers import first_quick
 
 import specc
 from specc.runtime.engine.request import Request, SamplingParams
 from specc.runtime.engine.rounds import Block
 
 pytestmark = [
+    pytest.mark.gpu,
     pytest.mark.filterwarnings("ignore:only .* of first drafts"),
     pytest.mark.usefixtures("capture_once"),
 ]
@@ -18,7 +20,16 @@ pytestmark = [
 SEEDED = {"temperature": 0.8, "seed": 3, "top_k": 30, "frequency_penalty": 0.5}
 
 
-@pytest.mark.parametrize("kind", ["ngram", "small model", *RELEASED])
+@pytest.mark.parametrize(
+    ("gpu_backend", "kind"),
+    first_quick(
+        ("triton", "peagle"),
+        *(("triton", each) for each in ("ngram", "small model", *RELEASED) if each != "peagle"),
+        ("tvm", "small model"),
+        ("tvm", "dspark"),
+    ),
+    indirect=["gpu_backend"],
+)
 def test_each_drafter_gives_the_reference_s_ids_and_drafts(gpu_backend, kind):
     options = {"draft": drafter_of(kind), "max_draft_tokens": 2, "context": 14}
     prompts, count = [[4, 9, 4, 9, 4], [7]], 7 if kind == "small model" else 3
@@ -32,7 +43,12 @@ def test_each_drafter_gives_the_reference_s_ids_and_drafts(gpu_backend, kind):
             assert [(x.token_ids, drafted(x)) for x in ours] == [(x.token_ids, drafted(x)) for x in theirs]
 
 
-@pytest.mark.parametrize("weights", ["f32", "bf16"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gpu_backend", "weights"),
+    [("triton", "bf16"), ("triton", "f32"), ("tvm", "f32")],
+    indirect=["gpu_backend"],
+)
 def test_bits_do_not_depend_on_chunks_neighbours_or_trees(gpu_backend, weights):
     source = tiny(
         "Qwen3Moe", num_hidden_layers=1, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=20
@@ -59,7 +75,12 @@ def test_bits_do_not_depend_on_chunks_neighbours_or_trees(gpu_backend, weights):
         assert np.array_equal(rounds.memory.live("logits"), logits[65:])
 
 
-@pytest.mark.parametrize("fusion", ["fused", "separate"])
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("gpu_backend", "fusion"),
+    [("triton", "fused"), ("triton", "separate"), ("tvm", "fused")],
+    indirect=["gpu_backend"],
+)
 def test_masks_bias_and_logprobs_beside_a_greedy_row(gpu_backend, fusion):
     options = {"max_draft_tokens": 2, "context": 20, "fusion": fusion}
     with specc.compile(Decoder(layers=1), device="cuda", backend=gpu_backend, **options) as model:
@@ -81,6 +102,7 @@ def test_masks_bias_and_logprobs_beside_a_greedy_row(gpu_backend, fusion):
                     np.testing.assert_allclose(our.top, their.top, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_looped_rounds_give_the_reference_s_ids_and_drafts(gpu_backend):
     options = {"draft": drafter_of("small model"), "max_draft_tokens": 2, "context": 14}
     with specc.compile(

@@ -6,6 +6,7 @@ import torch
 from decoders import Decoder
 from graphs import Builder, Runner, apply, op_names
 from kit import tiny, tokens
+from tiers import first_quick
 from torch import nn
 
 from specc.compiler.program import _tapped, rewrite_target
@@ -133,7 +134,7 @@ class Logits(nn.Module):
         return self.model(ids, use_cache=False).logits
 
 
-@pytest.mark.parametrize("kind", ["Qwen3", "GPT2", "own"])
+@pytest.mark.parametrize("kind", first_quick("own", "Qwen3", "GPT2"))
 def test_taps_are_the_residual_stream(kind):
     text, seen = tokens(6), []
     if kind == "own":

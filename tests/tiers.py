@@ -1,0 +1,14 @@
+"""Marks some of a test's parameters `slow`."""
+
+import pytest
+
+
+def first_quick(first, *others):
+    """`make test` runs the first, and `make test-all` the others too."""
+    return [
+        first,
+        *(
+            pytest.param(*each if isinstance(each, tuple) else [each], marks=pytest.mark.slow)
+            for each in others
+        ),
+    ]
