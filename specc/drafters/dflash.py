@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from specc.drafters.layers import Attention, Layer, Linear, Norm, Sight, Sizes
+from specc.drafters.layers import Layer, Linear, Norm, SelfAttention, Sight, Sizes
 from specc.drafters.protocol import FILL_IN
 from specc.drafters.stage import Stage
 from specc.drafters.tables import ReleasedDrafter, Tables
@@ -69,7 +69,7 @@ class DFlash(ReleasedDrafter):
 
     def context(self, positions: Tensor, *taps: Tensor) -> list[Tensor]:
         features = self.hidden_norm(self.fc(torch.cat(taps, -1)))
-        attentions = (each for each in self.modules() if isinstance(each, Attention))
+        attentions = (each for each in self.modules() if isinstance(each, SelfAttention))
         return [entry.flatten(2) for each in attentions for entry in each.entries(positions, features)]
 
     def denoise(self, positions: Tensor, states: Tensor) -> Tensor:

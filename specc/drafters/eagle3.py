@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from specc.drafters.layers import Attention, Layer, Linear, Norm, Sight, Sizes
+from specc.drafters.layers import Layer, Linear, Norm, SelfAttention, Sight, Sizes
 from specc.drafters.stage import Stage
 from specc.drafters.tables import ReleasedDrafter, Tables
 
@@ -33,7 +33,7 @@ def default_taps(target_layers: int) -> tuple[int, ...]:
 class PairLayer(Layer):
     def __init__(self, sizes: Sizes, sight: Sight, norm_before_residual: bool) -> None:
         super().__init__(sizes, 0, sight)
-        self.self_attn = Attention(sizes, 2 * sizes.hidden, 0, sight)
+        self.self_attn = SelfAttention(sizes, 2 * sizes.hidden, 0, sight)
         self.hidden_norm, self.norm_before_residual = Norm(sizes.hidden, sizes.epsilon), norm_before_residual
 
     def join(self, positions: Tensor, embeddings: Tensor, states: Tensor) -> Tensor:

@@ -97,7 +97,7 @@ class Mlp(nn.Module):
         return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
 
 
-class Attention(nn.Module):
+class SelfAttention(nn.Module):
     def __init__(self, sizes: Sizes, inputs: int, number: int, sight: Sight) -> None:
         super().__init__()
         self.sizes, self.number, self.sight = sizes, number, sight
@@ -135,7 +135,7 @@ class Layer(nn.Module):
     def __init__(self, sizes: Sizes, number: int, sight: Sight) -> None:
         super().__init__()
         self.input_layernorm = Norm(sizes.hidden, sizes.epsilon)
-        self.self_attn = Attention(sizes, sizes.hidden, number, sight)
+        self.self_attn = SelfAttention(sizes, sizes.hidden, number, sight)
         self.post_attention_layernorm = Norm(sizes.hidden, sizes.epsilon)
         self.mlp = Mlp(sizes)
 

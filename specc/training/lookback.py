@@ -27,7 +27,7 @@ class Lookback:
 
     @contextmanager
     def serving(self, drafter: nn.Module) -> Iterator[None]:
-        attentions = [each for each in drafter.modules() if isinstance(each, layers.Attention)]
+        attentions = [each for each in drafter.modules() if isinstance(each, layers.SelfAttention)]
         try:
             for attention in attentions:
                 attention.attend = self._attend

@@ -9,7 +9,7 @@ from torch.nn import functional
 from specc.drafters.dflash import DFlash
 from specc.drafters.dspark import DSpark
 from specc.drafters.formats.speculators_writer import vocabulary_maps
-from specc.drafters.layers import Attention
+from specc.drafters.layers import SelfAttention
 from specc.drafters.peagle import PEagle
 from specc.training import columns, copying, objective
 from specc.training.batches import Anchors, Reading
@@ -40,7 +40,7 @@ class Student(nn.Module):
         self.register_buffer("ids", torch.arange(drafter.tables.draft_vocabulary) if ids is None else ids)
         self.register_buffer("tap_scales", torch.ones(drafter.fc.in_features))
         self.to(teacher.device)
-        for attention in (each for each in drafter.modules() if isinstance(each, Attention)):
+        for attention in (each for each in drafter.modules() if isinstance(each, SelfAttention)):
             attention.sizes = replace(drafter.sizes, frequencies=drafter.sizes.frequencies.to(teacher.device))
         self._head = teacher.head[self.ids] if len(self.ids) < teacher.vocabulary else teacher.head
         # On a CPU a large head would be most of a step. DSpark's serial head has weights for each column.

@@ -18,7 +18,7 @@ import specc
 from specc.codegen.portable import emit, steps, tensors
 from specc.ir.ops.round.noise import gumbel
 
-pytestmark = pytest.mark.usefixtures("capture_once", "no_probe")
+pytestmark = pytest.mark.usefixtures("no_probe")
 
 ROOT, DRAFTS = Path(__file__).parents[2], 2
 SEED = 2**63 + 2**31 + 5

@@ -22,8 +22,6 @@ from specc.ir.weights import Weight
 from specc.runtime.engine.request import Request
 from specc.runtime.executors.gpu.driver import Device
 
-pytestmark = pytest.mark.usefixtures("capture_once")
-
 UP, DOWN, REPLAY, WAIT = (
     "cuMemcpyHtoDAsync_v2",
     "cuMemcpyDtoHAsync_v2",

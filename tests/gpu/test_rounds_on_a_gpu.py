@@ -14,7 +14,6 @@ from specc.runtime.engine.rounds import Block
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.filterwarnings("ignore:only .* of first drafts"),
-    pytest.mark.usefixtures("capture_once"),
 ]
 
 SEEDED = {"temperature": 0.8, "seed": 3, "top_k": 30, "frequency_penalty": 0.5}

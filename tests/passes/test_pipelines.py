@@ -14,7 +14,7 @@ from specc.passes.pipelines import BUILT_IN
 from specc.passes.round.fuse_round import STRATEGIES
 from specc.toolkit import arguments, ops, rewrite
 
-pytestmark = pytest.mark.usefixtures("capture_once", "no_probe")
+pytestmark = pytest.mark.usefixtures("no_probe")
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "own_pass.py"
 DEFAULT = [each.name for each in STRATEGIES["fused"].pipeline.passes]
