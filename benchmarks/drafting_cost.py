@@ -14,10 +14,11 @@ from report import print_table, ratios, spread
 from roofline import CACHED, PATTERNS, bandwidth_meter
 
 from specc.compiler.backends import toolchain
-from specc.compiler.program import build_program, rewrite_target
+from specc.compiler.compilation import SharedWork
+from specc.compiler.pipeline import build_program
 from specc.compiler.settings import Settings
-from specc.frontend.capture import capture_model
-from specc.frontend.sources import load_source, read_config
+from specc.frontend.sources.config import read_config
+from specc.frontend.sources.load import load_source
 from specc.frontend.sources.stand_ins import stand_in_model
 from specc.runtime.artifact import WEIGHTS_FILE
 from specc.runtime.engine.request import Request
@@ -46,9 +47,10 @@ def drafter_configs(folder: Path) -> dict[str, dict[str, Any]]:
 
 def build(configs: Path, folder: Path) -> None:
     source = load_source(stand_in_model(configs / "qwen3_4b"))
-    target = rewrite_target(capture_model(source.model, source.name), 1024, "bfloat16")
+    settings = Settings(weights="bf16", draft_weights="bf16", context=1024, max_draft_tokens=max(LENGTHS))
+    shared = SharedWork()
     programs = {
-        name: build_program(target, random_drafter(name, values), max(LENGTHS), "bfloat16", "fused")
+        name: build_program(source, random_drafter(name, values), settings, shared)
         for name, values in drafter_configs(configs).items()
     }
     plans = write_programs(programs, toolchain(Settings()).lower, folder)

@@ -25,7 +25,7 @@ from specc.runtime.engine.rounds import Block, Rounds
 TOKENS_A_ROUND = 5
 RECIPES = {
     "bf16": Recipe(),
-    "bf16-drafter": Recipe(draft_weights="bfloat16"),
+    "bf16-drafter": Recipe(draft_weights="bf16"),
     "separate": Recipe(fusion="separate"),
     **{name: Recipe(name) for name in ("int4", "int8", "fp8")},
 }
@@ -45,9 +45,7 @@ TUNINGS = {
     "half-the-depth": _retiled(lambda tile: replace(tile, depth=tile.depth // 2, stages=tile.stages + 2)),
     "no-prefetch": Tuning(prefetch_bytes=0),
 }
-SWEEP = {
-    f"{x}-{name}": Recipe(x, tuning=each) for x in ("bfloat16", "int4") for name, each in TUNINGS.items()
-}
+SWEEP = {f"{x}-{name}": Recipe(x, tuning=each) for x in ("bf16", "int4") for name, each in TUNINGS.items()}
 
 
 class Bench:

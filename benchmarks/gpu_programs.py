@@ -14,11 +14,12 @@ from specc.codegen.plan.lowered import streamed_bytes
 from specc.codegen.triton.lower import lower
 from specc.codegen.triton.tiles import Tuning
 from specc.codegen.weights.file import WeightFile, encoded
-from specc.compiler.program import IncrementalTarget, build_program, rewrite_target
-from specc.frontend.capture import capture_model
-from specc.frontend.sources import load_source
+from specc.compiler.compilation import SharedWork
+from specc.compiler.pipeline import build_program
+from specc.compiler.settings import Settings
+from specc.frontend.sources.load import load_source
 from specc.frontend.sources.stand_ins import stand_in
-from specc.ir.signature import BatchLimits
+from specc.ir.limits import BatchLimits
 from specc.ir.types import Type
 from specc.runtime.engine.rounds import Rounds
 from specc.runtime.executors.gpu.executor import GpuExecutor
@@ -55,7 +56,7 @@ QWEN3_8B = Sizes(
 
 @dataclass(frozen=True)
 class Recipe:
-    weights: str = "bfloat16"
+    weights: str = "bf16"
     draft_weights: str = "int4"
     fusion: str = "fused"
     tuning: Tuning = field(default_factory=Tuning)
@@ -66,22 +67,19 @@ def compile_all(sizes: Sizes, recipes: Mapping[str, Recipe], architecture: str, 
     if not (missing := {name: x for name, x in recipes.items() if not (folder / name / PLAN_FILE).exists()}):
         return
     source = load_source(stand_in(transformers.Qwen3ForCausalLM, transformers.Qwen3Config(**sizes.target)))
-    exported, targets = capture_model(source.model, source.name), dict[str, IncrementalTarget]()
-    drafter = random_drafter("DFlash", sizes.target | sizes.drafter)
+    drafter, shared = random_drafter("DFlash", sizes.target | sizes.drafter), SharedWork()
     for name, recipe in missing.items():
-        if recipe.weights not in targets:
-            targets[recipe.weights] = rewrite_target(
-                exported, 4 * sizes.batch.rows, recipe.weights, sizes.batch
-            )
-        head = "shared" if recipe.draft_weights == "bfloat16" else recipe.draft_weights
-        program = build_program(
-            targets[recipe.weights],
-            drafter,
-            sizes.block - 1,
-            recipe.draft_weights,
-            recipe.fusion,
-            head_dtype=head,
+        settings = Settings(
+            device="cuda",
+            weights=recipe.weights,
+            draft_weights=recipe.draft_weights,
+            fusion=recipe.fusion,
+            context=4 * sizes.batch.rows,
+            max_draft_tokens=sizes.block - 1,
+            max_sequences=sizes.batch.sequences,
+            max_batch_tokens=sizes.batch.rows,
         )
+        program = build_program(source, drafter, settings, shared)
         (folder / name).mkdir(parents=True, exist_ok=True)
         plan = lower(program, architecture, folder / name, file := WeightFile(), recipe.tuning).plan
         plan["weight_bytes"] = {entry: streamed_bytes(graph) for entry, graph in program.entries.items()}

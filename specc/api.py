@@ -1,18 +1,22 @@
 """`specc.compile` and `specc.load`. What they need is imported late, so that running never loads torch."""
 
+import inspect
 import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from specc.runtime.artifact import open_artifact
+from specc.compiler.artifacts import compile_artifact
+from specc.compiler.settings import Settings
+from specc.runtime.artifact import Artifact, open_artifact
 from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model
-from specc.runtime.options import whole_number
+from specc.runtime.options import real_number, whole_number
 
 MAX_THREADS = 1024
 
@@ -28,7 +32,8 @@ def load(
 
     `cache_gb` limits the keys and values of all requests together, cached prefixes included.
     """
-    return _load(path, checked_threads(threads), cache_gb=cache_gb, prefix_cache=prefix_cache)
+    check_resources(threads, cache_gb)
+    return open_model(open_artifact(path), threads, cache_gb=cache_gb, prefix_cache=prefix_cache)
 
 
 def compile(
@@ -36,30 +41,9 @@ def compile(
     draft: Any = None,
     output: str | os.PathLike[str] | None = None,
     *,
-    device: str = "cpu",
-    backend: str | None = None,
-    fusion: str = "fused",
-    weights: str | None = None,
-    draft_weights: str | None = None,
-    draft_head: str | None = None,
-    max_draft_tokens: int | None = None,
-    context: int | None = None,
-    max_sequences: int | None = None,
-    max_batch_tokens: int | None = None,
-    tokenizer: Any = None,
-    end_ids: Sequence[int] | None = None,
-    isa: str | None = None,
-    arch: str | None = None,
-    taps: Sequence[int] | None = None,
-    slot_layout: str | None = None,
-    draft_window: int | None = None,
-    passes: str | Sequence[Any] | None = None,
-    check_passes: bool = False,
-    dump_ir: str | os.PathLike[str] | None = None,
-    emit: str | None = None,
-    trust_code: bool = False,
     threads: int | None = None,
     progress: Callable[[str, float], None] | None = None,
+    **options: Any,
 ) -> Model:
     """Compile a target and its drafter into an artifact, and load it.
 
@@ -69,44 +53,32 @@ def compile(
     If `arch` or `isa` names hardware that this machine lacks, the Model says so when asked to generate.
     `progress` receives the name of a stage and the fraction done. The rest are as in `specc compile`.
     """
-    threads = checked_threads(threads)
-    from specc.compiler.pipeline import compile_artifact
-
+    check_resources(threads)
+    settings = Settings(**options)
     with ExitStack() as temporary:
         if output is None:
             output = Path(temporary.enter_context(tempfile.TemporaryDirectory(prefix="specc-"))) / "artifact"
-        runs_here = compile_artifact(
-            model,
-            draft=draft,
-            output=Path(output),
-            device=device,
-            backend=backend,
-            fusion=fusion,
-            weights=weights,
-            draft_weights=draft_weights,
-            draft_head=draft_head,
-            max_draft_tokens=max_draft_tokens,
-            context=context,
-            max_sequences=max_sequences,
-            max_batch_tokens=max_batch_tokens,
-            tokenizer=tokenizer,
-            end_ids=end_ids,
-            isa=isa,
-            arch=arch,
-            taps=taps,
-            slot_layout=slot_layout,
-            draft_window=draft_window,
-            passes=passes,
-            check_passes=check_passes,
-            dump_ir=dump_ir,
-            emit=emit,
-            trust_code=trust_code,
-            progress=progress,
-        )
-        compiled = _load(output, threads, temporary, late=not runs_here)
+        artifact, _ = compile_artifact(model, draft, Path(output), settings, progress)
+        compiled = open_model(artifact, threads, temporary, late=bool(settings.isa or settings.arch))
     if warning := (compiled.artifact.manifest["probe"] or {}).get("warning"):
         warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return compiled
+
+
+def _spell_out_options(function: Any) -> None:
+    """For `help` and for completion."""
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    added = (
+        inspect.Parameter(
+            each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type
+        )
+        for each in fields(Settings)
+    )
+    function.__signature__ = signature.replace(parameters=[*own, *added])
+
+
+_spell_out_options(compile)
 
 
 class _NoEngine:
@@ -127,24 +99,29 @@ class _NoEngine:
         """Nothing is held."""
 
 
-def _load(
-    path: str | os.PathLike[str],
+def open_model(
+    artifact: Artifact,
     threads: int | None,
     temporary: ExitStack | None = None,
     late: bool = False,
     cache_gb: float | None = None,
     prefix_cache: bool = True,
 ) -> Model:
-    artifact = open_artifact(path)
     from specc.runtime.loading import open_engine
 
     try:
-        engine: Any = open_engine(artifact, threads, cache_gb, prefix_cache)
+        engine: Any = open_engine(artifact, checked_threads(threads), cache_gb, prefix_cache)
     except SpeccError as error:
         if not late:
             raise
         engine = _NoEngine(str(error))
     return Model(artifact, engine, on_close=temporary.pop_all().close if temporary else None)
+
+
+def check_resources(threads: int | None, cache_gb: float | None = None) -> None:
+    checked_threads(threads)
+    if cache_gb is not None:
+        real_number("cache_gb", cache_gb, 0, 1e5)
 
 
 def checked_threads(threads: int | None) -> int | None:

@@ -101,4 +101,4 @@ def capture_once():
 @pytest.fixture
 def no_probe(monkeypatch):
     """It is slow on the reference back end and under emulation."""
-    monkeypatch.setattr("specc.compiler.pipeline.probe", lambda *_: None)
+    monkeypatch.setattr("specc.compiler.phases.artifact.probe", lambda *_: None)

@@ -3,6 +3,7 @@
 Run as a program, it is the `specc` command over that engine.
 """
 
+import contextlib
 import itertools
 import sys
 import types
@@ -37,8 +38,10 @@ def ids_of(text):
     return list(text.encode())
 
 
-def write_artifact(output, *, tokenizer=True, template=TEMPLATE, context=128, name="tiny"):
-    with staged(Path(output)) as folder:
+def write_artifact(
+    output, *, tokenizer=True, template=TEMPLATE, context=128, name="tiny", inputs_key=None, stage=staged
+):
+    with stage(Path(output)) as folder:
         if tokenizer:
             byte_tokenizer().save(str(folder / "tokenizer.json"))
         if tokenizer and template:
@@ -70,6 +73,7 @@ def write_artifact(output, *, tokenizer=True, template=TEMPLATE, context=128, na
             "entries": {"round": {"launches": 31, "weight_bytes": 3 << 20}},
             "check": {"max_logit_error": 2e-6, "tokens": 24},
             "probe": None,
+            "inputs_key": inputs_key,
         }
         seal(folder, manifest)
     return output
@@ -129,13 +133,18 @@ def loading_module(engine):
 def compiler_module(calls):
     """Takes the place of `specc.compiler.pipeline`."""
 
-    def compile_artifact(model, **options):
-        calls.append({"model": model, **options})
-        if options["progress"]:
-            options["progress"]("Capturing [/target]", 0.5)
-        write_artifact(options["output"], name=str(model))
+    def compilation(model, draft, settings, folder, **options):
+        return types.SimpleNamespace(model=model, draft=draft, settings=settings, folder=folder, **options)
 
-    return types.SimpleNamespace(compile_artifact=compile_artifact)
+    def run(job, progress):
+        calls.append(job)
+        if progress:
+            progress("Capturing [/target]", 0.5)
+        write_artifact(
+            job.folder, name=str(job.model), inputs_key=job.inputs_key, stage=contextlib.nullcontext
+        )
+
+    return types.SimpleNamespace(Compilation=compilation, run=run)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ Only a matmul's `parts` and attention's tile affect the bits, and neither follow
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from specc.codegen.plan.architectures import ARCHITECTURES
 from specc.codegen.plan.calls import Shape
-from specc.codegen.plan.gpu import ARCHITECTURES
 from specc.ir.attention import KvHeads
 from specc.ir.quantization import BITS
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from specc.cli.bench import bench
+from specc.cli.cache import cache
 from specc.cli.compare import compare
 from specc.cli.compile import compile_
 from specc.cli.inspect import inspect
@@ -34,6 +35,7 @@ app.command()(compare)
 app.command()(train)
 app.command()(serve)
 app.command()(inspect)
+app.command()(cache)
 
 
 def _print_version(asked: bool) -> None:

@@ -7,13 +7,15 @@ import typer
 
 from specc import api
 from specc.cli import arguments
+from specc.cli.models import DraftName, ModelName, artifact_for, compiles_models
 from specc.cli.terminal import progress_bar, write, write_json, write_table
 from specc.tools import bench as benchmark
 from specc.tools.prompts import read_prompts
 
 
+@compiles_models
 def bench(
-    path: arguments.ArtifactPath,
+    name: ModelName,
     prompts: Annotated[
         Path, typer.Option(metavar="FILE", help="JSON Lines, CSV, or text with one prompt a line.")
     ],
@@ -32,26 +34,28 @@ def bench(
     chat_template_kwargs: arguments.TemplateKwargs = None,
     threads: arguments.Threads = None,
     as_json: arguments.AsJson = False,
+    draft: DraftName = None,
+    **compile_options: Any,
 ) -> None:
     """Time plain against speculative decoding, and check that their outputs are the same."""
     entries = read_prompts(prompts)[:limit]
+    options: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "draft_tokens": arguments.parse_draft_tokens(draft_tokens),
+        "tree": tree,
+        "temperature": temperature,
+        "seed": seed,
+        "raw": raw,
+        "ignore_eos": ignore_eos,
+        "chat_template_kwargs": arguments.parse_template_kwargs(chat_template_kwargs),
+    }
+    api.check_resources(threads)
+    artifact = artifact_for(name, draft, compile_options, options)
     with (
         progress_bar("Loading", animate=False) as progress,
-        api.load(path, threads, prefix_cache=False) as model,
+        api.open_model(artifact, threads, prefix_cache=False) as model,
     ):
-        report = benchmark.bench(
-            model,
-            entries,
-            max_tokens=max_tokens,
-            draft_tokens=arguments.parse_draft_tokens(draft_tokens),
-            tree=tree,
-            temperature=temperature,
-            seed=seed,
-            raw=raw,
-            ignore_eos=ignore_eos,
-            chat_template_kwargs=arguments.parse_template_kwargs(chat_template_kwargs),
-            progress=progress,
-        )
+        report = benchmark.bench(model, entries, progress=progress, **options)
     if as_json:
         write_json(report | {"threads": threads})
     else:

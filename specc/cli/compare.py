@@ -10,6 +10,7 @@ from specc.api import checked_threads
 from specc.cli import arguments
 from specc.cli.arguments import in_panel
 from specc.cli.terminal import note, progress_bar, write, write_json, write_table
+from specc.frontend.sources.location import locate
 from specc.runtime.errors import SpeccError
 from specc.tools.compare import wording
 from specc.tools.compare.options import CompareOptions
@@ -84,6 +85,7 @@ def compare(
         trust_code=trust_code,
     )
     entries = read_prompts(prompts)[:limit] if prompts else []
+    locate(model, weights=False)
     with progress_bar("Starting the compiler", animate=False) as progress:
         from specc.tools.compare import run  # imports torch
 

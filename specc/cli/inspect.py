@@ -70,14 +70,14 @@ def _write_contents(artifact: Artifact) -> None:
     made_by = f"specc {manifest['specc_version']}, artifact format {manifest['format_version']}"
     write_fields([*summary_fields(artifact), ("Made by", made_by)])
     entries = [
-        (name, str(entry["launches"]), _size(entry["weight_bytes"]))
+        (name, str(entry["launches"]), size_text(entry["weight_bytes"]))
         for name, entry in manifest["entries"].items()
     ]
     passes = [
         (each["name"], str(each["matches"]), "yes" if each["preserves_bits"] else "no")
         for each in manifest["passes"]
     ]
-    files = [(name, _size(record["size"])) for name, record in manifest["files"].items()]
+    files = [(name, size_text(record["size"])) for name, record in manifest["files"].items()]
     write("\n")
     write_table(("Entry point", "Launches", "Weights read"), entries)
     write("\n")
@@ -132,10 +132,10 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
         ),
         ("Check", f"logits within {check['max_logit_error']:.1e} of the source on {check['tokens']} tokens"),
         *([("Acceptance", _acceptance(manifest["probe"]))] if manifest["probe"] else []),
-        ("Memory", f"{_size(memory['weights'] + memory['workspace'] + cache)} with one full context"),
-        ("  weights", _size(memory["weights"])),
-        ("  workspace", _size(memory["workspace"])),
-        ("  cache", f"{_size(cache)}, at {_size(memory['cache_per_token'])} a token"),
+        ("Memory", f"{size_text(memory['weights'] + memory['workspace'] + cache)} with one full context"),
+        ("  weights", size_text(memory["weights"])),
+        ("  workspace", size_text(memory["workspace"])),
+        ("  cache", f"{size_text(cache)}, at {size_text(memory['cache_per_token'])} a token"),
     ]
 
 
@@ -156,7 +156,7 @@ def _parameters(count: int, precision: str | None) -> str | None:
     )
 
 
-def _size(count: int) -> str:
+def size_text(count: int) -> str:
     return _scaled(count, 1024, [" B", " KiB", " MiB", " GiB"])
 
 

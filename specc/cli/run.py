@@ -1,18 +1,20 @@
 """`specc run`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from specc import api
 from specc.cli import arguments
 from specc.cli.chat import Conversation
+from specc.cli.models import DraftName, ModelName, artifact_for, compiles_models
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import DEFAULT_MAX_TOKENS
 
 
+@compiles_models
 def run(
-    path: arguments.ArtifactPath,
+    name: ModelName,
     prompt: Annotated[
         str | None,
         typer.Argument(metavar="PROMPT", help="Without one, each line of input is a turn of a chat."),
@@ -63,6 +65,8 @@ def run(
     threads: arguments.Threads = None,
     cache_gb: arguments.CacheGb = None,
     as_json: arguments.AsJson = False,
+    draft: DraftName = None,
+    **compile_options: Any,
 ) -> None:
     """Stream the answer to a prompt, or chat. Greedy unless a sampling option is given."""
     if ids is not None and prompt is not None:
@@ -93,7 +97,9 @@ def run(
         "draft_tokens": arguments.parse_draft_tokens(draft_tokens),
         "tree": tree,
     }
-    with api.load(path, threads, cache_gb=cache_gb) as model:
+    api.check_resources(threads, cache_gb)
+    artifact = artifact_for(name, draft, compile_options, options)
+    with api.open_model(artifact, threads, cache_gb=cache_gb) as model:
         chat = Conversation(model, options, system=system, as_json=as_json)
         if first is None:
             chat.converse()

@@ -3,26 +3,28 @@
 import importlib.util
 import ipaddress
 from contextlib import ExitStack
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from specc.api import checked_threads
+from specc.api import check_resources
 from specc.cli import arguments
+from specc.cli.models import DraftName, ModelName, artifact_for, compiles_models, is_source
 from specc.cli.terminal import note
-from specc.runtime.artifact import open_artifact
+from specc.frontend.sources.location import public_name
 from specc.runtime.errors import SpeccError
 
 _EXTRAS = {"serve": ("fastapi", "uvicorn", "prometheus_client", "llguidance"), "ray": ("ray",)}
 
 
+@compiles_models
 def serve(
-    path: arguments.ArtifactPath,
+    model: ModelName,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(metavar="P", min=0, max=65535, help="0 takes any free one.")] = 8000,
     name: Annotated[
         str | None,
-        typer.Option(metavar="TEXT", help="The model's name. By default, the artifact's folder's."),
+        typer.Option(metavar="TEXT", help="The model's name. By default, MODEL's."),
     ] = None,
     api_key: Annotated[
         str | None,
@@ -50,8 +52,10 @@ def serve(
         str | None,
         typer.Option(metavar="ADDRESS", help="A Ray cluster to join. By default, one is started here."),
     ] = None,
+    draft: DraftName = None,
+    **compile_options: Any,
 ) -> None:
-    """Serve an artifact behind OpenAI's API."""
+    """Serve a model behind OpenAI's API."""
     if tool_format not in (None, "hermes", "llama"):
         raise SpeccError(f"--tool-format must be hermes or llama, not {tool_format!r}")
     if api_key is not None and not api_key.strip():
@@ -67,10 +71,13 @@ def serve(
     from specc.runtime.server.app import Server, ServerOptions
     from specc.runtime.server.listening import bind, listen, url_of
 
+    check_resources(threads, cache_gb)
+    name = name or (public_name(model) if is_source(model) else None)
     options = ServerOptions(name, api_key, max_queue, tool_format, arguments.parse_draft_tokens(draft_tokens))
-    loading = checked_threads(threads), cache_gb, prefix_cache
+    loading = threads, cache_gb, prefix_cache
     with ExitStack() as resources:
-        listener, artifact = resources.enter_context(bind(host, port)), open_artifact(path)
+        listener = resources.enter_context(bind(host, port))
+        artifact = artifact_for(model, draft, compile_options, {"draft_tokens": options.draft_tokens})
         if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             note("specc: warning: anyone who can reach this port can use the model; consider --api-key")
         if replicas:

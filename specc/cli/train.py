@@ -10,6 +10,7 @@ import typer
 from specc.cli import arguments
 from specc.cli.arguments import in_panel
 from specc.cli.terminal import note, progress_bar, write_json
+from specc.frontend.sources.location import locate
 from specc.training.options import TrainingOptions
 
 
@@ -125,6 +126,7 @@ def train(
         "chat_template_kwargs": arguments.parse_template_kwargs(chat_template_kwargs or "{}"),
     }
     options = TrainingOptions(**given)
+    locate(target, weights=False)
     with progress_bar("Reading the target", shown=os.environ.get("RANK", "0") == "0") as progress:
         from specc.training import run  # imports torch
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from specc.codegen.plan.gpu import ARCHITECTURES
+from specc.codegen.plan.architectures import ARCHITECTURES
 from specc.codegen.plan.lowered import Lowered
 from specc.codegen.torch.lower import lower as lower_for_torch
 from specc.codegen.tvm.isa import ISAS, best_isa

@@ -11,11 +11,13 @@ from specc.drafters.formats.recognise import named_target, reader_for, skeleton
 from specc.drafters.ngram import Ngram
 from specc.drafters.protocol import Drafter
 from specc.drafters.small_model import SmallModel
-from specc.frontend.sources import Source, check_same_tokenizer, load_source, locate
 from specc.frontend.sources.files import read_optional_json
-from specc.frontend.sources.location import public_name
+from specc.frontend.sources.load import load_source
+from specc.frontend.sources.location import locate, public_name
 from specc.frontend.sources.messages import one_line, refusal
+from specc.frontend.sources.source import Source
 from specc.frontend.sources.stand_ins import stand_in_source, with_stand_ins
+from specc.frontend.sources.vocabulary import check_same_tokenizer
 from specc.runtime.errors import SpeccError
 
 _NAME_BOTH = "name both: specc compile TARGET --draft DRAFTER"

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from specc.drafters.protocol import Drafter
 from specc.drafters.stage import Stage
-from specc.frontend.sources import Source
+from specc.frontend.sources.source import Source
 
 
 class SmallModel(Drafter):

@@ -5,19 +5,9 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, Node
 
 from specc.ir.graph import add_input
+from specc.ir.limits import LEAST_ROWS, BatchLimits
 from specc.ir.types import PAGE_SIZE, Type, paged
 from specc.runtime.artifact.tables import MAX_BIASED_TOKENS, MAX_END_IDS, Row, Sampling, Scored, SequenceField
-
-MAX_DRAFTS = 63
-LEAST_ROWS = MAX_DRAFTS + 1
-
-
-@dataclass(frozen=True)
-class BatchLimits:
-    """The most that one round holds."""
-
-    sequences: int = 32
-    rows: int = 288
 
 
 @dataclass(frozen=True)

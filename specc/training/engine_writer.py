@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from specc.compiler.pipeline import compile_artifact
+from specc.compiler.artifacts import compile_artifact
+from specc.compiler.settings import Settings
 from specc.drafters.ngram import Ngram
-from specc.runtime.artifact import open_artifact
 from specc.runtime.engine.engine import Engine
 from specc.runtime.engine.request import Request, SamplingParams
 from specc.runtime.engine.rounds import Block
@@ -95,14 +95,12 @@ class EngineWriter:
             folder = Path(self._resources.enter_context(tempfile.TemporaryDirectory(prefix="specc-"))) / "a"
             reader = Ngram()  # it never drafts here, but between separate stages the host sees its taps
             reader.taps = self._taps
-            compile_artifact(
-                self._teacher.source,
-                draft=reader,
-                output=folder,
+            settings = Settings(
                 device=self._teacher.device.type,
                 context=self._context,
                 fusion="separate" if self._taps else "fused",
             )
-            self._engine = open_engine(open_artifact(folder), torch.get_num_threads())
+            artifact, _ = compile_artifact(self._teacher.source, reader, folder, settings)
+            self._engine = open_engine(artifact, torch.get_num_threads())
             self._resources.callback(self._engine.close)
         return self._engine

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from specc.frontend.sources import load_source
+from specc.frontend.sources.load import load_source
 from specc.frontend.sources.location import public_name
 from specc.runtime.errors import SpeccError
 from specc.runtime.version import __version__

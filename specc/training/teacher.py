@@ -9,8 +9,8 @@ import xxhash
 from torch import Tensor, nn
 from torch.nn import functional
 
-from specc.frontend.sources import Source
 from specc.frontend.sources.modules import Logits, pretrained_inside
+from specc.frontend.sources.source import Source
 from specc.runtime.errors import SpeccError
 from specc.training.ranks import Ranks
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from specc.frontend.sources import Source
+from specc.frontend.sources.source import Source
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Limits, parse_options
 from specc.runtime.text.chat_template import ChatTemplate

@@ -13,6 +13,7 @@ from scripted import EOS, ScriptedEngine, compiler_module, ids_of, loading_modul
 from specc import __version__
 from specc.cli import main
 from specc.cli.compile import default_output
+from specc.compiler.settings import Settings
 from specc.runtime.engine.request import SamplingParams
 
 
@@ -145,7 +146,7 @@ def test_a_full_standard_output_is_one_line():
     ("command", "status", "message"),
     [
         ("frobnicate", 2, "No such command"),
-        ("run", 2, "ARTIFACT"),
+        ("run", 2, "MODEL"),
         ("run chat Hi --nope", 2, "see `specc run --help`"),
         ("run chat Hi --max-tokens many", 2, "--max-tokens"),
         ("run [/missing] Hi", 1, "no artifact at [/missing]"),
@@ -218,9 +219,11 @@ def test_compile_passes_its_options_and_prints_the_memory_plan(specc, monkeypatc
     calls = []
     monkeypatch.setitem(sys.modules, "specc.compiler.pipeline", compiler_module(calls))
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    out, err = specc("compile org/Big-1.7B --draft small --end-ids 2,3 --isa avx2 --trust-code")
-    expected = {"draft": "small", "output": Path("Big-1.7B.specc"), "end_ids": [2, 3], "trust_code": True}
-    assert {name: calls[0][name] for name in expected} == expected
+    for name in ("Big-1.7B", "small"):
+        Path("org", name).mkdir(parents=True)
+    out, err = specc("compile org/Big-1.7B --draft org/small --end-ids 2,3 --isa avx2 --trust-code")
+    assert calls[0].draft == "org/small"
+    assert calls[0].settings == Settings(end_ids=[2, 3], isa="avx2", trust_code=True)
     assert "8.0 KiB a token" in out
     assert "specc run Big-1.7B.specc" in err
 

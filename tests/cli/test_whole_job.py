@@ -111,7 +111,7 @@ def test_an_artifact_that_is_replaced_while_loaded_gives_two_models(artifact, ta
 
 def test_no_c_compiler_is_one_line(tmp_path):
     environment = {key: value for key, value in os.environ.items() if key != "CC"} | {"PATH": str(tmp_path)}
-    done = python("-m", "specc", "compile", "model.pt", env=environment, cwd=tmp_path)
+    done = python("-m", "specc", "compile", ".", "-o", "out", env=environment, cwd=tmp_path)
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "no C compiler" in done.stderr
 
 

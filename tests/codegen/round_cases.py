@@ -10,9 +10,10 @@ from specc.ir import ops
 from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input, type_of
+from specc.ir.limits import BatchLimits
 from specc.ir.ops.round.drafting import Span
 from specc.ir.ops.round.looping import log_width
-from specc.ir.signature import BatchLimits, Signature
+from specc.ir.signature import Signature
 from specc.ir.types import paged
 from specc.runtime.artifact.tables import Outcome, Sampling, SequenceField
 

@@ -64,7 +64,7 @@ def assert_same_rounds(model, interface, run, temperature):
 def test_the_traced_functions_with_every_kind_of_drafter(kind, monkeypatch):
     """Without export, which is slow: the formats are tested below."""
     seen = []
-    monkeypatch.setattr("specc.compiler.pipeline.emit", lambda program, *_: seen.append(program))
+    monkeypatch.setattr("specc.compiler.phases.artifact.emit", lambda program, *_: seen.append(program))
     experts = {
         "num_hidden_layers": 1,
         "num_experts": 3,
@@ -91,7 +91,7 @@ def emitted(tmp_path_factory):
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.save(str(folder / "tokenizer.json"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("specc.compiler.pipeline.probe", lambda *_: None)
+        patch.setattr("specc.compiler.phases.artifact.probe", lambda *_: None)
         model = compiled(
             "dflash", emit="onnx,mlir", tokenizer=folder / "tokenizer.json", output=folder / "out"
         )

@@ -10,8 +10,9 @@ from specc.ir import ops
 from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input
+from specc.ir.limits import BatchLimits
 from specc.ir.ops.round.drafting import Span
-from specc.ir.signature import BatchLimits, Signature
+from specc.ir.signature import Signature
 from specc.ir.types import Type, paged
 from specc.runtime.artifact.tables import Outcome, Sampling, SequenceField
 

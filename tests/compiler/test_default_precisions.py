@@ -13,7 +13,7 @@ import specc
 def test_a_language_model_drafts_in_4_bits_only_for_a_4_bit_target(
     target, options, expected, monkeypatch, capture_once, no_probe
 ):
-    monkeypatch.setattr("specc.compiler.building._LEAST_QUANTIZED_DRAFTER", 0)
+    monkeypatch.setattr("specc.compiler.defaults._LEAST_QUANTIZED_DRAFTER", 0)
     drafter = tiny(num_hidden_layers=1)
     with specc.compile(target, draft=drafter, max_draft_tokens=1, **options) as model:
         assert model.artifact.manifest["options"]["draft_weights"] == expected

@@ -8,9 +8,10 @@ from graphs import Runner
 from kit import generated, logits_through, tiny, tokens
 
 import specc
-from specc.compiler import building
-from specc.compiler.program import _tapped, rewrite_target
-from specc.frontend.sources import load_source
+from specc.compiler.phases import target as target_phases
+from specc.compiler.phases.round import _tapped
+from specc.compiler.phases.target import rewrite_target
+from specc.frontend.sources.load import load_source
 
 WINDOWS = {"sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 GEMMA4 = WINDOWS | {"global_head_dim": 32, "vocab_size_per_layer_input": 101, "tie_word_embeddings": False}
@@ -69,7 +70,7 @@ def test_taps_are_the_inputs_of_its_layers(saved, capture_once):
     name, folder = saved
     source, loaded, text, seen = build(name), load_source(folder), tokens(6), []
     readers = [*source.model.layers, source.model.norm]
-    target = rewrite_target(building.capture_model(loaded.model, loaded.name), 30, "float32")
+    target = rewrite_target(target_phases.capture_model(loaded.model, loaded.name), 30, "float32")
     assert target.layers == len(source.model.layers)
     for reader in readers:
         reader.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0][0].detach().clone()))

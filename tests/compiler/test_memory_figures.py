@@ -7,7 +7,7 @@ import pytest
 from kit import tiny
 
 import specc
-from specc.ir.signature import BatchLimits
+from specc.ir.limits import BatchLimits
 
 # With log-probabilities, or the logits would never be stored.
 FULL_BATCH = """

@@ -9,7 +9,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import specc
-from specc.compiler.pipeline import compile_artifact
+from specc.compiler.artifacts import compile_artifact
+from specc.compiler.settings import Settings
 
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/expected.safetensors"))
 
@@ -21,7 +22,7 @@ def expected_of(name):
 
 
 def observed(target, drafter, output, **options):
-    compile_artifact(target, draft=drafter, output=output, observed=True, **options)
+    compile_artifact(target, drafter, output, Settings(**options), observed=True)
     return specc.load(output)
 
 

@@ -8,11 +8,13 @@ from kit import SHARED
 
 from specc.codegen.plan.layout import bytes_of, lay_out
 from specc.codegen.plan.memory import plan_memory
-from specc.compiler.program import build_program, rewrite_target
+from specc.compiler.compilation import SharedWork
+from specc.compiler.pipeline import build_program
+from specc.compiler.settings import Settings
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import reader_for, skeleton
-from specc.frontend.capture import capture_model
-from specc.frontend.sources import load_source, read_config
+from specc.frontend.sources.config import read_config
+from specc.frontend.sources.load import load_source
 from specc.frontend.sources.stand_ins import stand_in_model, with_stand_ins
 
 CONFIGS = SHARED / "drafters" / "configs"
@@ -29,12 +31,13 @@ def resident_bytes():
 def test_qwen3_with_each_drafter(size, parameters):
     before = resident_bytes()
     source = load_source(stand_in_model(CONFIGS / f"qwen3_{size}"))
-    target = rewrite_target(capture_model(source.model, source.name), 2048, "bfloat16")
-    assert target.layers == 36
+    shared = SharedWork()
     for algorithm, layers in (("dflash", 5), ("dspark", 5), ("eagle3", 1)):
         config = Config(algorithm, read_config(CONFIGS / f"{algorithm}_qwen3_{size}"))
         drafter = with_stand_ins(skeleton(reader_for(config), config, stored=()))
-        program = build_program(target, drafter, drafter.draft_counts()[0], "bfloat16", "fused")
+        drafts = drafter.draft_counts()[0]
+        settings = Settings(weights="bf16", draft_weights="bf16", context=2048, max_draft_tokens=drafts)
+        program = build_program(source, drafter, settings, shared)
         layout = lay_out(program)
         own = sum(each.numel() for each in drafter.parameters())
         weights = sum(bytes_of(each.type) for each in program.weights().values())

@@ -69,7 +69,7 @@ class Emulator:
             monkeypatch.setattr("specc.codegen.tvm.cuda.lower.assemble", self._assemble_cuda)
             monkeypatch.setattr("specc.codegen.tvm.cuda.lower.nvcc", lambda: "g++")
         monkeypatch.setattr(
-            "specc.compiler.pipeline.probe", lambda *_: None
+            "specc.compiler.phases.artifact.probe", lambda *_: None
         )  # sixty rounds would take minutes
         monkeypatch.setattr("specc.runtime.loading.cost_table", lambda *_: None)
         self._hasten_interpreter(monkeypatch)

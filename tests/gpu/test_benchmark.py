@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from specc.ir.signature import BatchLimits
+from specc.ir.limits import BatchLimits
 
 
 @pytest.mark.slow

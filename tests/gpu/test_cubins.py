@@ -9,24 +9,24 @@ import pytest
 import transformers
 import triton
 
-from specc.codegen.plan.gpu import ARCHITECTURES
+from specc.codegen.plan.architectures import ARCHITECTURES
 from specc.codegen.triton.source import WRITERS
 from specc.codegen.weights.file import WeightFile
 from specc.compiler.backends import toolchain
-from specc.compiler.program import build_program, rewrite_target
+from specc.compiler.compilation import SharedWork
+from specc.compiler.pipeline import build_program
 from specc.compiler.settings import Settings
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import reader_for, skeleton
 from specc.drafters.ngram import Ngram
-from specc.frontend.capture import capture_model
-from specc.frontend.sources import load_source
+from specc.frontend.sources.load import load_source
 from specc.frontend.sources.stand_ins import stand_in, with_stand_ins
 from specc.ir import ops
 from specc.ir.graph import add_input, add_weight, call, inputs, outputs, type_of
 from specc.ir.op import OPS
 from specc.ir.ops.round.drafting import Span
 from specc.ir.program import Program
-from specc.ir.signature import BatchLimits
+from specc.ir.weights import WeightTable
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 LAYER = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -45,23 +45,26 @@ def program():
     }
     config = transformers.Qwen3MoeConfig(num_hidden_layers=2, **LAYER, **experts)
     source = load_source(stand_in(transformers.Qwen3MoeForCausalLM, config))
-    target = rewrite_target(
-        capture_model(source.model, source.name), 32768, "bfloat16", BatchLimits(128, 2048)
-    )
+    shared = SharedWork()
+
+    def build(drafter, fusion):
+        options = {"weights": "bf16", "draft_weights": "bf16", "context": 32768, "max_draft_tokens": 2}
+        return build_program(source, drafter, Settings(device="cuda", fusion=fusion, **options), shared)
+
     block = {
         "dflash_config": {"mask_token_id": 1, "target_layer_ids": [0, 0, 0, 0, 1]},
         "num_hidden_layers": 1,
     }
     drafter_config = Config("dflash", LAYER | block)
     drafter = with_stand_ins(skeleton(reader_for(drafter_config), drafter_config, ()))
-    graph = build_program(target, drafter, 2, "bfloat16", "looped").entries["loop"]
-    rests = {each: with_other_ops(target, drafter, graph, each == "triton") for each in ("triton", "tvm")}
+    graph = build(drafter, "looped").entries["loop"]
+    rests = {each: with_other_ops(build, drafter, graph, each == "triton") for each in ("triton", "tvm")}
     return {backend: Program({"round": graph, "rest": rest}, {}) for backend, rest in rests.items()}
 
 
-def with_other_ops(target, drafter, graph, quantized):
-    rest = build_program(target, Ngram(), 2, "bfloat16", "separate").entries["draft"]
-    results, named = outputs(rest), inputs(rest)
+def with_other_ops(build, drafter, graph, quantized):
+    rest = build(Ngram(), "separate").entries["draft"]
+    results, named, table = outputs(rest), inputs(rest), WeightTable()
     with rest.inserting_before(rest.output_node()):
         rows, history = add_input(rest, "rows", type_of(inputs(graph)["rows"])), results["history"]
         for span in (Span("unread", 1), Span("accepted", -1, 2)):
@@ -73,13 +76,13 @@ def with_other_ops(target, drafter, graph, quantized):
         )
         results["a"] = call(rest, ops.shifted_rows, chains, -1)
         results["b"] = call(rest, ops.spread, call(rest, ops.slice_columns, x, 3, 1), ids, 151936)
-        zeros = target.driver.weights.add(drafter.norm.weight[None].float())
+        zeros = table.add(drafter.norm.weight[None].float())
         results["c"] = call(rest, ops.take_rows_or, x, ids, add_weight(rest, zeros))
-        half = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:64, :4096], dtype="float16"))
+        half = add_weight(rest, table.add(drafter.fc.weight[:64, :4096], dtype="float16"))
         results["d"] = call(rest, ops.linear, x, [half], ("operand", 0), [])
-        full = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:, :4096]))
+        full = add_weight(rest, table.add(drafter.fc.weight[:, :4096]))
         for dtype in ("int8", "int4", "fp8") * quantized:
-            few = add_weight(rest, target.driver.weights.add(drafter.fc.weight[:, :4096], dtype=dtype))
+            few = add_weight(rest, table.add(drafter.fc.weight[:, :4096], dtype=dtype))
             results[dtype] = call(
                 rest, ops.linear, call(rest, ops.lookup, few, ids, 0), [few], ("operand", 0), []
             )

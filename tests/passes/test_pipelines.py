@@ -9,7 +9,6 @@ from random_drafters import drafter_of, small_target
 from tiers import first_quick
 
 import specc
-from specc.compiler.settings import Settings
 from specc.passes.pipelines import BUILT_IN
 from specc.passes.round.fuse_round import STRATEGIES
 from specc.toolkit import arguments, ops, rewrite
@@ -35,7 +34,7 @@ def reference(model=None, **options):
     ],
 )
 def test_a_pipeline_is_spelled_as_text(text, names):
-    assert [each.name for each in Settings(passes=text).pipeline.passes] == names
+    assert [each.name for each in STRATEGIES["fused"].pipeline.changed(text).passes] == names
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from kit import tiny, tokens
 from tiers import first_quick
 from torch import nn
 
-from specc.compiler.program import _tapped, rewrite_target
+from specc.compiler.phases.round import _tapped
+from specc.compiler.phases.target import rewrite_target
 from specc.frontend.capture import capture_function, capture_model
 from specc.frontend.incremental import Site, make_incremental
 from specc.ir import ops

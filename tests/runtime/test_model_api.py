@@ -268,8 +268,8 @@ def test_a_temporary_artifact_lives_as_long_as_its_model(monkeypatch, engine):
     calls = []
     monkeypatch.setitem(sys.modules, "specc.compiler.pipeline", compiler_module(calls))
     monkeypatch.setitem(sys.modules, "specc.runtime.loading", loading_module(engine))
-    model = specc.compile("tiny", context=64, threads=2)
-    assert (calls[0]["draft"], calls[0]["context"], engine.threads) == (None, 64, 2)
+    model = specc.compile(object(), context=64, threads=2)
+    assert (calls[0].draft, calls[0].settings.context, engine.threads) == (None, 64, 2)
     folder = model.artifact.path
     assert folder.exists()
     del model

@@ -8,7 +8,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from specc.frontend.sources import load_source
+from specc.frontend.sources.load import load_source
 from specc.runtime.errors import SpeccError
 
 IDS = torch.tensor([[3, 1, 4, 1, 5, 9, 2]])

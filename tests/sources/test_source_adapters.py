@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 from source_kit import assert_refused, assert_same_logits, edit_json, save_tokenizer, tiny_model
 
-from specc.frontend.sources import load_source
+from specc.frontend.sources.load import load_source
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

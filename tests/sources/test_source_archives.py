@@ -9,9 +9,9 @@ from torch import nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
-from specc.frontend.sources import load_source
 from specc.frontend.sources.archive import reader
 from specc.frontend.sources.archive.allowed import is_plain_expression, is_plain_operator
+from specc.frontend.sources.load import load_source
 
 pytestmark = pytest.mark.filterwarnings("ignore:No complete tensor", "ignore:.*LeafSpec")
 

@@ -15,7 +15,8 @@ from source_kit import (
 )
 from torch import nn
 
-from specc.frontend.sources import load_source, read_tensors
+from specc.frontend.sources.load import load_source
+from specc.frontend.sources.tensors import read_tensors
 
 
 def prefixed(prefix, state):

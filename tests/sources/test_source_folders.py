@@ -6,7 +6,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from source_kit import LFS_POINTER, assert_refused, assert_same_logits, edit_json, tiny_model
 
-from specc.frontend.sources import load_source, read_config, read_tensors
+from specc.frontend.sources.config import read_config
+from specc.frontend.sources.load import load_source
+from specc.frontend.sources.tensors import read_tensors
 
 
 @pytest.fixture

@@ -7,7 +7,8 @@ import pytest
 from huggingface_hub import errors
 from source_kit import assert_refused, assert_same_logits, edit_json, save_tokenizer, tiny_model
 
-from specc.frontend.sources import load_source, locate
+from specc.frontend.sources.load import load_source
+from specc.frontend.sources.location import locate
 
 
 class FakeHub:
@@ -25,13 +26,14 @@ class FakeHub:
         files = [SimpleNamespace(rfilename=path.name) for path in self.remote.iterdir()]
         return SimpleNamespace(sha=self.cache.name, siblings=files)
 
-    def snapshot_download(self, repo, allow_patterns=(), local_files_only=False, **_):
-        if local_files_only and not self.cache.exists():
+    def snapshot_download(self, repo, local_files_only, **_):
+        if not self.cache.exists():
             raise FileNotFoundError(repo)
-        self.cache.mkdir(exist_ok=True)
-        for name in allow_patterns:
-            shutil.copy(self.remote / name, self.cache)
         return str(self.cache)
+
+    def hf_hub_download(self, repo, name, **_):
+        self.cache.mkdir(exist_ok=True)
+        return shutil.copy(self.remote / name, self.cache)
 
     def downloaded(self):
         return {path.name for path in self.cache.iterdir()}
@@ -43,6 +45,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(huggingface_hub, "model_info", hub.model_info)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", hub.hf_hub_download)
     tiny_model().save_pretrained(hub.remote, max_shard_size="8KB")
     save_tokenizer(hub.remote)
     return hub

@@ -3,7 +3,8 @@ from source_kit import assert_refused, assert_same_logits, save_tokenizer, tiny_
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from specc.frontend.sources import Source, load_source
+from specc.frontend.sources.load import load_source
+from specc.frontend.sources.source import Source
 
 
 def test_a_plain_module_is_passed_through_in_its_own_mode():

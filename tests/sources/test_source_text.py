@@ -7,7 +7,8 @@ from torch import nn
 from transformers import AutoTokenizer, GPT2Config, LlamaTokenizer
 
 from specc import SpeccError
-from specc.frontend.sources import check_same_tokenizer, load_source
+from specc.frontend.sources.load import load_source
+from specc.frontend.sources.vocabulary import check_same_tokenizer
 
 
 def with_tokenizer(tokenizer):

@@ -12,7 +12,7 @@ from kit import generated, tiny, tokens
 from scripted import BOS, EOS, TEMPLATE, VOCABULARY, byte_tokenizer
 from training_kit import teacher_of
 
-from specc.frontend.sources import Source, TextAssets
+from specc.frontend.sources.source import Source, TextAssets
 from specc.tools.prompts import PromptEntry
 from specc.training import objective, validation, writers
 from specc.training.batches import Readings, anchors_at, grouped

@@ -7,7 +7,7 @@ from kit import tokens
 from safetensors.torch import load_file
 
 from specc.drafters.reading import read_released
-from specc.frontend.sources import load_source
+from specc.frontend.sources.load import load_source
 from specc.training.corpus import Sample
 from specc.training.drafting import Texts, draft
 from specc.training.options import TrainingOptions

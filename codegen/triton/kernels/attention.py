@@ -24,7 +24,7 @@ from specc.codegen.triton.kernels.common import (
     tanh,
     wait_for_previous,
 )
-from specc.ir.signature import MAX_DRAFTS
+from specc.ir.limits import MAX_DRAFTS
 
 # A row of the plan has a tile's first row and its sequence's first and last. Row 0 also has the number of
 # tiles, and of parts that are items (0 if none is). The last two columns are scratch, by sequence.

@@ -16,8 +16,8 @@ from specc.codegen.triton.kernels.common import (
     field,
     places,
 )
+from specc.ir.limits import MAX_DRAFTS
 from specc.ir.ops.round.drafting import LONGEST_MATCH
-from specc.ir.signature import MAX_DRAFTS
 from specc.runtime.artifact.tables import MAX_END_IDS, Outcome, SequenceField
 
 _ENDS, _MOST_VERIFIED = tl.constexpr(MAX_END_IDS), tl.constexpr(MAX_DRAFTS + 1)

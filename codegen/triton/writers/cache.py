@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from specc.codegen.plan.gpu import ARCHITECTURES, Grid
+from specc.codegen.plan.architectures import ARCHITECTURES
+from specc.codegen.plan.gpu import Grid
 from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import (
     BLOCKS_TO_FILL_A_GPU,

@@ -51,3 +51,13 @@ def is_present(path: Path) -> bool:
 
 def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json_object(path) if is_present(path) else {}
+
+
+def read_shard_index(path: Path) -> dict[str, str]:
+    shard_of = read_json_object(path).get("weight_map")
+    if not isinstance(shard_of, dict) or not shard_of:
+        raise refusal(path, "has no weight_map", FETCH_AGAIN)
+    for shard in shard_of.values():
+        if not isinstance(shard, str) or Path(shard).name != shard:
+            raise refusal(path, f"names the shard {shard!r}, which is not a file in its folder", FETCH_AGAIN)
+    return shard_of

@@ -1,14 +1,13 @@
 """Downloads the files of a Hub model that are needed, and no others."""
 
-import glob
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
 from specc.frontend.sources import layout
+from specc.frontend.sources.files import read_shard_index
 from specc.frontend.sources.messages import one_line, refusal, refusing
-from specc.frontend.sources.tensors import read_shard_index
 from specc.runtime.errors import SpeccError
 
 _LISTING_TIMEOUT_SECONDS = 15
@@ -27,9 +26,13 @@ def download(repo: str, *, weights: bool, revision: str | None) -> Path:
     # With nothing else to fetch, the weights say what kind of repository this is.
     if weights or not wanted:
         wanted += _weight_files(repo, names)
-    folder = _fetch(repo, revision, info.sha, wanted)
+    folder = _fetch(repo, revision, wanted[0])
+    commit = folder.name  # the branch may move while the others download
+    for name in wanted[1:]:
+        _fetch(repo, commit, name)
     if wanted[-1].endswith(layout.INDEX_SUFFIX):
-        folder = _fetch(repo, revision, info.sha, sorted(set(read_shard_index(folder / wanted[-1]).values())))
+        for name in sorted(set(read_shard_index(folder / wanted[-1]).values())):
+            _fetch(repo, commit, name)
     return folder
 
 
@@ -53,15 +56,11 @@ def _weight_files(repo: str, names: list[str]) -> list[str]:
     return [adapter, base] if base else [adapter]
 
 
-def _fetch(repo: str, revision: str | None, commit: str | None, names: list[str]) -> Path:
-    # snapshot_download draws a progress bar even when it has nothing to do.
-    cached = cached_snapshot(repo, revision)
-    if cached and cached.name == commit and all((cached / name).exists() for name in names):
-        return cached
+def _fetch(repo: str, revision: str | None, name: str) -> Path:
+    """Returns the snapshot's folder."""
     with refusing(repo, "could not be downloaded", "check the network and free disk space, then try again"):
         try:
-            patterns = [glob.escape(name) for name in names]
-            return Path(huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns))
+            return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision)).parent
         except GatedRepoError as error:
             raise _explain(repo, error) from error
 

@@ -4,13 +4,12 @@ import os
 import re
 from pathlib import Path
 
-from specc.frontend.sources.hub import download
 from specc.frontend.sources.layout import WEIGHT_SUFFIXES
 from specc.frontend.sources.messages import refusal, refusing
 from specc.runtime.errors import SpeccError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-_FILE_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".gguf", ".onnx", ".pkl", ".zip")
+_FILE_SUFFIXES = (*WEIGHT_SUFFIXES, ".json", ".gguf", ".onnx", ".pkl", ".zip", ".specc")
 
 
 def is_hub_id(name: str | os.PathLike[str]) -> bool:
@@ -25,6 +24,8 @@ def locate(name: str | os.PathLike[str], *, weights: bool = True, revision: str 
     if not os.fspath(name).strip():
         raise SpeccError("the name is empty; give a Hub id, a folder or a file")
     if is_hub_id(name):
+        from specc.frontend.sources.hub import download  # an artifact runs without the Hub's client
+
         return download(str(name), weights=weights, revision=revision)
     with refusing(name, "cannot be read", "check the path and its permissions"):
         path = Path(name).expanduser()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from specc.frontend.sources.files import FETCH_AGAIN, read_json_object
+from specc.frontend.sources.files import FETCH_AGAIN, read_shard_index
 from specc.frontend.sources.layout import INDEX_SUFFIX, choose_weights
 from specc.frontend.sources.messages import refusal, refusing, some_of
 from specc.frontend.sources.saved import read_saved
@@ -35,16 +35,6 @@ def list_folder(folder: Path) -> list[str]:
 
 def find_weights(folder: Path) -> Path:
     return folder / choose_weights(list_folder(folder), folder)
-
-
-def read_shard_index(path: Path) -> dict[str, str]:
-    shard_of = read_json_object(path).get("weight_map")
-    if not isinstance(shard_of, dict) or not shard_of:
-        raise refusal(path, "has no weight_map", FETCH_AGAIN)
-    for shard in shard_of.values():
-        if not isinstance(shard, str) or Path(shard).name != shard:
-            raise refusal(path, f"names the shard {shard!r}, which is not a file in its folder", FETCH_AGAIN)
-    return shard_of
 
 
 def read_tensor_file(path: Path) -> dict[str, Tensor]:

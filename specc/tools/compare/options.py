@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from specc.compiler.settings import Settings
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import whole_number
 
@@ -68,6 +69,16 @@ class CompareOptions:
             raise SpeccError(f"--batch, --context and --temperature make over {MAX_CASES} cases; give fewer")
         if len(self.draft_tokens or ()) > MAX_LENGTHS:
             raise SpeccError(f"give at most {MAX_LENGTHS} values of --draft-tokens")
+        for weights in self.weights:
+            for backend in self.backends:
+                self.settings(weights, backend)
+
+    def settings(self, weights: str | None, backend: str | None) -> list[Settings]:
+        """For each strategy."""
+        return [
+            Settings(device=self.device, backend=backend, fusion=each, weights=weights)
+            for each in self.strategies
+        ]
 
     @property
     def strategies(self) -> Sequence[str]:

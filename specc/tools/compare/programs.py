@@ -7,14 +7,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from specc.codegen.weights.file import WeightFile
+from specc.compiler import pipeline
+from specc.compiler.artifacts import Progress
 from specc.compiler.backends import toolchain
-from specc.compiler.building import CapturedTarget, Progress, draft_count
+from specc.compiler.compilation import Compilation, SharedWork
+from specc.compiler.defaults import draft_count
+from specc.compiler.phases import artifact
 from specc.compiler.settings import Settings
 from specc.drafters.protocol import Drafter
 from specc.drafters.reading import read_drafter, stand_in_drafter
-from specc.frontend.sources import load_source
+from specc.frontend.sources.load import load_source
 from specc.frontend.sources.stand_ins import stand_in_source
+from specc.passes.round.fuse_round import STRATEGIES
 from specc.runtime.artifact import WEIGHTS_FILE, Artifact
 from specc.runtime.errors import SpeccError
 from specc.tools.compare.options import DEFAULT_LENGTH, MAX_PROGRAMS, CompareOptions
@@ -44,9 +48,9 @@ def recipes(options: CompareOptions) -> list[Recipe]:
 
 def _recipes(options: CompareOptions) -> Iterator[Recipe]:
     for drafter, weights, backend in itertools.product(options.drafters, options.weights, options.backends):
-        first, *others = (Settings(options.device, backend, each, weights) for each in options.strategies)
+        first, *others = options.settings(weights, backend)
         yield from (Recipe(drafter, each) for each in (first, *others))
-        names = [each.name for each in first.pipeline.passes]
+        names = [each.name for each in STRATEGIES[first.fusion].pipeline.passes]
         for name in names if "all" in options.without else options.without:
             if name not in names:
                 raise SpeccError(
@@ -70,24 +74,27 @@ def compile_all(model: Any, options: CompareOptions, folder: Path, progress: Pro
         for name in options.drafters
     }
     lengths = {name: _lengths(name, drafter, options.draft_tokens) for name, drafter in drafters.items()}
-    progress("Capturing the target", 0.05)
-    target, weights, built = CapturedTarget(source, Settings()), WeightFile(), []
+    shared, jobs = SharedWork(), []
     for number, (recipe, each) in enumerate(zip(wanted, tools, strict=True)):
-        progress(f"Building program {number + 1} of {len(wanted)}", 0.1 + 0.8 * number / len(wanted))
+        progress(f"Building program {number + 1} of {len(wanted)}", 0.05 + 0.85 * number / len(wanted))
         drafter = drafters[recipe.drafter]
         longest = max(
             [draft_count(drafter, Settings()), *(x for x in lengths[recipe.drafter] if isinstance(x, int))]
         )
-        build = target.build(drafter, replace(recipe.settings, max_draft_tokens=longest), lambda *_: None)
         (own := folder / str(number)).mkdir()
-        built.append((recipe, build, own, target.lower(build, each, own, weights)))
-    weights.write(folder, lambda done: progress("Packing the weights", 0.9 + 0.1 * done))
+        job = Compilation(source, drafter, replace(recipe.settings, max_draft_tokens=longest), own, shared)
+        job.tools = each
+        artifact.lower(pipeline.run(job, pipeline.TO_A_PROGRAM))
+        jobs.append(job)
+    shared.weights.write(folder, lambda done: progress("Packing the weights", 0.9 + 0.1 * done))
     compiled = []
-    for recipe, build, own, lowered in built:
-        os.link(folder / WEIGHTS_FILE, own / WEIGHTS_FILE)
+    for recipe, job in zip(wanted, jobs, strict=True):
+        os.link(folder / WEIGHTS_FILE, job.folder / WEIGHTS_FILE)
         if not options.random_weights:
-            target.check_kernels(build, own, lowered)
-        compiled.append(Compiled(recipe, Artifact.unsealed(own, build.manifest), lengths[recipe.drafter]))
+            artifact.check_kernels(job)
+        compiled.append(
+            Compiled(recipe, Artifact.unsealed(job.folder, job.manifest), lengths[recipe.drafter])
+        )
     return compiled
 
 

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from specc.compiler.building import Progress
+from specc.compiler.artifacts import Progress
 from specc.compiler.probe import PROMPTS
 from specc.ir.errors import CompileError
 from specc.runtime.errors import SpeccError
