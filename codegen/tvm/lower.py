@@ -6,13 +6,13 @@ from typing import Any
 from torch.fx import Node
 
 import specc.codegen.tvm.kernels  # noqa: F401  (fills EMITTERS)
-from specc.codegen.plan.calls import Placement
+from specc.codegen.plan.calls import Call, Placement
 from specc.codegen.plan.composites import decompose
 from specc.codegen.plan.lowered import Lowered
 from specc.codegen.tvm.isa import Isa
 from specc.codegen.tvm.kernel import EMITTERS
 from specc.codegen.tvm.link import LIBRARY_FILE, link
-from specc.codegen.tvm.objects import Object, kernel_object
+from specc.codegen.tvm.objects import kernel_objects
 from specc.codegen.weights.file import WeightFile
 from specc.ir.program import Program
 from specc.ir.types import ITEM_BYTES
@@ -20,21 +20,22 @@ from specc.ir.types import ITEM_BYTES
 
 def lower(program: Program, isa: Isa, folder: Path, weights: WeightFile) -> Lowered:
     program = decompose(program, kept=EMITTERS)
-    placement, kernels = Placement(program, weights, tiled=ITEM_BYTES), dict[str, Object]()
+    placement = Placement(program, weights, tiled=ITEM_BYTES)
+    steps = {name: placement.steps(graph) for name, graph in program.entries.items()}
+    calls: dict[Any, Call] = {node: placement.call(node) for nodes in steps.values() for node in nodes}
+    objects = kernel_objects([(node.target, call.shapes) for node, call in calls.items()], isa)
+    kernels = dict(zip(calls, objects, strict=True))
 
     def launch(node: Node) -> dict[str, Any]:
-        op: Any = node.target
-        call = placement.call(node)
-        kernel = kernel_object(op, call.shapes, isa, repr(call.shapes))
-        kernels[kernel.name] = kernel
+        call = calls[node]
         return {
-            "kernel": kernel.name,
+            "kernel": kernels[node].name,
             "gate": placement.layout.counts[call.gate],
             "operands": [[each.space, each.offset, each.count] for each in call.operands],
             "drafting": call.is_drafting,
         }
 
-    entries = {name: list(map(launch, placement.steps(graph))) for name, graph in program.entries.items()}
+    entries = {name: list(map(launch, nodes)) for name, nodes in steps.items()}
     link(kernels.values(), folder / LIBRARY_FILE)
     plan = placement.describe() | {
         "library": LIBRARY_FILE,

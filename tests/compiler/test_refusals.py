@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import specc
-from specc.codegen.tvm import formulas, objects
+from specc.codegen.tvm import formulas
 from specc.frontend.exporting import REEXPORT
 from specc.frontend.incremental import elementwise
 
@@ -106,9 +106,8 @@ def test_a_wrong_rewrite_is_caught_and_the_last_artifact_kept(tmp_path, monkeypa
 
 def test_a_wrong_kernel_is_caught(monkeypatch, tmp_path):
     monkeypatch.setitem(formulas._FUNCTIONS, "erf", formulas._FUNCTIONS["tanh"])
-    # Past the caches, which would hide the fault or hand it on to later tests.
+    # Past the cache, which would hide the fault or hand it on to later tests.
     monkeypatch.setenv("SPECC_CACHE", str(tmp_path))
-    monkeypatch.setattr("specc.codegen.tvm.lower.kernel_object", objects.kernel_object.__wrapped__)
     assert "fault in specc's kernels" in refusal(Decoder(layers=1))
 
 
