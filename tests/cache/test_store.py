@@ -16,13 +16,6 @@ from specc import SpeccError, cache
 A, B, C, D = map(cache.key_of, "abcd")
 
 
-@pytest.fixture(autouse=True)
-def root(tmp_path, monkeypatch):
-    monkeypatch.setenv("SPECC_CACHE", str(tmp_path / "cache"))
-    monkeypatch.delenv("SPECC_CACHE_GB", raising=False)
-    return tmp_path / "cache"
-
-
 def add(key, size=100, label="a model"):
     return cache.get_or_build("artifacts", key, label, lambda path: (path / "file").write_bytes(b"x" * size))
 

@@ -1,0 +1,153 @@
+"""The recorder against the untouched module, and what it leaves to torch.export."""
+
+import random
+
+import pytest
+import torch
+from decoders import WIDTH, Decoder
+from kit import tokens
+from torch import nn
+
+from specc.frontend import capture
+from specc.frontend.capture import capture_model
+from specc.frontend.exported import Evaluator
+from specc.frontend.recording import NotRecordable, record
+from specc.frontend.recording.shapes import SymbolicShapes
+from specc.ir.errors import CompileError
+
+EXAMPLES = {"tokens": torch.zeros(1, 5, dtype=torch.long)}
+
+
+class Stack(nn.Module):
+    """Layers of one class and size, which `step(x, index)` makes differ."""
+
+    def __init__(self, step, layers=4):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding, self.step = nn.Embedding(101, 8), step
+        self.layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(layers))
+
+    def forward(self, ids):
+        x = self.embedding(ids)
+        for index, layer in enumerate(self.layers):
+            x = self.step(layer(x), index)
+        return x
+
+
+def assert_computes_the_same(exported, module):
+    for length in (2, 9):
+        ids = torch.tensor([tokens(length)])
+        with torch.no_grad():
+            torch.testing.assert_close(Evaluator(exported, length, ids).results()[0], module(ids))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda x, index: x / (index + 1),
+        lambda x, index: x.tanh() if index == 2 else x.relu(),
+        lambda x, index: x + torch.tensor([float(index)] * 8),
+        lambda x, index: x + torch.arange(index, x.shape[1] + index)[:, None],
+        lambda x, index: (1 / (x.abs() * (0.0 if index < 3 else -0.0))).tanh() + x,
+    ],
+)
+def test_layers_that_depend_on_their_index_are_each_recorded(step):
+    module = Stack(step)
+    assert_computes_the_same(record(module, EXAMPLES, "Stack")[0], module)
+
+
+def test_a_late_layer_that_branches_on_the_length_bounds_it_with_or_without_the_cache():
+    module = Stack(lambda x, index: x * 2 if index == 3 and x.shape[1] > 40 else x)
+    assert [record(module, EXAMPLES, "Stack")[0].longest for _ in range(2)] == [40, 40]
+
+
+def test_more_layers_cost_torch_no_more_work(tmp_path, monkeypatch):
+    infer, counts = SymbolicShapes._infer, []
+
+    def counted(shapes, call):
+        counts[-1] += 1
+        return infer(shapes, call)
+
+    monkeypatch.setattr(SymbolicShapes, "_infer", counted)
+    for layers in (2, 12):
+        monkeypatch.setenv("SPECC_CACHE", str(tmp_path / str(layers)))
+        counts.append(0)
+        record(Decoder(layers), EXAMPLES, "Decoder")
+    assert counts[0] == counts[1] > 0
+
+
+def random_writes(seed):
+    views = [lambda x: x[..., :], lambda x: x.mT.mT, lambda x: x.float(), lambda x: x.reshape(1, -1, 8)]
+    copies = [torch.clone, torch.tanh, lambda x: x.mT.contiguous().mT]
+    writes = [lambda x: x.add_(1), lambda x: x.mul_(x), torch.relu_, lambda x: x[..., :3].neg_().sum() + x]
+
+    def step(x, index):
+        chooser, values = random.Random(seed), [x]
+        for _ in range(5):
+            values.append(chooser.choice(views + copies + writes)(chooser.choice(values)))
+        return chooser.choice(values) + values[-1]
+
+    return Stack(step, layers=1)
+
+
+def test_ops_in_place_are_recorded_rightly_or_not_at_all():
+    declined = 0
+    for seed in range(60):
+        try:
+            exported, _ = record(module := random_writes(seed), EXAMPLES, "Stack")
+        except NotRecordable:
+            declined += 1
+        else:
+            assert_computes_the_same(exported, module)
+    assert 5 < declined < 40
+
+
+def test_a_write_through_a_view_goes_to_export_which_sees_no_weights(monkeypatch):
+    def step(x, index):
+        x[..., :4] = x[..., 4:] * 2
+        return x
+
+    module, seen = Stack(step, layers=2), []
+    module.layers[1].weight = module.layers[0].weight
+    export = torch.export.export
+    monkeypatch.setattr(
+        torch.export,
+        "export",
+        lambda *given, **more: seen.extend(module.parameters()) or export(*given, **more),
+    )
+    assert_computes_the_same(capture_model(module, "Stack"), module)
+    assert seen and not set(map(id, seen)) & set(map(id, module.parameters()))
+
+
+def test_recording_needs_no_weights(monkeypatch):
+    monkeypatch.setattr(capture, "export", pytest.fail)
+    exported = capture_model(module := Decoder().to("meta"), "Decoder")
+    assert exported.shape_at(exported.results[0], 7) == [1, 7, 101]
+    assert sum(each.numel() for each in exported.constants.values()) == sum(
+        each.numel() for each in module.state_dict().values()
+    )
+
+
+def test_the_module_is_left_as_it_was():
+    class Remembering(Decoder):
+        def embed(self, ids):
+            self.last = self.embedding(ids)
+            self.seen.append(self.last)
+            return self.last
+
+    module = Remembering(layers=1)
+    module.seen = []
+    record(module, EXAMPLES, "Remembering")
+    assert module.seen == [] and not hasattr(module, "last")
+
+
+def test_a_module_that_keeps_state_is_refused_and_unchanged():
+    class Counting(Decoder):
+        def embed(self, ids):
+            return self.embedding(ids) + self.calls.add_(1)
+
+    module = Counting(layers=0)
+    module.register_buffer("calls", torch.zeros(WIDTH))
+    with pytest.raises(CompileError, match="keeps state between calls, in calls"):
+        capture_model(module, "Counting")
+    assert not module.calls.any()
