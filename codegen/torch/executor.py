@@ -1,46 +1,49 @@
 """Runs the steps that `lower` wrote, on the runtime's buffers."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 import specc.ir.ops  # noqa: F401  (fills OPS)
-from specc.codegen.weights.file import dequantized
+from specc.codegen.weights.file import Quantized, map_weight_file
 from specc.ir.descriptions import Description
+from specc.ir.lazy import lazy, read
 from specc.ir.op import OPS
 from specc.ir.quantization import BITS
 from specc.ir.types import ITEM_BYTES, Type
-from specc.runtime.artifact import WEIGHTS_FILE
 from specc.runtime.artifact.old_calls import upgrade_calls
 
-if TYPE_CHECKING:
-    from _typeshed import SupportsGetItem
+_MOST_DECODED_BYTES = 1 << 30
 
 
 def map_weights(folder: Path, plan: dict[str, Any]) -> dict[str, Tensor]:
-    file = torch.from_numpy(np.memmap(folder / WEIGHTS_FILE, np.uint8, "c"))
-
-    def matrix(entry: dict[str, Any]) -> Tensor:
-        if entry["dtype"] in BITS:
-            return dequantized(
-                file[entry["offset"] :], Type(None, entry["capacity"], entry["width"], entry["dtype"])
-            )
-        size = entry["capacity"] * entry["pitch"] * ITEM_BYTES[entry["dtype"]]
-        flat = file[entry["offset"] : entry["offset"] + size].view(getattr(torch, entry["dtype"]))
-        return flat.view(-1, entry["pitch"])[:, : entry["width"]]
-
-    return {name: matrix(entry) for name, entry in plan["weights"].items()}
+    """Quantized matrices are decoded once, up to `_MOST_DECODED_BYTES`, and the rest at each use."""
+    file, room, weights = map_weight_file(folder), _MOST_DECODED_BYTES, dict[str, Tensor]()
+    for name, entry in plan["weights"].items():
+        stored, rows, width, dtype = (
+            file[entry["offset"] :],
+            entry["capacity"],
+            entry["width"],
+            entry["dtype"],
+        )
+        if dtype in BITS:
+            matrix = lazy(Quantized(stored, Type(None, rows, width, dtype)))
+            room -= 4 * matrix.numel()
+            weights[name] = read(matrix) if room >= 0 else matrix
+        else:
+            flat = stored[: rows * entry["pitch"] * ITEM_BYTES[dtype]].view(getattr(torch, dtype))
+            weights[name] = flat.view(rows, -1)[:, :width]
+    return weights
 
 
 class TorchExecutor:
     """`memory` is the runtime's, which this layer knows only by its arrays."""
 
-    def __init__(self, plan: dict[str, Any], memory: Any, weights: "SupportsGetItem[str, Tensor]") -> None:
+    def __init__(self, plan: dict[str, Any], memory: Any, weights: Mapping[str, Tensor]) -> None:
         upgrade_calls(plan)
         self._plan, self._memory, self._weights = plan, memory, weights
 

@@ -1,9 +1,10 @@
 """Writes `weights.bin`, a few rows at a time so that no second copy of the model is ever in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,12 +12,14 @@ from torch.nn import functional
 from specc.codegen.plan.layout import ALIGNMENT, PANEL, bytes_of, pitch_of, round_up
 from specc.codegen.weights import fragments, packing
 from specc.ir.errors import CompileError
-from specc.ir.quantization import BITS
+from specc.ir.lazy import lazy
+from specc.ir.mapping import map_file
+from specc.ir.quantization import BITS, quantize_fp8
 from specc.ir.types import ITEM_BYTES, Type
-from specc.ir.weights import Weight
+from specc.ir.weights import Weight, row_chunks
 from specc.runtime.artifact import WEIGHTS_FILE
 
-_CHUNK_ELEMENTS = 1 << 19
+_MOST_THREADS = 8  # more would wait for the GIL
 
 
 class WeightFile:
@@ -41,25 +44,70 @@ class WeightFile:
         return self.offsets[key]
 
     def write(self, folder: Path, progress: Callable[[float], None]) -> None:
-        with (folder / WEIGHTS_FILE).open("wb") as file:
-            for (weight, is_tiled), offset in self.offsets.items():
-                file.seek(offset)
-                for rows in _chunks(weight):
-                    file.write(encoded(rows, weight.type, is_tiled).numpy().data)
-                progress(offset / self.size)
+        path = folder / WEIGHTS_FILE
+        with path.open("wb") as file:
             file.truncate(self.size + 2 * ALIGNMENT)  # kernels read whole vectors
 
-    def read(self, folder: Path, weight: Weight) -> Tensor:
-        """The values that a quantized matrix has in the written file. Others are given unrounded."""
-        if weight.dtype not in BITS:
-            return weight.exact()
-        key = weight, (weight, True) in self.offsets
-        stored = np.fromfile(folder / WEIGHTS_FILE, np.uint8, stored_bytes(*key), offset=self.offsets[key])
-        return dequantized(torch.from_numpy(stored), weight.type, key[1])
+        def write_matrix(key: tuple[Weight, bool], offset: int) -> int:
+            weight, is_tiled = key
+            with path.open("r+b") as file:
+                file.seek(offset)
+                for rows in row_chunks(weight.values(), PANEL):
+                    file.write(encoded(rows, weight.type, is_tiled).numpy().data)
+            return offset
+
+        # One matrix for each thread, since chunks are too small for torch to share out.
+        threads = torch.get_num_threads()
+        pool = ThreadPoolExecutor(min(threads, _MOST_THREADS), initializer=lambda: torch.set_num_threads(1))
+        try:
+            for offset in pool.map(write_matrix, self.offsets, self.offsets.values()):
+                progress(offset / self.size)
+        finally:
+            pool.shutdown(cancel_futures=True)
+            torch.set_num_threads(threads)
+
+    def reader(self, folder: Path) -> Callable[[Weight], Tensor]:
+        """Gives the values that a quantized matrix has in the written file, and others unrounded."""
+        file = map_weight_file(folder)
+
+        def values(weight: Weight) -> Tensor:
+            if weight.dtype not in BITS:
+                return weight.values()
+            is_tiled = (weight, True) in self.offsets
+            return lazy(Quantized(file[self.offsets[weight, is_tiled] :], weight.type, is_tiled))
+
+        return values
+
+
+@dataclass(frozen=True, eq=False)
+class Quantized:
+    """The encoding of the quantized matrix that `stored` starts with."""
+
+    stored: Tensor
+    type: Type
+    is_tiled: bool = False
+    dtype = torch.float32
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.type.capacity, self.type.width
+
+    def decode(self, start: int, stop: int) -> Tensor:
+        is_tiled, first = self.is_tiled or self.type.dtype == "fp8", start - start % PANEL
+        stored = self.stored[_bytes_in_file(replace(self.type, capacity=first), is_tiled) :]
+        layout = fragments if is_tiled else packing
+        return layout.unpacked(stored, stop - first, self.type.width, self.type.dtype)[start - first :]
+
+
+def map_weight_file(folder: Path) -> Tensor:
+    return torch.frombuffer(map_file(folder / WEIGHTS_FILE), dtype=torch.uint8)
 
 
 def stored_bytes(weight: Weight, is_tiled: bool) -> int:
-    type_ = weight.type
+    return _bytes_in_file(weight.type, is_tiled)
+
+
+def _bytes_in_file(type_: Type, is_tiled: bool) -> int:
     if not is_tiled:
         return bytes_of(type_)
     if type_.dtype in BITS:
@@ -73,11 +121,11 @@ def encoded(exact: Tensor, type_: Type, is_tiled: bool) -> Tensor:
     """The bytes of some rows of a matrix. All but the last rows come in whole panels."""
     is_quantized = type_.dtype in BITS
     pitch = round_up(type_.width, fragments.BLOCK) if is_quantized and is_tiled else pitch_of(type_)
-    padded = functional.pad(
-        exact, (0, pitch - type_.width, 0, -len(exact) % PANEL * (is_quantized or is_tiled))
-    )
+    padding = 0, pitch - type_.width, 0, -len(exact) % PANEL * (is_quantized or is_tiled)
+    padded = functional.pad(exact, padding) if any(padding) else exact
     if is_quantized:
-        return (fragments if is_tiled else packing).packed(padded, type_.dtype).flatten()
+        layout = fragments if is_tiled else packing
+        return layout.packed(*_quantized(padded, type_.dtype), type_.dtype).flatten()
     rows = padded.to(getattr(torch, type_.dtype)).contiguous()
     if type_.dtype == "float16" and (rows.isinf() & padded.isfinite()).any():
         raise CompileError("some weights are too large for f16; compile with bf16 or f32 weights")
@@ -87,18 +135,9 @@ def encoded(exact: Tensor, type_: Type, is_tiled: bool) -> Tensor:
     return rows.flatten().contiguous().view(torch.uint8)
 
 
-def dequantized(stored: Tensor, type_: Type, is_tiled: bool = False) -> Tensor:
-    layout = fragments if is_tiled or type_.dtype == "fp8" else packing
-    return layout.unpacked(stored, type_.capacity, type_.width, type_.dtype)
+def _quantized(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+    if dtype == "fp8":
+        return quantize_fp8(rows)
+    from specc.codegen.weights.quantizer import quantize  # imports TVM, which reading the file does not need
 
-
-def _chunks(weight: Weight) -> Iterator[Tensor]:
-    type_ = weight.type
-    step = round_up(_CHUNK_ELEMENTS // type_.width + 1, PANEL)
-    for start in range(0, type_.capacity, step):
-        pieces, first = [], 0
-        for part in weight.parts:
-            if start - part.shape[0] < first < start + step:
-                pieces.append(part[max(start - first, 0) : start + step - first])
-            first += part.shape[0]
-        yield torch.cat(pieces)
+    return quantize(rows, dtype)

@@ -10,7 +10,7 @@ instead.
 import torch
 from torch import Tensor
 
-from specc.ir.quantization import BITS, GROUP, dequantize, dequantize_fp8, quantize, quantize_fp8
+from specc.ir.quantization import BITS, GROUP, dequantize, dequantize_fp8
 
 SLAB, BLOCK = 16, 64
 # A slab's codes are [h, g, block, group, q1, q0, t, e], for row 8h + g and column 16q1 + 8q0 + 2t + e of a
@@ -32,10 +32,9 @@ def slab_bytes(width: int, dtype: str) -> int:
     return -(-width // BLOCK) * block_bytes(dtype) + (4 * SLAB if dtype == "fp8" else 0)
 
 
-def packed(rows: Tensor, dtype: str) -> Tensor:
+def packed(codes: Tensor, scales: Tensor, dtype: str) -> Tensor:
     """The bytes of whole slabs, from rows of whole blocks."""
-    codes, scales = quantize_fp8(rows) if dtype == "fp8" else quantize(rows, dtype)
-    slabs = len(rows) // SLAB
+    slabs = len(codes) // SLAB
     codes = codes.view(slabs, *_CODE_SIZES).permute(_CODE_AXES[BITS[dtype]])
     if dtype == "fp8":
         return torch.cat([codes.flatten(1), scales.view(slabs, -1).view(torch.uint8)], 1)

@@ -7,7 +7,7 @@ row's grid. A word has four columns in its bytes; in int4, the next four are in 
 import torch
 from torch import Tensor
 
-from specc.ir.quantization import BITS, GROUP, dequantize, quantize
+from specc.ir.quantization import BITS, GROUP, dequantize
 
 PANEL = GROUP
 GRID_BYTES = 2
@@ -21,9 +21,8 @@ def block_bytes(dtype: str) -> int:
     return PANEL * (4 * words_in_a_group(dtype) + GRID_BYTES)
 
 
-def packed(rows: Tensor, dtype: str) -> Tensor:
+def packed(codes: Tensor, grids: Tensor, dtype: str) -> Tensor:
     """The blocks of whole panels."""
-    codes, grids = quantize(rows, dtype)
     words = codes.view(torch.int32)
     if dtype == "int4":
         words = words[..., 0::2] | words[..., 1::2] << 4

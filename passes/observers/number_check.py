@@ -38,7 +38,7 @@ def _results(graph: Graph) -> dict[str, Tensor]:
     values: dict[Node, Any] = {}
 
     def value(node: Node) -> Any:
-        return weight_of(node).exact() if is_weight(node) else values[node]
+        return weight_of(node).values() if is_weight(node) else values[node]
 
     kept = outputs(graph)
     most = type_of(kept["drafts"]).width if "drafts" in kept else 0

@@ -20,6 +20,7 @@ from specc.runtime.engine.rounds import Block, Rounds
 from specc.runtime.executors.memory import Memory
 
 _CHUNKS = (13, 1, 16, 1, 4)  # the last crosses into a second page
+_REFERENCE_CHUNKS = (13, 1, 21)  # each reads all the weights, and a definition has no tiles to cover
 # On a row's error as a share of its logits' spread. Rounding to 16 bits alone moves logits by a few percent.
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 2e-3, 0.3
 
@@ -36,8 +37,9 @@ class Check:
 
     def rewrite(self, program: Program) -> float:
         """Runs the ops' definitions on unrounded weights and caches. Returns the largest error in a logit."""
-        return self.run(
-            self._reference(program, Weight.exact),
+        return self._compare(
+            self._logits(self._reference(program, Weight.values), _REFERENCE_CHUNKS),
+            self._expected,
             EXACT_TOLERANCE,
             "a pass is at fault: --check-passes names it, and please report one of specc's own",
         )
@@ -47,7 +49,10 @@ class Check:
         return self._logits(self._reference(program, read), [len(self.tokens)])
 
     def run(self, rounds: Rounds, tolerance: float, way_out: str, expected: Tensor | None = None) -> float:
-        found, expected = self._logits(rounds, _CHUNKS), self._expected if expected is None else expected
+        expected = self._expected if expected is None else expected
+        return self._compare(self._logits(rounds, _CHUNKS), expected, tolerance, way_out)
+
+    def _compare(self, found: Tensor, expected: Tensor, tolerance: float, way_out: str) -> float:
         counted = expected > -1e30  # a model may rule tokens out
         difference = torch.where(counted, found - expected, (found > -1e30).float())
         share = _spread(difference, counted) / _spread(expected, counted).clamp(min=1e-3)
@@ -65,7 +70,8 @@ class Check:
     def _reference(self, program: Program, read: Callable[[Weight], Tensor]) -> Rounds:
         plan = _with_float32_state(lower(program, WeightFile()).plan)
         memory = Memory(plan, pages=-(-len(self.tokens) // PAGE_SIZE) + 1)
-        return Rounds(plan, memory, TorchExecutor(plan, memory, _LazyWeights(program.weights(), read)))
+        weights = {name: read(weight) for name, weight in program.weights().items()}
+        return Rounds(plan, memory, TorchExecutor(plan, memory, weights))
 
     def _logits(self, rounds: Rounds, chunks: Sequence[int]) -> Tensor:
         # With log-probabilities, since the logits of a plainly greedy row are not stored.
@@ -78,16 +84,6 @@ class Check:
                 parts.append(torch.tensor(rounds.memory.live("logits")))
             start += size
         return torch.cat(parts)
-
-
-class _LazyWeights:
-    """A matrix is whole in memory only while it is being read."""
-
-    def __init__(self, weights: dict[str, Weight], read: Callable[[Weight], Tensor]) -> None:
-        self._weights, self._read = weights, read
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._read(self._weights[name])
 
 
 def _spread(values: Tensor, counted: Tensor) -> Tensor:

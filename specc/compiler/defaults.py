@@ -13,6 +13,7 @@ from specc.frontend.exported import Exported
 from specc.frontend.incremental import longest_length
 from specc.frontend.sources.source import Source
 from specc.ir.errors import CompileError
+from specc.ir.lazy import identity
 from specc.ir.limits import MAX_DRAFTS
 from specc.ir.weights import dtype_name
 from specc.runtime.artifact.tables import MAX_END_IDS
@@ -85,9 +86,7 @@ def _end_ids(source: Source, settings: Settings, vocabulary: int) -> list[int]:
 
 
 def _distinct(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return list(
-        {(each.data_ptr(), each.numel()): each for each in tensors if each.is_floating_point()}.values()
-    )
+    return list({identity(each): each for each in tensors if each.is_floating_point()}.values())
 
 
 def parameter_count(tensors: Iterable[Tensor]) -> int:

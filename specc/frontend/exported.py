@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from specc.ir.weights import project
+
 HALF_TYPES = (torch.bfloat16, torch.float16)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -183,9 +185,16 @@ def apply(node: Node, value_of: Callable[[Node], Any]) -> Any:
     ):
         return args[0]
     if chooses_matrices(node):
-        return [args[0][i] for i in args[1][0].tolist()]  # views: copies could take far more than the model
-    if name == "bmm" and any(isinstance(each, list) for each in args):
-        return torch.stack([_widened(left) @ _widened(right) for left, right in zip(*args, strict=True)])
+        return _ChosenMatrices(args[0], args[1][0])
+    if name == "bmm" and isinstance(args[1], _ChosenMatrices):
+        return args[1].products(args[0])
+    if name == "bmm" and isinstance(args[0], _ChosenMatrices):
+        return _ChosenMatrices(args[0].table.mT, args[0].ids).products(args[1].mT).mT
+    if name == "linear" and args[1].ndim == 2:
+        bias = map_arg(named_arguments(node)["bias"], value_of)
+        return project(_widened(args[0]), args[1]) + (0 if bias is None else bias)
+    if name in ("mm", "matmul") and args[1].ndim == 2:
+        return project(_widened(args[0]), args[1].T)
     if name == "copy":
         return args[1].expand_as(args[0])
     if name in ("view", "_unsafe_view"):
@@ -194,6 +203,22 @@ def apply(node: Node, value_of: Callable[[Node], Any]) -> Any:
         args, kwargs = map_aggregate((args, kwargs), _widened)  # type: ignore[misc]
     assert callable(target)
     return operator.call(target, *args, **kwargs)
+
+
+@dataclass(frozen=True)
+class _ChosenMatrices:
+    """`table[ids]`, which could take far more memory than the model."""
+
+    table: Tensor
+    ids: Tensor
+
+    def products(self, x: Tensor) -> Tensor:
+        """`bmm(x, table[ids])`, reading each matrix once."""
+        x = _widened(x)
+        result = x.new_empty(*x.shape[:-1], self.table.shape[-1])
+        for chosen in self.ids.unique().tolist():
+            result[self.ids == chosen] = project(x[self.ids == chosen], self.table[chosen].T)
+        return result
 
 
 def _widened(value: Any) -> Any:

@@ -15,17 +15,18 @@ BITS = {"int8": 8, "int4": 4, "fp8": 8}
 GROUP = 32
 ZERO_BITS, STEP_SHIFT = 6, 18
 LEAST_STEP = (127 - 24) << 23  # 2**-24, as the bits of a float32
-_MOST_STEP = (1 << 16 - ZERO_BITS) - 1
+MOST_STEP = (1 << 16 - ZERO_BITS) - 1
+LEAST_SPAN = 1e-30  # so that a group of zeros has a step
 # Codes by which a trial overshoots a group's range at each end: clipping an outlier buys a finer step.
-_OVERSHOOTS = ((-0.3, -0.3), (0.2, 0.2), (0.3, -0.3), (-0.3, 0.3))
+OVERSHOOTS = ((-0.3, -0.3), (0.2, 0.2), (0.3, -0.3), (-0.3, 0.3))
 
 
 def quantize(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     """Codes `[row, group, 32]` and grids `[row, group]`, for rows of whole groups."""
     groups, top = rows.float().unflatten(1, (-1, GROUP)), (1 << BITS[dtype]) - 1
     low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
-    if ((high - low) / top >= _steps(torch.tensor(_MOST_STEP))).any() or (high - low).isnan().any():
-        raise CompileError(f"some weights are too large for {dtype}, or not numbers; use bf16 or f32 weights")
+    if ((high - low) / top >= _steps(torch.tensor(MOST_STEP))).any() or (high - low).isnan().any():
+        raise out_of_range(dtype)
     if dtype == "int4":
         step, zero = _best_fit(groups, low, high, top)
         grids = _step_numbers(step, 0.5) << ZERO_BITS
@@ -33,7 +34,7 @@ def quantize(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
         zero = zero + centre / step - centre / _steps(grids >> ZERO_BITS)
         grids |= _zero_numbers(zero, top).round().int()
     else:  # nothing is clipped
-        step = (high - low).clamp(min=1e-30) / top
+        step = (high - low).clamp(min=LEAST_SPAN) / top
         zeros = _zero_numbers(-low / step, top).round().clamp(min=1)
         zero = zeros * (top + 1 >> ZERO_BITS)
         grids = _step_numbers(torch.maximum(-low / zero, high / (top - zero)), 1.0) << ZERO_BITS | zeros.int()
@@ -41,9 +42,13 @@ def quantize(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     return _codes(groups, step, zero, top).to(torch.uint8), grids
 
 
+def out_of_range(dtype: str) -> CompileError:
+    return CompileError(f"some weights are too large for {dtype}, or not numbers; use bf16 or f32 weights")
+
+
 def dequantize(codes: Tensor, grids: Tensor, dtype: str) -> Tensor:
     step, zero = _decoded(grids, dtype)
-    return (codes - zero[..., None]).mul_(step[..., None]).flatten(1)
+    return codes.float().sub_(zero[..., None]).mul_(step[..., None]).flatten(1)
 
 
 def quantize_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
@@ -73,7 +78,7 @@ def _steps(numbers: Tensor) -> Tensor:
 def _step_numbers(steps: Tensor, rounding: float) -> Tensor:
     """`rounding` is 0.5 for the nearest, and 1 for the next above."""
     bits = steps.view(torch.int32) - LEAST_STEP + int(rounding * (1 << STEP_SHIFT)) - 1
-    return (bits >> STEP_SHIFT).clamp(0, _MOST_STEP)
+    return (bits >> STEP_SHIFT).clamp(0, MOST_STEP)
 
 
 def _zero_numbers(zeros: Tensor, top: int) -> Tensor:
@@ -86,9 +91,9 @@ def _codes(groups: Tensor, step: Tensor, zero: Tensor, top: int) -> Tensor:
 
 def _best_fit(groups: Tensor, low: Tensor, high: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """Each trial gives codes. Of the lines fitted through them by least squares, the closest wins."""
-    span, mean = (high - low).clamp(min=1e-30), groups.mean(-1)
+    span, mean = (high - low).clamp(min=LEAST_SPAN), groups.mean(-1)
     best_step, best_zero, best = span / top, -low * top / span, torch.zeros_like(span)
-    for below, above in _OVERSHOOTS:
+    for below, above in OVERSHOOTS:
         step = span / (top + below + above)
         codes = _codes(groups, step, -low / step - below, top)
         total = codes.sum(-1)

@@ -1,16 +1,21 @@
 """A model's table of weights, in which equal tensors are one entry."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
 
+from specc.ir.lazy import LazyTensor, identity, lazy, read
 from specc.ir.types import Type
+
+_CHUNK_ELEMENTS = 1 << 20  # enough to hide the cost of each call into torch
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """A matrix stored as `dtype`: its `parts` one below the other, which stay views of the source."""
+    """A matrix stored as `dtype`: its `parts` one below the other, which stay in the source's files."""
 
     name: str
     parts: tuple[Tensor, ...]
@@ -21,7 +26,37 @@ class Weight:
         return Type(None, sum(len(part) for part in self.parts), self.parts[0].shape[1], self.dtype)
 
     def exact(self) -> Tensor:
-        return self.parts[0] if len(self.parts) == 1 else torch.cat(self.parts)
+        """The source's values, read into memory."""
+        return read(self.values())
+
+    def values(self) -> Tensor:
+        """As `exact`, but a large matrix is read only as far as it is used."""
+        if len(self.parts) == 1:
+            return self.parts[0]
+        if sum(part.numel() for part in self.parts) <= _CHUNK_ELEMENTS:
+            return torch.cat([read(part) for part in self.parts])
+        dtype = reduce(torch.promote_types, (part.dtype for part in self.parts))
+        return torch.cat([lazy(part).to(dtype) for part in self.parts])
+
+
+def row_chunks(matrix: Tensor, multiple: int = 1) -> Iterator[Tensor]:
+    """Reads a few rows at a time. All chunks but the last have a multiple of `multiple` rows."""
+    step = max(_CHUNK_ELEMENTS // max(matrix.shape[1] * multiple, 1), 1) * multiple
+    return (read(matrix[start : start + step]) for start in range(0, len(matrix), step))
+
+
+def project(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix.T` in the dtype of `x`, reading and widening a few rows of the matrix at a time."""
+    if matrix.numel() <= _CHUNK_ELEMENTS or (matrix.dtype == x.dtype and not isinstance(matrix, LazyTensor)):
+        return x @ read(matrix).to(x.dtype).T
+    product, widened, done = x.new_empty(*x.shape[:-1], len(matrix)), None, 0
+    for rows in row_chunks(matrix):
+        if rows.dtype != x.dtype:
+            # One buffer for all: faulting in fresh pages takes longer than the product.
+            widened = torch.empty_like(rows, dtype=x.dtype) if widened is None else widened
+            rows = widened[: len(rows)].copy_(rows)
+        product[..., done : (done := done + len(rows))] = x @ rows.T
+    return product
 
 
 def dtype_name(tensor: Tensor) -> str:
@@ -57,10 +92,9 @@ class WeightTable:
 
 
 def _fingerprint(matrix: Tensor) -> object:
-    sample = matrix[:: max(len(matrix) // 4, 1), :: max(matrix.shape[1] // 4, 1)]
+    sample = read(matrix[len(matrix) // 2])[:: max(matrix.shape[1] // 16, 1)]
     return matrix.shape, matrix.dtype, sample.double().numpy().tobytes()
 
 
 def _same(left: Tensor, right: Tensor) -> bool:
-    is_alias = left.data_ptr() == right.data_ptr() and left.stride() == right.stride()
-    return is_alias or torch.equal(left, right)
+    return identity(left) == identity(right) or all(map(torch.equal, row_chunks(left), row_chunks(right)))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from specc.frontend.sources.modules import Logits, pretrained_inside
+from specc.frontend.sources.pretrained import read_weights
 from specc.frontend.sources.source import Source
 from specc.runtime.errors import SpeccError
 from specc.training.ranks import Ranks
@@ -23,6 +24,7 @@ class Teacher:
                 f"training reads hidden states through transformers, and {source.name} is not one of its "
                 "language models; give a Hub id or a folder with a config.json"
             )
+        read_weights(model)
         is_emulated = model.dtype != torch.float32 and not ranks.has_bfloat16
         if is_emulated or ranks.device.type != "cpu":
             # A shallow copy: the source's own tensors stay where the compiler can read them.

@@ -195,7 +195,7 @@ def test_offsets_past_two_billion_elements(emulator, backend, monkeypatch):
     mixed = g(ops.attention, x, cache, rows, pages, Attention(heads, 1.0))
     table = Weight("table", (torch.zeros(1, 1).expand(2**31 // width + 9, width),), "bfloat16")
     found = g(ops.lookup, add_weight(g.graph, table), g.input("ids", 1, "int32"), 0)
-    monkeypatch.setattr("specc.codegen.weights.file._chunks", lambda weight: [])
+    monkeypatch.setattr("specc.codegen.weights.file.row_chunks", lambda *_: [])
     monkeypatch.setattr("specc.runtime.executors.gpu.driver.Device.upload", _small_uploads_only())
     run = Runner(g.finish(cache=cache, mixed=mixed, found=found), backend, pages=far + 1)
     spaces, device = run._executor._spaces, run._executor.device

@@ -138,7 +138,7 @@ def test_calibration_undoes_overconfidence():
     logits = torch.tensor(chooser.normal(size=4000))
     outcomes, stated = chooser.random(4000) < logits.sigmoid().numpy(), (2 * logits + 1).sigmoid().tolist()
     fit = validation.calibrate(
-        [validation.Round(1, int(x), 1, [c]) for x, c in zip(outcomes, stated, strict=True)]
+        [validation.ValidationRound(1, int(x), 1, [c]) for x, c in zip(outcomes, stated, strict=True)]
     )
     assert (fit.gain, fit.shift) == pytest.approx((0.5, -0.5), abs=0.08)
     assert fit.error_after < 0.025 and fit.error_before > 0.1

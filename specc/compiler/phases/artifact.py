@@ -1,7 +1,6 @@
 """From a program to an artifact that has been checked."""
 
 import json
-from functools import partial
 
 from specc.codegen.portable.emit import emit, require
 from specc.compiler.backends import toolchain
@@ -62,7 +61,7 @@ def check_kernels(job: Compilation) -> None:
     )
     check, expected = _check_for(job), None
     if precision in QUANTIZED:  # which moves logits too far for the source's to tell of a fault
-        expected = check.logits_with(job.program, partial(job.lowered.weights.read, job.folder))
+        expected = check.logits_with(job.program, job.lowered.weights.reader(job.folder))
     rounds = open_rounds(job.folder, job.lowered.plan, job.settings.chosen_backend)
     try:
         check.run(rounds, tolerance, way_out, expected)

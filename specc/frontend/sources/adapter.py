@@ -10,7 +10,7 @@ from specc.frontend.sources import layout
 from specc.frontend.sources.files import FETCH_AGAIN, read_json_object
 from specc.frontend.sources.location import locate
 from specc.frontend.sources.messages import one_line, refusal, refusing
-from specc.frontend.sources.pretrained import check_tensors_fit
+from specc.frontend.sources.pretrained import check_tensors_fit, read_weights
 from specc.frontend.sources.tensors import list_folder, read_tensor_file
 from specc.runtime.errors import SpeccError
 
@@ -67,6 +67,7 @@ def merge_lora(base: Any, settings: dict[str, Any], tensors: dict[str, Tensor], 
             name, "is a LoRA adapter, and merging it needs peft", "run `pip install peft`"
         ) from error
 
+    read_weights(base)
     # peft draws initial values that the checkpoint replaces; the caller's generator should not move.
     with torch.random.fork_rng(devices=[]), refusing(name, "does not fit its base model", _CHECK_BASE):
         _prepare_vocabulary(base, tensors)

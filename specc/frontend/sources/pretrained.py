@@ -2,15 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from specc.frontend.sources.architecture import resolve_architecture
 from specc.frontend.sources.messages import refusal, refusing, some_of
 from specc.frontend.sources.quantized import refuse_quantized_tensors
+from specc.ir.lazy import LazyTensor, lazy, read, simplified
 
 # Buffers that older releases saved and that the model computes for itself.
 _DERIVED = re.compile(
@@ -20,14 +21,14 @@ _SAME_MODEL = "check that config.json and the weights come from the same model"
 
 
 def build_pretrained(config: dict[str, Any], tensors: dict[str, Tensor], name: str) -> Any:
-    """The parameters share memory with `tensors`, so there is one copy of the weights."""
+    """No weight is copied: each is a view of `tensors`, or lazy if transformers stacks or casts it."""
     model_class, parsed = resolve_architecture(config, name)
     refuse_quantized_tensors(tensors, name)
     with refusing(name, f"cannot be loaded as a {model_class.__name__}", _SAME_MODEL):
         model, report = model_class.from_pretrained(
             None,
             config=parsed,
-            state_dict=tensors,
+            state_dict={key: lazy(each) if each.ndim > 1 else each for key, each in tensors.items()},
             dtype=_main_dtype(tensors),
             attn_implementation="sdpa" if model_class._supports_sdpa else "eager",
             use_kernels=False,
@@ -42,7 +43,24 @@ def build_pretrained(config: dict[str, Any], tensors: dict[str, Tensor], name: s
         misshapen=report["mismatched_keys"],
         way_out=_SAME_MODEL,
     )
+    _replace_lazy_tensors(model, simplified)
     return model.eval()
+
+
+def read_weights(model: nn.Module) -> None:
+    """Reads the lazy ones into memory, for a model that is to be changed, or run many times."""
+    _replace_lazy_tensors(model, read)
+
+
+def _replace_lazy_tensors(model: nn.Module, replacement: Callable[[Tensor], Tensor]) -> None:
+    made: dict[int, Tensor] = {}  # so that tied weights stay tied
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, LazyTensor):
+            if id(tensor) not in made:
+                values, is_parameter = replacement(tensor.detach()), isinstance(tensor, nn.Parameter)
+                made[id(tensor)] = nn.Parameter(values, tensor.requires_grad) if is_parameter else values
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, made[id(tensor)])
 
 
 def check_tensors_fit(

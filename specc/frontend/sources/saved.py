@@ -5,10 +5,10 @@ import re
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 
 from specc.frontend.sources.files import FETCH_AGAIN
 from specc.frontend.sources.kinds import Kind, recognise
+from specc.frontend.sources.mapped import map_safetensors
 from specc.frontend.sources.messages import TRUST_CODE, refusal, refusing
 from specc.runtime.errors import SpeccError
 
@@ -20,7 +20,7 @@ def read_saved(path: Path, *, trust_code: bool = False, way_out: str = TRUST_COD
         raise refusal(path, "is a torch.export archive, not a state dict", "name that file as the model")
     with refusing(path, "is truncated or damaged", FETCH_AGAIN):
         if kind is Kind.SAFETENSORS:
-            return load_file(path)
+            return map_safetensors(path)
         if trust_code:
             return _unpickle(path, kind)
         if kind is Kind.PICKLE:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from specc.ir.op import MatrixArgument, op
 from specc.ir.types import Type
+from specc.ir.weights import project
 
 EXPERT_ALIGNMENT = 32  # each expert's rows are padded to a multiple of this
 
@@ -33,11 +34,11 @@ def _chosen_share(x: Type, experts: Type, ids: Type, outputs: int) -> float:
 )
 def routed_linear(x: Tensor, experts: Tensor, ids: Tensor, outputs: int) -> Tensor:
     """A product for each of a row's ids, side by side. `x` holds one input for them all, or one for each."""
-    matrices = experts.unflatten(0, (-1, expert_rows(outputs)))[:, :outputs]
+    rows = expert_rows(outputs)
     inputs = x.unflatten(1, (-1, experts.shape[1])).expand(*ids.shape, -1)
-    products, ids = torch.empty(*ids.shape, outputs), ids.clamp(0, len(matrices) - 1)
+    products, ids = torch.empty(*ids.shape, outputs), ids.clamp(0, len(experts) // rows - 1)
     for expert in ids.unique().tolist():
-        products[ids == expert] = inputs[ids == expert] @ matrices[expert].float().T
+        products[ids == expert] = project(inputs[ids == expert], experts.narrow(0, expert * rows, outputs))
     return products.flatten(1)
 
 

@@ -10,8 +10,7 @@ from specc.ir import formulas
 from specc.ir.formulas import Formula
 from specc.ir.op import Caller, MatrixArgument, composite, evaluate, op, same_as_first
 from specc.ir.types import Type
-
-_UPCAST_ROWS = 1024  # a 16-bit weight is widened this many rows at a time
+from specc.ir.weights import project
 
 
 def _per_row(operands: Sequence[Type]) -> Type:
@@ -26,8 +25,7 @@ def pointwise(formula: Formula, operands: Sequence[Tensor]) -> Tensor:
 @op(lambda x, weights, *_: x.floats(weights[0].capacity), row_wise=True, matrix=MatrixArgument(1))
 def linear(x: Tensor, weights: Sequence[Tensor], epilogue: Formula, extras: Sequence[Tensor]) -> Tensor:
     """The epilogue's operands are `x @ w.T` for each weight, then the extras."""
-    products = [torch.cat([x @ part.float().T for part in w.split(_UPCAST_ROWS)], 1) for w in weights]
-    return formulas.evaluate(epilogue, [*products, *extras])
+    return formulas.evaluate(epilogue, [*(project(x, each) for each in weights), *extras])
 
 
 @op(
