@@ -1,36 +1,43 @@
-"""Chooses which matrices are stored in 8 or 4 bits."""
+"""Chooses which matrices are stored in 8 or 4 bits. Their codes are computed as `weights.bin` is written."""
 
 from torch.fx import Graph, Node
 
 from specc.ir import ops
-from specc.ir.graph import add_weight, arguments, calls, is_weight, remove_dead_nodes, type_of, weight_of
+from specc.ir.graph import add_weight, arguments, calls, is_weight, type_of, weight_of
 from specc.ir.quantization import BITS, GROUP
 from specc.ir.weights import Weight, WeightTable
+from specc.passes.rules import DRAFT, Pass, graph_pass
 
-_MATMULS = (ops.linear, ops.routed_linear)
 
-
-def quantize_target(graph: Graph, weights: WeightTable, dtype: str) -> int:
+def quantize_target(dtype: str) -> Pass:
     """The embedding and the head get 8 bits even beside 4: their errors go straight into the logits."""
-    wanted = dict.fromkeys(_matrices(graph), dtype)
-    ends = [*_tables(graph), *(each for head in calls(graph, ops.linear)[-1:] for each in arguments(head)[1])]
-    before = {weight_of(node) for node in [*wanted, *ends]}
-    count = _store(graph, weights, wanted | dict.fromkeys(ends, "int8"))
-    for replaced in before - set(map(weight_of, filter(is_weight, graph.nodes))):
-        weights.discard(replaced)  # so that a drafter's copy finds the quantized one
-    return count
+
+    @graph_pass(preserves_bits=False)
+    def quantize(graph: Graph, weights: WeightTable) -> int:
+        wanted, heads = dict.fromkeys(_matrices(graph), dtype), calls(graph, ops.linear)[-1:]
+        ends = [*_tables(graph), *(each for head in heads for each in arguments(head)[1])]
+        before = {weight_of(node) for node in [*wanted, *ends]}
+        count = _store(graph, weights, wanted | dict.fromkeys(ends, "int8"))
+        for replaced in before - {weight_of(node) for node in graph.nodes if is_weight(node) and node.users}:
+            weights.discard(replaced)  # so that a drafter's copy finds the quantized one
+        return count
+
+    return quantize
 
 
-def quantize_drafter(
-    graph: Graph, weights: WeightTable, dtype: str, head: Weight | None, head_dtype: str
-) -> int:
+def quantize_drafter(dtype: str, head: Weight | None, head_dtype: str) -> Pass:
     """What it borrows stays as the target has it, unless a copy of the `head` would be cheaper."""
-    own = {node for node in filter(is_weight, graph.nodes) if weights.holds(weight_of(node))}
-    matrices, tables = _matrices(graph), _tables(graph)
-    wanted = dict.fromkeys(tables, "int8") | dict.fromkeys(matrices, dtype) if dtype in BITS else {}
-    wanted = {node: each for node, each in wanted.items() if node in own}
-    wanted |= {node: head_dtype for node in matrices if weight_of(node) is head and head_dtype in BITS}
-    return _store(graph, weights, wanted)
+
+    @graph_pass(preserves_bits=False, on=[DRAFT])
+    def quantize(graph: Graph, weights: WeightTable) -> int:
+        own = {node for node in filter(is_weight, graph.nodes) if weights.holds(weight_of(node))}
+        matrices, tables = _matrices(graph), _tables(graph)
+        wanted = dict.fromkeys(tables, "int8") | dict.fromkeys(matrices, dtype) if dtype in BITS else {}
+        wanted = {node: each for node, each in wanted.items() if node in own}
+        wanted |= {node: head_dtype for node in matrices if weight_of(node) is head and head_dtype in BITS}
+        return _store(graph, weights, wanted)
+
+    return quantize
 
 
 def _matrices(graph: Graph) -> list[Node]:
@@ -67,5 +74,4 @@ def _store(graph: Graph, weights: WeightTable, wanted: dict[Node, str]) -> int:
             changed.add(weight := weights.add(*weight_of(node).parts, dtype=dtype))
             with graph.inserting_before(node):
                 node.replace_all_uses_with(add_weight(graph, weight))
-    remove_dead_nodes(graph)
     return len(changed)

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from kit import tiny
 
 from specc.codegen.weights import quantizer
 from specc.codegen.weights.file import WeightFile
+from specc.compiler.pipeline import build_program
+from specc.compiler.settings import Settings
 from specc.ir.errors import CompileError
 from specc.ir.lazy import read
 from specc.ir.quantization import dequantize, dequantize_fp8, quantize, quantize_fp8
@@ -51,3 +54,15 @@ def test_any_rows_of_a_written_matrix_can_be_read_alone(tmp_path, dtype, is_tile
     stored = file.reader(tmp_path)(weight)
     for rows in (slice(None), slice(33, 34), slice(15, 97), slice(320, 336)):
         assert read(stored[rows]).equal(expected[rows])
+
+
+def test_quantizing_is_a_pass_that_is_checked_and_dumped(tmp_path):
+    settings = Settings(
+        weights="int4", draft_weights="int8", max_draft_tokens=1, check_passes=True, dump_ir=tmp_path
+    )
+    sizes = {"num_hidden_layers": 1}
+    program = build_program(tiny(**sizes), tiny(seed=1, **sizes), settings)
+    target, drafter = (path.read_text() for path in sorted(tmp_path.glob("*-quantize.ir")))
+    assert "the target, after quantize" in target and "int4" in target
+    assert "the draft stage, after quantize" in drafter and "int8" in drafter and "int4" not in drafter
+    assert {"int4", "int8"} <= {weight.dtype for weight in program.weights().values()}

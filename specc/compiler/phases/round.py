@@ -8,7 +8,7 @@ from torch.fx import Graph
 
 from specc.compiler.compilation import Compilation
 from specc.compiler.phases.target import float_precision
-from specc.compiler.settings import PRECISIONS
+from specc.compiler.settings import PRECISIONS, QUANTIZED
 from specc.drafters.stage import Stage, TargetView
 from specc.frontend.incremental import Site, residual_stream
 from specc.ir import ops
@@ -58,9 +58,10 @@ def build_draft(job: Compilation) -> None:
         raise CompileError(
             f"the drafter proposed {len(stage.logits)} tokens, not {drafts}; draft once a step"
         )
-    draft = job.draft_stage = driver.run(job.passes.on(DRAFT), stage.finish(job.observed), "the draft stage")
-    if quantized := quantize_drafter(draft, site.weights, dtype, job.view.head, job.choices.draft_head):
-        driver.count("quantize", quantized, preserves_bits=False)
+    passes = job.passes.on(DRAFT)
+    if dtype in QUANTIZED or job.choices.draft_head in QUANTIZED:
+        passes.append(quantize_drafter(dtype, job.view.head, job.choices.draft_head))
+    draft = job.draft_stage = driver.run(passes, stage.finish(job.observed), "the draft stage")
     for node in draft.nodes:
         node.meta["drafting"] = True
 

@@ -1,6 +1,7 @@
 """From files to a graph of the target over new tokens and a KV cache."""
 
 import copy
+from collections.abc import Sequence
 from pathlib import Path
 
 from specc.compiler import defaults
@@ -17,7 +18,7 @@ from specc.ir.graph import calls
 from specc.ir.limits import BatchLimits
 from specc.ir.signature import Signature
 from specc.ir.weights import WeightTable
-from specc.passes.driver import Driver
+from specc.passes.driver import Driver, Observer
 from specc.passes.model.quantize import quantize_target
 from specc.passes.observers.dumps import Dumps
 from specc.passes.observers.number_check import NumberCheck
@@ -49,19 +50,23 @@ def choose_defaults(job: Compilation) -> None:
 
 def add_kv_cache(job: Compilation) -> None:
     key = job.choices.context, PRECISIONS[job.choices.weights], job.settings.batch
-    job.target = job.shared.once(key, lambda: rewrite_target(job.exported, *key))
+    job.target = job.shared.once(key, lambda: rewrite_target(job.exported, *key, job.observers))
 
 
 def rewrite_target(
-    exported: Exported, context: int, dtype: str, batch: BatchLimits | None = None
+    exported: Exported,
+    context: int,
+    dtype: str,
+    batch: BatchLimits | None = None,
+    observers: Sequence[Observer] = (),
 ) -> IncrementalTarget:
     signature = Signature(context, defaults.vocabulary_of(exported), 0, batch or BatchLimits())
-    driver = Driver()
+    driver = Driver(observers=observers)
     site = Site("target", signature, context, driver.weights, float_precision(dtype))
     graph = make_incremental(exported, site, {"tokens": signature.types()["tokens"]})
     driver.count("make_incremental", len(calls(graph, ops.attention)), preserves_bits=False)
     if dtype in QUANTIZED:
-        driver.count("quantize", quantize_target(graph, driver.weights, dtype), preserves_bits=False)
+        driver.run([quantize_target(dtype)], graph, "the target")
     layers = max(len(residual_stream(graph)) - 1, 0)
     return IncrementalTarget(graph, site, driver, layers, WeightTable(driver.weights))
 
