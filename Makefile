@@ -10,7 +10,7 @@ ARTIFACT := build/demo.specc
 # Compiling every dependency to bytecode takes minutes, so Python compiles and keeps only what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-gpu bench-gpu lint install
+.PHONY: demo test test-slow test-all test-gpu bench-gpu lint install
 
 demo: install
 	$(BIN)/specc compile "$(MODEL)" --draft "$(DRAFT)" -o $(ARTIFACT)
@@ -19,6 +19,9 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow
 
 test-all: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile

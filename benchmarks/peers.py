@@ -75,6 +75,14 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         field = dict(zip(NAMES, (*ours, plain, best), strict=True))
         prefill = race({name: field[name] for name in NAMES[::2]}, [text] * PREFILL_REPEATS, 1)
         runs = race(field, prompts, arguments.max_tokens)
+    same = {
+        name: [x.token_ids == y.token_ids for x, y in zip(runs[name], runs[plain], strict=True)]
+        for name, plain in ((OURS, OURS_PLAIN), (THEIRS, THEIRS_PLAIN))
+    }
+    # A peer's best includes its plain decoding, prompt by prompt.
+    pairs = zip(runs[THEIRS], runs[THEIRS_PLAIN], strict=True)
+    best_runs = [max(pair, key=lambda run: run.decoded and rate([run])) for pair in pairs]
+    runs[THEIRS] = max(best_runs, runs[THEIRS_PLAIN], key=rate)
     timed = [i for i in range(len(prompts)) if all(each[i].decoded for each in runs.values())]
     return {
         "setting": setting,
@@ -83,10 +91,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
         "prefill": {
             name: [len(text) / x.first_token_seconds for x in each] for name, each in prefill.items()
         },
-        "same": {
-            name: [x.token_ids == y.token_ids for x, y in zip(runs[name], runs[plain], strict=True)]
-            for name, plain in ((OURS, OURS_PLAIN), (THEIRS, THEIRS_PLAIN))
-        },
+        "same": same,
     }
 
 

@@ -74,6 +74,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         _discard_output()
         return _fail(str(error))
+    except ModuleNotFoundError as error:  # an install that only serves has no compiler
+        return _fail(f"this needs {error.name}, which is missing; install specc with its dependencies")
     except MemoryError:
         return _fail("out of memory; use a smaller model, --context or --weights")
     return status or 0

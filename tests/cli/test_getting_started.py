@@ -162,6 +162,7 @@ BAD_ARGUMENTS = {
     "train target -o run --kind best": "best",
     "train gone.pt -o run --kind peagle --invent 4": "does not exist",
     "cache forget": "forget",
+    "run target Hi": "needs torch",
 }
 
 
@@ -172,7 +173,8 @@ def test_bad_arguments_are_refused_before_torch_is_imported(compiles):
     )
     done = subprocess.run([sys.executable, "-c", program, *BAD_ARGUMENTS], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    for line, message in zip(done.stderr.splitlines(), BAD_ARGUMENTS.values(), strict=True):
+    errors = [line for line in done.stderr.splitlines() if line.startswith("specc: error")]
+    for line, message in zip(errors, BAD_ARGUMENTS.values(), strict=True):
         assert message in line
 
 
