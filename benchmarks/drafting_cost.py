@@ -21,6 +21,8 @@ from specc.frontend.sources.config import read_config
 from specc.frontend.sources.load import load_source
 from specc.frontend.sources.stand_ins import stand_in_model
 from specc.runtime.artifact import WEIGHTS_FILE
+from specc.runtime.artifact.plan import plan_from_json
+from specc.runtime.artifact.records import to_json
 from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import Block
 from specc.runtime.executors.machine import usable_cores
@@ -55,7 +57,7 @@ def build(configs: Path, folder: Path) -> None:
     }
     plans = write_programs(programs, toolchain(Settings()).lower, folder)
     os.sync()
-    (folder / "plans.json").write_text(json.dumps(plans))
+    (folder / "plans.json").write_text(to_json(plans))
 
 
 def plot(seconds: dict[tuple[str, int], list[float]], names: list[str], path: Path) -> None:
@@ -95,7 +97,7 @@ def main() -> None:
     if not (folder / "plans.json").exists():
         build(arguments.configs, folder)
     plans = json.loads((folder / "plans.json").read_text())
-    engines = {name: open_rounds(folder / name, plan, "tvm") for name, plan in plans.items()}
+    engines = {name: open_rounds(folder / name, plan_from_json(plan)) for name, plan in plans.items()}
     prompt, pages = list(range(CACHED)), range(10)
     request = Request(prompt, max_tokens=100)
     for rounds in engines.values():

@@ -21,9 +21,10 @@ from specc.frontend.sources.load import load_source
 from specc.frontend.sources.stand_ins import stand_in
 from specc.ir.limits import BatchLimits
 from specc.ir.types import Type
+from specc.runtime.artifact.plan import PLAN_FILE, plan_from_json
+from specc.runtime.artifact.records import to_json
 from specc.runtime.engine.rounds import Rounds
 from specc.runtime.executors.gpu.executor import GpuExecutor
-from specc.runtime.executors.memory import PLAN_FILE
 
 _CHUNK_ROWS = 8192
 
@@ -81,10 +82,12 @@ def compile_all(sizes: Sizes, recipes: Mapping[str, Recipe], architecture: str, 
         )
         program = build_program(source, drafter, settings, shared)
         (folder / name).mkdir(parents=True, exist_ok=True)
-        plan = lower(program, architecture, folder / name, file := WeightFile(), recipe.tuning).plan
+        plan = vars(
+            lower(program, architecture, folder / name, file := WeightFile(), recipe.tuning).plan
+        ).copy()
         plan["weight_bytes"] = {entry: streamed_bytes(graph) for entry, graph in program.entries.items()}
         plan["matrices"] = [(at, asdict(x.type), is_tiled) for (x, is_tiled), at in file.offsets.items()]
-        (folder / name / PLAN_FILE).write_text(json.dumps(plan | {"weights_end": file.size}))
+        (folder / name / PLAN_FILE).write_text(to_json(plan | {"weights_end": file.size}))
 
 
 class _RandomWeights(GpuExecutor):
@@ -101,7 +104,7 @@ class _RandomWeights(GpuExecutor):
                 stored = encoded(values, type_, is_tiled)
                 self._weights[at : (at := at + len(stored))] = stored
         self._weights[0].item()  # torch's stream is not ours
-        super().__init__(folder, plan, pages)
+        super().__init__(folder, plan_from_json(plan), pages)
 
     def close(self) -> None:
         super().close()
@@ -119,4 +122,4 @@ def load(folder: Path, pages: int, device: str) -> tuple[Rounds, dict[str, int]]
     """Also returns the bytes of weights that each entry point reads."""
     plan = json.loads((folder / PLAN_FILE).read_bytes())
     executor = _RandomWeights(folder, plan, pages, device)
-    return Rounds(plan, executor.memory, executor), plan["weight_bytes"]
+    return Rounds(plan_from_json(plan), executor.memory, executor), plan["weight_bytes"]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from specc.codegen.plan.lowered import Lowered, streamed_bytes
+from specc.codegen.plan.lowered import Lowered
 from specc.codegen.weights.file import WeightFile
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import reader_for, skeleton
@@ -13,6 +13,7 @@ from specc.drafters.protocol import Drafter
 from specc.frontend.sources.stand_ins import with_stand_ins
 from specc.ir.program import Program
 from specc.runtime.artifact import WEIGHTS_FILE
+from specc.runtime.artifact.plan import AnyPlan
 
 
 def random_drafter(name: str, values: Mapping[str, Any]) -> Drafter:
@@ -22,13 +23,12 @@ def random_drafter(name: str, values: Mapping[str, Any]) -> Drafter:
 
 def write_programs(
     programs: Mapping[str, Program], lower: Callable[[Program, Path, WeightFile], Lowered], folder: Path
-) -> dict[str, dict[str, Any]]:
-    """Each goes in a folder of its name. Returns their plans, with the bytes that each entry point reads."""
+) -> dict[str, AnyPlan]:
+    """Each goes in a folder of its name."""
     weights, plans = WeightFile(), {}
     for name, program in programs.items():
         (folder / name).mkdir(parents=True, exist_ok=True)
-        read = {entry: streamed_bytes(graph) for entry, graph in program.entries.items()}
-        plans[name] = lower(program, folder / name, weights).plan | {"weight_bytes": read}
+        plans[name] = lower(program, folder / name, weights).plan
     weights.write(folder, lambda done: None)
     for name in plans:
         (folder / name / WEIGHTS_FILE).unlink(missing_ok=True)

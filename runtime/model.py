@@ -94,7 +94,7 @@ class Model:
         self.close()
 
     def __repr__(self) -> str:
-        return f"<specc.Model {self.artifact.manifest['target']['name']} at {self.artifact.path}>"
+        return f"<specc.Model {self.artifact.metadata.target.name} at {self.artifact.path}>"
 
     def _prepare(self, prompt: Any, options: Options) -> Generation:
         self._require_open()

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specc.runtime.engine.request import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS, Request, SamplingParams
+from specc.runtime.artifact.tables import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
+from specc.runtime.engine.request import Request, SamplingParams
 from specc.runtime.errors import SpeccError
 
 DEFAULT_MAX_TOKENS = 512

@@ -27,13 +27,15 @@ def load(
     *,
     cache_gb: float | None = None,
     prefix_cache: bool = True,
+    gpu: int | None = None,
 ) -> Model:
     """Check an artifact and load it. It holds native code: trust it as you would a program.
 
     `cache_gb` limits the keys and values of all requests together, cached prefixes included.
+    `gpu` chooses among the GPUs that this process sees, counting from 0.
     """
     check_resources(threads, cache_gb)
-    return open_model(open_artifact(path), threads, cache_gb=cache_gb, prefix_cache=prefix_cache)
+    return open_model(open_artifact(path), threads, cache_gb=cache_gb, prefix_cache=prefix_cache, gpu=gpu)
 
 
 def compile(
@@ -106,11 +108,12 @@ def open_model(
     late: bool = False,
     cache_gb: float | None = None,
     prefix_cache: bool = True,
+    gpu: int | None = None,
 ) -> Model:
     from specc.runtime.loading import open_engine
 
     try:
-        engine: Any = open_engine(artifact, checked_threads(threads), cache_gb, prefix_cache)
+        engine: Any = open_engine(artifact, checked_threads(threads), cache_gb, prefix_cache, gpu)
     except SpeccError as error:
         if not late:
             raise

@@ -1,6 +1,7 @@
 """Small hand-built graphs, run by their definitions or as kernels."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from specc.ir.op import Op
 from specc.ir.program import Program
 from specc.ir.types import Type
 from specc.ir.weights import WeightTable
+from specc.runtime.artifact.plan import GridBound
 from specc.runtime.engine.rounds import Extent
 from specc.runtime.executors.cpu import NativeExecutor
 from specc.runtime.executors.gpu.executor import GpuExecutor
@@ -63,15 +65,11 @@ class Runner:
             self.plan = plan = lowered.plan
             self.memory = Memory(plan, pages)
             if self._is_gpu:
-                plan["bounds"] = {
-                    name: {
-                        "sum": {"rows": 1 if name in ("rows", "sequences") else 64},
-                        "steps": 0,
-                        "most": rule["most"],
-                    }
-                    for name, rule in plan["bounds"].items()
+                bounds = {
+                    name: GridBound({"rows": 1 if name in ("rows", "sequences") else 64}, 0, rule.most)
+                    for name, rule in plan.bounds.items()
                 }
-                self._executor = GpuExecutor(folder, plan, pages)
+                self._executor = GpuExecutor(folder, replace(plan, bounds=bounds), pages)
             elif kind:
                 self._executor = NativeExecutor(folder, plan, self.memory, threads)
             else:
@@ -87,7 +85,7 @@ class Runner:
                 self.memory.state[name][:] = np.ascontiguousarray(value).view(np.uint8)
             else:
                 self.memory.buffers[name][: len(value)] = value
-                self.memory.counts[self.plan["buffers"][name]["extent"]][0] = len(value)
+                self.memory.counts[self.plan.buffers[name].extent][0] = len(value)
         if self._is_gpu:
             with self._executor.device.current():
                 self._run_on_gpu(with_state=bool(inputs.keys() & self.memory.state.keys()))
@@ -98,12 +96,12 @@ class Runner:
     def _run_on_gpu(self, with_state):
         executor, arena, pool = self._executor, self.memory.arena, self.memory.pool
         device, spaces = executor.device, executor._spaces
-        executor.memory.arena[: self.plan["tables_end"]] = arena[: self.plan["tables_end"]]
+        executor.memory.arena[: self.plan.tables_end] = arena[: self.plan.tables_end]
         device.upload(spaces["arena"], arena.ctypes.data, len(arena))
         if with_state:
             device.upload(spaces["pool"], pool.ctypes.data, len(pool))
         rows = max(int(count[0]) for count in self.memory.counts.values())
-        executor.run(["main"], Extent(rows, 0, 0, 0, 0, False, self.plan["tables_end"]))
+        executor.run(["main"], Extent(rows, 0, 0, 0, 0, False, self.plan.tables_end))
         device.download(arena.ctypes.data, spaces["arena"], len(arena))
         if with_state:
             device.download(pool.ctypes.data, spaces["pool"], len(pool))

@@ -7,16 +7,42 @@ import contextlib
 import itertools
 import sys
 import types
+from dataclasses import replace
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from specc.cli import main
-from specc.runtime.artifact import seal, staged
+from specc.runtime.artifact import PLAN_FILE, seal, staged
+from specc.runtime.artifact.manifest import (
+    CheckReport,
+    ChosenOptions,
+    DrafterInfo,
+    EntryCost,
+    Manifest,
+    MemoryUse,
+    PassReport,
+    TargetInfo,
+)
+from specc.runtime.artifact.plan import DrafterTraits, TorchPlan
+from specc.runtime.artifact.records import to_json
+from specc.runtime.artifact.tables import COLUMNS
 from specc.runtime.engine.request import TokenLogprobs, Verification
 
 BOS, EOS, VOCABULARY = 256, 257, 264
 TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}{{ cue }}a:"
+MANIFEST = Manifest(
+    target=TargetInfo("tiny", 1_700_000, VOCABULARY, layers=2),
+    drafter=DrafterInfo("ngram", "ngram", 0, max_drafts=7, taps=(), slot_layout=None),
+    options=ChosenOptions("cpu", "tvm", "fused", "bf16", "bf16", "shared", 128, 7, 15, 32, 288, None, "avx2"),
+    end_ids=(EOS,),
+    special_tokens={"bos_token": "<s>"},
+    passes=(PassReport("raise_linear", 15, preserves_bits=True),),
+    memory=MemoryUse(weights=3 << 20, workspace=1 << 20, cache_per_token=8192),
+    entries={"round": EntryCost(launches=31, weight_bytes=3 << 20)},
+    check=CheckReport(max_logit_error=2e-6, tokens=24),
+)
+EMPTY_PLAN = TorchPlan(0, 0, 32, {}, (0, 0), 0, {}, {}, COLUMNS, {}, DrafterTraits(), None, {}, {}, {})
 
 
 def byte_tokenizer(words=()):
@@ -38,44 +64,19 @@ def ids_of(text):
     return list(text.encode())
 
 
-def write_artifact(
-    output, *, tokenizer=True, template=TEMPLATE, context=128, name="tiny", inputs_key=None, stage=staged
-):
+def seal_as(folder, name="tiny", context=128, **changes):
+    (folder / PLAN_FILE).write_text(to_json(EMPTY_PLAN))
+    target, options = replace(MANIFEST.target, name=name), replace(MANIFEST.options, context=context)
+    seal(folder, replace(MANIFEST, target=target, options=options, **changes))
+
+
+def write_artifact(output, *, tokenizer=True, template=TEMPLATE, stage=staged, **changes):
     with stage(Path(output)) as folder:
         if tokenizer:
             byte_tokenizer().save(str(folder / "tokenizer.json"))
         if tokenizer and template:
             (folder / "chat_template.jinja").write_text(template)
-        options = {"device": "cpu", "backend": "tvm", "fusion": "fused", "isa": "avx2", "weights": "bf16"}
-        manifest = {
-            "target": {"name": name, "parameters": 1_700_000, "vocabulary": VOCABULARY, "layers": 2},
-            "drafter": {
-                "name": "ngram",
-                "kind": "ngram",
-                "parameters": 0,
-                "max_drafts": 7,
-                "taps": [],
-                "slot_layout": None,
-            },
-            "options": options
-            | {
-                "draft_weights": None,
-                "draft_window": None,
-                "arch": None,
-                "context": context,
-                "max_draft_tokens": 7,
-                "max_tree_tokens": 15,
-            },
-            "end_ids": [EOS],
-            "special_tokens": {"bos_token": "<s>"},
-            "memory": {"weights": 3 << 20, "workspace": 1 << 20, "cache_per_token": 8192},
-            "passes": [{"name": "raise_linear", "matches": 15, "preserves_bits": True}],
-            "entries": {"round": {"launches": 31, "weight_bytes": 3 << 20}},
-            "check": {"max_logit_error": 2e-6, "tokens": 24},
-            "probe": None,
-            "inputs_key": inputs_key,
-        }
-        seal(folder, manifest)
+        seal_as(folder, **changes)
     return output
 
 

@@ -14,6 +14,7 @@ from specc.ir.graph import is_weight, results_of, type_of, weight_of
 from specc.ir.op import Op, RowBound
 from specc.ir.program import Program
 from specc.ir.quantization import BITS
+from specc.runtime.artifact.plan import LaunchPlan
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Placement:
         nodes = (node for graph in graphs for node in graph.nodes)
         self._tiled, self._multiplied = tiled, {weight for node in nodes for weight, _ in multiplied(node)}
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> LaunchPlan:
         return self.layout.describe(max(memory.end for memory in self._memory.values()) + 2 * ALIGNMENT)
 
     def steps(self, graph: Graph) -> list[Node]:

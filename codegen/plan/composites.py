@@ -19,7 +19,7 @@ def decompose(program: Program, kept: Container[Op] = ()) -> Program:
             if isinstance(node.target, Op) and node.target.is_composite and node.target not in kept:
                 _replace(node, node.target, kept)
         remove_dead_nodes(graph)
-    return Program(entries, program.schedules)
+    return Program(entries, program.schedules, program.drafter)
 
 
 def _replace(node: Node, whole: Op, kept: Container[Op]) -> None:

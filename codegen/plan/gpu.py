@@ -1,12 +1,7 @@
-"""The launch plan that both GPU back ends emit, and that `runtime/executors/gpu` replays.
-
-An argument is an offset into a space; the space of numbers starts at 0. A grid is sized from a bound on its
-rows that the host knows before the round; the kernel reads the true count, and blocks beyond it do nothing. A
-skippable launch does nothing at all while its gate has no rows, so the GPU may pass over it.
-"""
+"""Builds the launch plan that both GPU back ends emit, and that `runtime/executors/gpu` replays."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import Node
@@ -17,19 +12,9 @@ from specc.codegen.plan.lowered import Lowered
 from specc.ir.graph import results_of, type_of
 from specc.ir.op import RowBound
 from specc.ir.types import Type
+from specc.runtime.artifact.plan import GpuBinary, GpuLaunch, GpuPlan, Grid, GridBound
 
 _UNLIMITED = 1 << 30
-
-
-@dataclass(frozen=True)
-class Grid:
-    """`min(ceil(rows * per_row / rows_per_block), most)` by `y` by `z` blocks."""
-
-    y: int = 1
-    z: int = 1
-    rows_per_block: int = 1
-    per_row: int = 1
-    most: int = _UNLIMITED
 
 
 @dataclass
@@ -46,7 +31,7 @@ class GpuKernel:
 Writer = Callable[[str, tuple[Hashable, ...]], Sequence[GpuKernel]]
 
 
-class GpuPlan:
+class GpuPlanBuilder:
     def __init__(self, placement: Placement) -> None:
         self._placement = placement
         self._written: dict[Hashable, Sequence[GpuKernel]] = {}
@@ -66,10 +51,7 @@ class GpuPlan:
     def finish(
         self, architecture: str, binaries: dict[str, dict[str, Any]], starts_early: bool = False
     ) -> Lowered:
-        """`binaries` has each kernel's `file`, `threads`, `shared` bytes and number of `parameters`.
-
-        With `starts_early`, each kernel itself waits for the one before, and so may be launched sooner.
-        """
+        """`binaries` has the fields of each kernel's `GpuBinary`."""
         sizes: dict[str, int] = {}
         for kernel in (each for kernels in self._written.values() for each in kernels):
             sizes |= {name: max(size, sizes.get(name, 0)) for name, size in kernel.scratch.items()}
@@ -85,18 +67,18 @@ class GpuPlan:
 
         made = row_bounds(self._placement.layout.program)
         entries = {
-            name: [
-                {
-                    "kernel": kernel.name,
-                    "arguments": [address(call, *each) for each in kernel.arguments],
-                    "gate": gate,
-                    "rows": kernel.rows,
-                    "grid": asdict(kernel.grid),
-                    "drafting": call.is_drafting,
-                    "skippable": gate == call.gate and gate in made and made[gate].is_often_empty,
-                }
+            name: tuple(
+                GpuLaunch(
+                    kernel=kernel.name,
+                    arguments=tuple(address(call, *each) for each in kernel.arguments),
+                    gate=gate,
+                    rows=kernel.rows,
+                    grid=kernel.grid,
+                    drafting=call.is_drafting,
+                    skippable=gate == call.gate and gate in made and made[gate].is_often_empty,
+                )
                 for kernel, call, gate in launches
-            ]
+            )
             for name, launches in self._entries.items()
         }
         graphs = self._placement.layout.program.entries.values()
@@ -105,15 +87,13 @@ class GpuPlan:
             each.extent: each.capacity for each in types if isinstance(each, Type) and each.capacity
         }
         rules = {extent: made.get(extent, RowBound({extent: 1})) for extent in capacities if extent}
-        bounds = {
-            extent: {"sum": rule.sum, "steps": rule.steps, "most": capacities[extent]}
-            for extent, rule in rules.items()
-        }
-        gpu = {
-            "architecture": architecture,
-            "kernels": binaries,
-            "starts_early": starts_early,
-            "scratch_bytes": scratch_bytes,
-            "bounds": bounds,
-        }
-        return Lowered(self._placement.describe() | gpu | {"entries": entries}, self._placement.weights)
+        plan = GpuPlan(
+            **vars(self._placement.describe()),
+            entries=entries,
+            architecture=architecture,
+            kernels={name: GpuBinary(**each) for name, each in binaries.items()},
+            bounds={extent: GridBound(x.sum, x.steps, capacities[extent]) for extent, x in rules.items()},
+            scratch_bytes=scratch_bytes,
+            starts_early=starts_early,
+        )
+        return Lowered(plan, self._placement.weights)

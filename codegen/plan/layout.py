@@ -1,7 +1,6 @@
 """Where the host finds a program's named buffers, row counts and paged state."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import Node
 
@@ -10,9 +9,11 @@ from specc.codegen.weights.packing import PANEL, block_bytes
 from specc.ir.errors import CompileError
 from specc.ir.graph import arguments, inputs, outputs, type_of
 from specc.ir.op import Op
+from specc.ir.ops.round.looping import LOOPED_ROUNDS, entry_width
 from specc.ir.program import Program
 from specc.ir.quantization import BITS, GROUP
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
+from specc.runtime.artifact.plan import LaunchPlan, LoopLog, PlacedMatrix
 from specc.runtime.artifact.tables import COLUMNS
 
 ALIGNMENT = 64
@@ -62,6 +63,10 @@ def bytes_of(type_: Type) -> int:
     return round_up(type_.capacity * pitch_of(type_) * ITEM_BYTES[type_.dtype], ALIGNMENT)
 
 
+def placed(type_: Type, offset: int) -> PlacedMatrix:
+    return PlacedMatrix(type_.extent, type_.capacity, type_.width, type_.dtype, offset, pitch_of(type_))
+
+
 def first_version(node: Node) -> Node:
     """The value that this one has superseded, through any number of updates in place."""
     while node.op == "call_function":
@@ -92,25 +97,25 @@ class Layout:
     state: dict[str, int]
     page_bytes: int
 
-    def describe(self, arena_bytes: int) -> dict[str, Any]:
+    def describe(self, arena_bytes: int) -> LaunchPlan:
         """What the runtime needs in order to drive a round, whatever the back end."""
-        types = self.program.buffers() | self.program.state()
-
-        def matrix(name: str, offset: int) -> dict[str, Any]:
-            return vars(types[name]) | {"offset": offset, "pitch": pitch_of(types[name])}
-
-        return {
-            "arena_bytes": arena_bytes,
-            "page_bytes": self.page_bytes,
-            "page_size": PAGE_SIZE,
-            "counts": self.counts,
-            "transfers": self.transfers,
-            "tables_end": self.tables_end,
-            "buffers": {name: matrix(name, offset) for name, offset in self.buffers.items()},
-            "state": {name: matrix(name, offset) for name, offset in self.state.items()},
-            "fields": COLUMNS,
-            "schedules": self.program.schedules,
-        }
+        program = self.program
+        types = program.buffers() | program.state()
+        loops = "loop" in program.schedules
+        return LaunchPlan(
+            arena_bytes=arena_bytes,
+            page_bytes=self.page_bytes,
+            page_size=PAGE_SIZE,
+            counts=self.counts,
+            transfers=self.transfers,
+            tables_end=self.tables_end,
+            buffers={name: placed(types[name], offset) for name, offset in self.buffers.items()},
+            state={name: placed(types[name], offset) for name, offset in self.state.items()},
+            columns=COLUMNS,
+            schedules={kind: tuple(entries) for kind, entries in program.schedules.items()},
+            drafter=program.drafter,
+            loop=LoopLog(LOOPED_ROUNDS, entry_width(types["committed"].width - 1)) if loops else None,
+        )
 
 
 def lay_out(program: Program) -> Layout:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from torch.fx import Graph, Node
 
@@ -10,15 +9,13 @@ from specc.codegen.plan.layout import bytes_of
 from specc.codegen.weights.file import WeightFile
 from specc.ir.graph import matrices_of, weight_of
 from specc.ir.weights import Weight
+from specc.runtime.artifact.plan import AnyPlan
 
 
 @dataclass(frozen=True)
 class Lowered:
-    plan: dict[str, Any]  # the contents of `program.json`
+    plan: AnyPlan
     weights: WeightFile
-
-    def launches(self, entry: str) -> int:
-        return len(self.plan["entries"][entry])
 
 
 def multiplied(node: Node) -> Iterator[tuple[Weight, float]]:

@@ -8,7 +8,7 @@ from typing import Any
 import specc.codegen.triton.writers  # noqa: F401  (fills WRITERS)
 from specc.codegen.plan.calls import Placement, bind
 from specc.codegen.plan.composites import decompose
-from specc.codegen.plan.gpu import GpuKernel, GpuPlan
+from specc.codegen.plan.gpu import GpuKernel, GpuPlanBuilder
 from specc.codegen.plan.lowered import Lowered
 from specc.codegen.triton.assemble import SOURCE_FILE, assemble
 from specc.codegen.triton.fusions import fuse
@@ -25,7 +25,7 @@ def lower(
     program = decompose(program)
     fuse(program, architecture)
     placement = Placement(program, weights, tiled=BITS)
-    plan, sources = GpuPlan(placement), list[KernelSource]()
+    plan, sources = GpuPlanBuilder(placement), list[KernelSource]()
 
     def write(kind: str, name: str, shapes: tuple[Hashable, ...]) -> list[GpuKernel]:
         first = len(sources)

@@ -16,6 +16,7 @@ from specc.codegen.tvm.objects import kernel_objects
 from specc.codegen.weights.file import WeightFile
 from specc.ir.program import Program
 from specc.ir.types import ITEM_BYTES
+from specc.runtime.artifact.plan import CpuLaunch, CpuPlan, machine_name
 
 
 def lower(program: Program, isa: Isa, folder: Path, weights: WeightFile) -> Lowered:
@@ -26,22 +27,20 @@ def lower(program: Program, isa: Isa, folder: Path, weights: WeightFile) -> Lowe
     objects = kernel_objects([(node.target, call.shapes) for node, call in calls.items()], isa)
     kernels = dict(zip(calls, objects, strict=True))
 
-    def launch(node: Node) -> dict[str, Any]:
+    def launch(node: Node) -> CpuLaunch:
         call = calls[node]
-        return {
-            "kernel": kernels[node].name,
-            "gate": placement.layout.counts[call.gate],
-            "operands": [[each.space, each.offset, each.count] for each in call.operands],
-            "drafting": call.is_drafting,
-        }
+        operands = tuple((each.space, each.offset, each.count) for each in call.operands)
+        return CpuLaunch(kernels[node].name, placement.layout.counts[call.gate], operands, call.is_drafting)
 
-    entries = {name: list(map(launch, nodes)) for name, nodes in steps.items()}
+    entries = {name: tuple(map(launch, nodes)) for name, nodes in steps.items()}
     link(kernels.values(), folder / LIBRARY_FILE)
-    plan = placement.describe() | {
-        "library": LIBRARY_FILE,
-        "cpu_features": list(isa.features),
-        "private_bytes": max(each.private_bytes for each in kernels.values()),
-        "shared_bytes": max(each.shared_bytes for each in kernels.values()),
-        "entries": entries,
-    }
+    plan = CpuPlan(
+        **vars(placement.describe()),
+        entries=entries,
+        library=LIBRARY_FILE,
+        machine=machine_name(),
+        cpu_features=tuple(isa.features),
+        private_bytes=max(each.private_bytes for each in kernels.values()),
+        shared_bytes=max(each.shared_bytes for each in kernels.values()),
+    )
     return Lowered(plan, placement.weights)

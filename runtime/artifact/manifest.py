@@ -1,92 +1,113 @@
-"""Writing and reading manifest.json."""
+"""manifest.json: what was compiled and how. docs/artifact.md describes each key."""
 
-import json
-import os
-import re
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import xxhash
-
-from specc.runtime.artifact.checksums import chunk_checksums
-from specc.runtime.errors import SpeccError
 from specc.runtime.version import __version__
 
 MANIFEST = "manifest.json"
 WEIGHTS_FILE = "weights.bin"
 GRAPH_FILE = "graph.json"
 FORMAT = "specc-artifact"
-FORMAT_VERSION = 1
-
-_SIGNATURE = re.compile(rb'"format"\s*:\s*"specc-artifact"|"specc_version"\s*:')
-_MAX_MANIFEST_BYTES = 64 << 20
+FORMAT_VERSION = 2
 
 
-def seal(folder: Path, manifest: dict[str, Any]) -> None:
-    """Record every file now in `folder`, write the manifest, and flush it all to disk."""
-    contents = sorted(path for path in folder.rglob("*") if path != folder / MANIFEST)
-    files = {
-        path.relative_to(folder).as_posix(): {"size": path.stat().st_size, "xxh3": chunk_checksums(path)}
-        for path in contents
-        if path.is_file()
-    }
-    # The header comes first so that a truncated manifest is still recognisably ours.
-    header = {"format": FORMAT, "format_version": FORMAT_VERSION, "specc_version": __version__}
-    # Checksum what a reader will parse: JSON turns integer keys into strings, which sort differently.
-    sealed = json.loads(json.dumps(header | manifest | header | {"files": files}))
-    sealed["checksum"] = _checksum(sealed)
-    (folder / MANIFEST).write_text(json.dumps(sealed, indent=1) + "\n", encoding="utf-8")
-    for path in [*contents, folder / MANIFEST, folder]:
-        flush_to_disk(path)
+@dataclass(frozen=True)
+class TargetInfo:
+    name: str
+    parameters: int
+    vocabulary: int
+    layers: int
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    """The manifest of an artifact, once its version and its own checksum are found good."""
-    try:
-        manifest = json.loads(_manifest_bytes(folder))
-    except (ValueError, RecursionError):
-        raise damaged(folder, f"{MANIFEST} is not valid JSON") from None
-    version = manifest.get("format_version") if isinstance(manifest, dict) else None
-    if isinstance(version, int) and version > FORMAT_VERSION:
-        raise SpeccError(
-            f"{folder} was made by a newer specc (artifact format {version}; this one reads "
-            f"{FORMAT_VERSION}); upgrade specc or compile it again"
-        )
-    if version != FORMAT_VERSION or manifest.get("checksum") != _checksum(manifest):
-        raise damaged(folder, f"{MANIFEST} does not match its checksum")
-    return manifest
+@dataclass(frozen=True)
+class DrafterInfo:
+    name: str
+    kind: str
+    parameters: int
+    max_drafts: int | None  # what it was trained for, if that is a limit
+    taps: tuple[int, ...]
+    slot_layout: str | None
 
 
-def is_artifact(folder: Path) -> bool:
-    """Whether specc wrote this folder, however damaged or new it may be."""
-    return (folder / MANIFEST).is_file() and _SIGNATURE.search(_manifest_bytes(folder)) is not None
+@dataclass(frozen=True)
+class ChosenOptions:
+    """The compile's options, with every default resolved."""
+
+    device: str
+    backend: str
+    fusion: str
+    weights: str
+    draft_weights: str
+    draft_head: str
+    context: int
+    max_draft_tokens: int
+    max_tree_tokens: int
+    max_sequences: int
+    max_batch_tokens: int
+    draft_window: int | None
+    isa: str | None = None
+    arch: str | None = None
 
 
-def listed_files(folder: Path) -> set[str] | None:
-    """The files that specc itself put in an artifact, or None if the manifest no longer says."""
-    with suppress(OSError, ValueError, RecursionError, LookupError, TypeError):
-        return {MANIFEST, *json.loads(_manifest_bytes(folder))["files"]}
-    return None
+@dataclass(frozen=True)
+class PassReport:
+    name: str
+    matches: int
+    preserves_bits: bool
 
 
-def damaged(folder: Path, cause: str) -> SpeccError:
-    return SpeccError(f"the artifact {folder} is damaged: {cause}; copy or compile it again")
+@dataclass(frozen=True)
+class MemoryUse:
+    """In bytes."""
+
+    weights: int
+    workspace: int
+    cache_per_token: int
 
 
-def flush_to_disk(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+@dataclass(frozen=True)
+class EntryCost:
+    launches: int
+    weight_bytes: int
 
 
-def _manifest_bytes(folder: Path) -> bytes:
-    with (folder / MANIFEST).open("rb") as file:
-        return file.read(_MAX_MANIFEST_BYTES)
+@dataclass(frozen=True)
+class CheckReport:
+    max_logit_error: float
+    tokens: int
 
 
-def _checksum(manifest: dict[str, Any]) -> str:
-    body = {key: value for key, value in manifest.items() if key != "checksum"}
-    return xxhash.xxh3_64_hexdigest(json.dumps(body, sort_keys=True, separators=(",", ":")).encode())
+@dataclass(frozen=True)
+class ProbeReport:
+    prompts: str
+    rounds: int
+    acceptance: tuple[float, ...]  # by position
+    warning: str | None
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    xxh3: tuple[str, ...]  # of each chunk
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    # These come first so that a truncated manifest is still recognisably ours.
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    specc_version: str = __version__
+    target: TargetInfo
+    drafter: DrafterInfo
+    options: ChosenOptions
+    end_ids: tuple[int, ...]
+    special_tokens: Mapping[str, Any]
+    passes: tuple[PassReport, ...]
+    memory: MemoryUse
+    entries: Mapping[str, EntryCost]
+    check: CheckReport | None = None
+    probe: ProbeReport | None = None
+    inputs_key: str | None = None  # a hash of the compile's inputs, by which an unchanged one is skipped
+    files: Mapping[str, FileRecord] = field(default_factory=dict)  # `seal` fills it

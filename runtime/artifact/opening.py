@@ -1,25 +1,36 @@
 """Opening an artifact. It holds native code, so no byte is used before all are checked."""
 
+import json
 import os
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from specc.runtime.artifact.checksums import chunk_checksums
-from specc.runtime.artifact.manifest import MANIFEST, damaged, is_artifact, read_manifest
+from specc.runtime.artifact.manifest import MANIFEST, FileRecord, Manifest
+from specc.runtime.artifact.plan import PLAN_FILE, AnyPlan, plan_from_json
+from specc.runtime.artifact.records import RecordError, from_json, to_json
+from specc.runtime.artifact.sealing import damaged, is_artifact, read_manifest
 from specc.runtime.artifact.staging import restore_previous
+from specc.runtime.artifact.upgrade import upgrade_format_1
 from specc.runtime.errors import SpeccError
 
 
 @dataclass(frozen=True)
 class Artifact:
     path: Path
-    manifest: dict[str, Any]
+    metadata: Manifest
+    plan: AnyPlan
+    manifest: dict[str, Any]  # `metadata` as it is stored, which `specc inspect --json` prints
 
     @classmethod
-    def unsealed(cls, folder: Path, manifest: dict[str, Any]) -> "Artifact":
-        """One that this process has just written."""
-        return cls(folder, manifest | {"files": [path.name for path in folder.iterdir()]})
+    def unsealed(cls, folder: Path, metadata: Manifest) -> "Artifact":
+        """One that this process has just written. It has no checksums."""
+        files = {path.name: FileRecord(path.stat().st_size, ()) for path in folder.iterdir()}
+        metadata, plan = replace(metadata, files=files), json.loads((folder / PLAN_FILE).read_bytes())
+        return cls(folder, metadata, plan_from_json(plan), json.loads(to_json(metadata)))
 
 
 def open_artifact(path: str | os.PathLike[str]) -> Artifact:
@@ -27,12 +38,30 @@ def open_artifact(path: str | os.PathLike[str]) -> Artifact:
     folder = Path(path).expanduser()
     try:
         _require_artifact(folder)
-        manifest = read_manifest(folder)
-        for name, record in manifest["files"].items():
-            _check_file(folder, name, record)
+        manifest = stored = read_manifest(folder)
+        with _reading(folder, MANIFEST):
+            for name, record in stored["files"].items():
+                _check_file(folder, name, record)
+        with _reading(folder, PLAN_FILE):
+            plan = json.loads((folder / PLAN_FILE).read_bytes())
+            if stored["format_version"] == 1:
+                manifest, plan = upgrade_format_1(stored, plan)
+            plan = plan_from_json(plan)
+        with _reading(folder, MANIFEST):
+            return Artifact(folder.resolve(), from_json(Manifest, manifest), plan, stored)
     except OSError as error:
         raise SpeccError(f"cannot read {error.filename or folder}: {error.strerror}") from error
-    return Artifact(folder.resolve(), manifest)
+
+
+@contextmanager
+def _reading(folder: Path, name: str) -> Iterator[None]:
+    """For a file that matches its checksum, and yet does not hold what specc writes."""
+    try:
+        yield
+    except RecordError as error:
+        raise damaged(folder, f"in {name}, {error}") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise damaged(folder, f"{name} is malformed") from error
 
 
 def _require_artifact(folder: Path) -> None:

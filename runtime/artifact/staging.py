@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from specc.runtime.artifact.manifest import MANIFEST, flush_to_disk, is_artifact, listed_files
+from specc.runtime.artifact.manifest import MANIFEST
+from specc.runtime.artifact.sealing import flush_to_disk, is_artifact, listed_files
 from specc.runtime.errors import SpeccError
 
 _AT_FDCWD = -100

@@ -87,6 +87,16 @@ class Origin(IntFlag):
     ASIDE = 32  # after a rival, which a block drafter did not foresee
 
 
+# The column of `Sampling` that holds each origin's factor.
+ODDS_COLUMNS = {
+    Origin.FIRST: Sampling.FIRST_ODDS,
+    Origin.RIVAL: Sampling.RIVAL_ODDS,
+    Origin.COPY_BESIDE: Sampling.BESIDE_ODDS,
+    Origin.COPY_ALONE: Sampling.ALONE_ODDS,
+    Origin.ASIDE: Sampling.ASIDE_ODDS,
+}
+
+
 class Move(IntEnum):
     SEQUENCE = 0
     SOURCE = 1
@@ -101,4 +111,4 @@ _TABLES = {
     "outcome": Outcome,
     "origin": Origin,
 }
-COLUMNS = {name: [each.lower() for each in table.__members__] for name, table in _TABLES.items()}
+COLUMNS = {name: tuple(map(str.lower, table.__members__)) for name, table in _TABLES.items()}

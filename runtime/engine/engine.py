@@ -138,7 +138,7 @@ class Engine:
         lengths = [max(each.cached, each.to_read) for each in self.running.values()]
         lengths += coming[: max(sum(total <= free for total in accumulate(coming)), 1)]
         account, has_drafter = self._account(len(lengths)), request.draft_tokens != 0
-        if request.draft_tokens is None and rounds.drafter_reads_states:
+        if request.draft_tokens is None and rounds.drafter.reads_states:
             has_drafter = not (account.is_long_paused or self._pacer.is_saturated(len(lengths), sum(lengths)))
         return Sequence(request, self.pages, rounds, account.for_request(), has_drafter)
 
@@ -197,7 +197,7 @@ class Engine:
             block.min_survival = self._pacer.min_survival()
             block.tree_size = rounds.max_drafts if request.tree and not self._is_saturated else 0
         elif request.draft_tokens:
-            block.draft_steps = min(request.draft_tokens, rounds.max_steps)
+            block.draft_steps = min(request.draft_tokens, rounds.drafter.max_steps)
             block.tree_size = request.draft_tokens if request.tree else 0
         block.odds = self._calibrations[request.sampling.temperature > 0].odds
         return block
@@ -206,12 +206,12 @@ class Engine:
         """While the engine's account is paused, only a sequence with credit of its own drafts."""
         rounds, shared = self.rounds, self._account(len(self.running))
         is_trusted = sequence.account.balance > 0 or not shared.paused_for
-        if rounds.drafter_reads_states and shared.is_long_paused and not is_trusted:
+        if rounds.drafter.reads_states and shared.is_long_paused and not is_trusted:
             sequence.has_drafter = False
         if not sequence.has_drafter:
             return -1
-        most = rounds.max_steps if is_trusted and not self._is_saturated else 0
-        return sequence.account.steps(most, chain if rounds.drafts_in_blocks else None)
+        most = rounds.drafter.max_steps if is_trusted and not self._is_saturated else 0
+        return sequence.account.steps(most, chain if rounds.drafter.drafts_in_blocks else None)
 
     def _with_masks(self, sequence: Sequence, block: Block) -> bool:
         """False if the request's grammar failed, which ends it."""

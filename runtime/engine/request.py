@@ -6,10 +6,6 @@ from typing import Any, Literal, Protocol
 
 FinishReason = Literal["stop", "length"]
 
-MAX_END_IDS = 32
-MAX_BIASED_TOKENS = 1024
-MAX_TOP_LOGPROBS = 20
-
 
 @dataclass(frozen=True)
 class SamplingParams:

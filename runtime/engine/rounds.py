@@ -1,13 +1,14 @@
 """One round: blocks of tokens into the program's buffers, its calls, and the results back out."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from specc.runtime.artifact.plan import LaunchPlan
 from specc.runtime.engine.request import Request, TokenLogprobs
 from specc.runtime.executors.memory import Memory
 from specc.runtime.speculation.drafts import CHAIN, EVEN_ODDS, Drafts
@@ -55,7 +56,7 @@ class Block:
     min_survival: float = 0.0
     absorbed: int = 0  # positions in the drafter's cache
     tree_size: int = 0  # of the next drafts; 0 for a chain
-    odds: Sequence[float] = EVEN_ODDS
+    odds: Mapping[str, float] = field(default_factory=lambda: EVEN_ODDS)  # by column
 
 
 @dataclass(frozen=True)
@@ -70,21 +71,11 @@ class BlockResult:
 class Rounds:
     """`seconds` and `drafting_seconds` are those of the last round."""
 
-    def __init__(self, plan: dict[str, Any], memory: Memory, executor: Executor) -> None:
-        self.memory, self.executor = memory, executor
-        self._fields, self._schedules = plan["fields"], plan["schedules"]
-        self.page_size: int = plan["page_size"]
-        self.max_rows, self.max_sequences = len(memory.buffers["rows"]), len(memory.buffers["sequences"])
-        self.max_scored = len(memory.buffers["scored"])
-        self.max_drafts: int = memory.buffers["committed"].shape[1] - 1
-        self._entry_width = 2 * self.max_drafts + 3  # of a round in the log
-        self.looped_rounds: int = (
-            memory.buffers["log"].shape[1] // self._entry_width if "log" in memory.buffers else 1
-        )
-        self.drafts_in_blocks = any(extent.startswith("block") for extent in plan["counts"])
-        self.drafter_reads_states = "accepted" in plan["counts"]
-        self.max_steps = sum(extent.startswith("step") for extent in plan["counts"])
-        self._sampling_fields = self._fields["sampling"][: -len(EVEN_ODDS)]
+    def __init__(self, plan: LaunchPlan, memory: Memory, executor: Executor) -> None:
+        self.plan, self.memory, self.executor = plan, memory, executor
+        self.page_size, self.max_drafts = plan.page_size, plan.max_drafts
+        self.max_rows, self.max_sequences = plan.max_rows, plan.max_sequences
+        self.drafter, self.looped_rounds = plan.drafter, plan.loop.rounds if plan.loop else 1
         self._first_result = memory.end_of("outcome", 0)
         self.seconds = self.drafting_seconds = 0.0
 
@@ -92,7 +83,7 @@ class Rounds:
         started = time.perf_counter()
         self._write(blocks)
         extent = self._extent(blocks)
-        schedule = self._schedules["round" if extent.steps >= 0 or extent.grows_tree else "plain"]
+        schedule = self.plan.schedules["round" if extent.steps >= 0 or extent.grows_tree else "plain"]
         self.drafting_seconds, setup_seconds = self.executor.run(schedule, extent)
         outcomes = [self._read(number, block) for number, block in enumerate(blocks)]
         self.seconds = time.perf_counter() - started - setup_seconds
@@ -108,7 +99,7 @@ class Rounds:
         rows = max(extent.rows, sum(block.draft_steps + 1 for block in blocks))
         unread = min(extent.unread + rows * self.looped_rounds, 2 * self.max_rows)
         extent = replace(extent, rows=rows, scored=rows, unread=unread)
-        self.drafting_seconds, _ = self.executor.run(self._schedules["loop"], extent, self.looped_rounds)
+        self.drafting_seconds, _ = self.executor.run(self.plan.schedules["loop"], extent, self.looped_rounds)
         return [self._read_log(number, block) for number, block in enumerate(blocks)]
 
     def close(self) -> None:
@@ -139,27 +130,36 @@ class Rounds:
 
     def _write(self, blocks: Sequence[Block]) -> None:
         memory = self.memory
-        rows: list[tuple[int, int, int, int]] = []
-        scored: list[tuple[int, int]] = []
+        rows: dict[str, list[int]] = {"sequence": [], "position": [], "slot": [], "parent": []}
+        scored: dict[str, list[int]] = {"row": [], "masked": []}
+        positions = rows["position"]
         for number, block in enumerate(blocks):
-            first, count = len(rows), len(block.tokens)
-            self._write_sequence(number, block, first, len(scored))
+            first, first_scored, count = len(positions), len(scored["row"]), len(block.tokens)
+            self._write_sequence(number, block, first, first_scored)
             memory.put("tokens", first, block.tokens)
-            for i, parent in enumerate(block.parents or range(-1, count - 1)):
-                position = block.start if parent < 0 else rows[first + parent][1] + 1
-                rows.append((number, position, block.start + i, -1 if parent < 0 else first + parent))
+            for parent in block.parents or range(-1, count - 1):
+                positions.append(block.start if parent < 0 else positions[first + parent] + 1)
+                rows["parent"].append(-1 if parent < 0 else first + parent)
+            rows["sequence"] += [number] * count
+            rows["slot"] += range(block.start, block.start + count)
             for i, bits in block.masks.items():
-                memory.buffers["masks"][len(scored) + i].view(np.uint8)[: len(bits)] = bits
-            scored += [(len(rows) - block.scored + i, i in block.masks) for i in range(block.scored)]
-        memory.put("rows", 0, [value for row in rows for value in row])
-        memory.put("scored", 0, [value for row in scored for value in row])
-        for extent, table in (("rows", rows), ("scored", scored), ("sequences", blocks)):
-            memory.set_count(extent, len(table))
+                memory.buffers["masks"][first_scored + i].view(np.uint8)[: len(bits)] = bits
+            scored["row"] += range(first + count - block.scored, first + count)
+            scored["masked"] += [i in block.masks for i in range(block.scored)]
+        self._write_table("rows", [rows[name] for name in self.plan.columns["row"]])
+        self._write_table("scored", [scored[name] for name in self.plan.columns["scored"]])
+        memory.set_count("sequences", len(blocks))
+
+    def _write_table(self, name: str, columns: list[list[int]]) -> None:
+        self.memory.put(name, 0, [value for row in zip(*columns, strict=True) for value in row])
+        self.memory.set_count(name, len(columns[0]))
 
     def _write_sequence(self, number: int, block: Block, first_row: int, first_scored: int) -> None:
         put, request = self.memory.put, block.request
         sampling, prompt = request.sampling, request.prompt
-        values = vars(sampling) | {
+        values = {
+            **vars(sampling),
+            **block.odds,
             "first_row": first_row,
             "row_count": len(block.tokens),
             "first_scored": first_scored,
@@ -179,8 +179,8 @@ class Rounds:
             "round": 0,
             "tree_size": block.tree_size,
         }
-        put("sequences", number, [values[name] for name in self._fields["sequence"]])
-        put("sampling", number, [*(values[name] for name in self._sampling_fields), *block.odds])
+        put("sequences", number, [values[name] for name in self.plan.columns["sequence"]])
+        put("sampling", number, [values[name] for name in self.plan.columns["sampling"]])
         put("page_table", number, block.pages)
         put("end_ids", number, request.end_ids)
         if bias := sampling.logit_bias:
@@ -188,7 +188,7 @@ class Rounds:
             put("bias_values", number, list(bias.values()))
 
     def _read(self, number: int, block: Block) -> BlockResult:
-        get, names = self.memory.get, self._fields["outcome"]
+        get, names = self.memory.get, self.plan.columns["outcome"]
         outcome = dict(zip(names, get("outcome", number, len(names)), strict=True))
         committed = get("committed", number, outcome["count"])
         logprobs = []
@@ -202,9 +202,10 @@ class Rounds:
 
     def _read_log(self, number: int, block: Block) -> list[BlockResult]:
         last, (done, *log) = self._read(number, block), self.memory.buffers["log"][number].tolist()
-        outcomes = []
-        for start in range(0, (done - 1) * self._entry_width, self._entry_width):
-            count, drafted, *tokens = log[start : start + self._entry_width]
+        assert self.plan.loop
+        outcomes, width = [], self.plan.loop.entry_width
+        for start in range(0, (done - 1) * width, width):
+            count, drafted, *tokens = log[start : start + width]
             drafts = tokens[self.max_drafts + 1 :][:drafted]
             outcomes.append(
                 BlockResult(

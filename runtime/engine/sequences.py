@@ -19,7 +19,7 @@ class Sequence:
         self.cached = self.absorbed = self._published = 0
         self.drafts, self.account, self.has_drafter = Drafts(), account, has_drafter
         # A drafter that reads the target's states cannot catch up, so it needs pages that it has absorbed.
-        self._needs_absorbed = rounds.drafter_reads_states and has_drafter
+        self._needs_absorbed = rounds.drafter.reads_states and has_drafter
         # Plain requests leave the drafter's entries out, so their pages would cost others acceptance.
         self._key = bytes([has_drafter])
 

@@ -6,14 +6,14 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from specc.runtime.artifact import WEIGHTS_FILE
+from specc.runtime.artifact.plan import CpuLaunch, CpuPlan, machine_name
 from specc.runtime.errors import SpeccError
-from specc.runtime.executors.machine import cpu_features, machine_name
+from specc.runtime.executors.machine import cpu_features
 from specc.runtime.executors.memory import Memory, allocate
 
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
@@ -21,15 +21,15 @@ _MOST_COPIED_BYTES = 512 << 20
 
 
 class NativeExecutor:
-    def __init__(self, folder: Path, plan: dict[str, Any], memory: Memory, threads: int) -> None:
+    def __init__(self, folder: Path, plan: CpuPlan, memory: Memory, threads: int) -> None:
         _require_this_machine(folder, plan)
-        self._library = _open_library(folder / plan["library"])
+        self._library = _open_library(folder / plan.library)
         self._memory, self._weights = memory, _map_weights(folder / WEIGHTS_FILE)
-        self._threads, self._private_bytes = threads, plan["private_bytes"]
-        self._scratch = allocate(threads * self._private_bytes + plan["shared_bytes"])
-        self._entries = {name: self._resolve(launches) for name, launches in plan["entries"].items()}
+        self._threads, self._private_bytes = threads, plan.private_bytes
+        self._scratch = allocate(threads * self._private_bytes + plan.shared_bytes)
+        self._entries = {name: self._resolve(launches) for name, launches in plan.entries.items()}
         self._spans = {name: (table.ctypes.data, len(table)) for name, (table, _) in self._entries.items()}
-        self._rows = memory.arena.ctypes.data + plan["counts"].get("rows", 0)
+        self._rows = memory.arena.ctypes.data + plan.counts.get("rows", 0)
         self._start()
 
     def run(self, schedule: Sequence[str], extent: object, rounds: int = 1) -> tuple[float, float]:
@@ -68,7 +68,7 @@ class NativeExecutor:
         if not self._team:
             raise SpeccError(f"cannot start {self._threads} threads; ask for fewer")
 
-    def _resolve(self, launches: list[dict[str, Any]]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    def _resolve(self, launches: Sequence[CpuLaunch]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """An array of `struct launch`, and the operand words that it points into."""
         memory = self._memory
         arena = memory.arena.ctypes.data
@@ -77,30 +77,28 @@ class NativeExecutor:
             "weights": (self._weights.ctypes.data, 1),
             "pool": (memory.pool.ctypes.data, memory.pages),
         }
-        operands = (operand for launch in launches for operand in launch["operands"])
+        operands = (operand for launch in launches for operand in launch.operands)
         pairs = [
             (spaces[space][0] + offset * spaces[space][1], arena + count) for space, offset, count in operands
         ]
         words, first = np.array(pairs, np.int64), 0
         table = np.empty((len(launches), 4), np.int64)
         for i, launch in enumerate(launches):
-            kernel = ctypes.cast(getattr(self._library, launch["kernel"]), _ADDRESS).value or 0
+            kernel = ctypes.cast(getattr(self._library, launch.kernel), _ADDRESS).value or 0
             table[i] = (
                 kernel,
                 words.ctypes.data + first * words.strides[0],
-                arena + launch["gate"],
-                launch["drafting"],
+                arena + launch.gate,
+                launch.drafting,
             )
-            first += len(launch["operands"])
+            first += len(launch.operands)
         return table, words
 
 
-def _require_this_machine(folder: Path, plan: dict[str, Any]) -> None:
-    if plan["machine"] != machine_name():
-        raise SpeccError(
-            f"{folder} was compiled for {plan['machine']}, not {machine_name()}; compile it here"
-        )
-    if missing := sorted(set(plan["cpu_features"]) - cpu_features()):
+def _require_this_machine(folder: Path, plan: CpuPlan) -> None:
+    if plan.machine != machine_name():
+        raise SpeccError(f"{folder} was compiled for {plan.machine}, not {machine_name()}; compile it here")
+    if missing := sorted(set(plan.cpu_features) - cpu_features()):
         raise SpeccError(
             f"{folder} needs a CPU with {', '.join(missing)}, which this one lacks; "
             "compile it here, or with a lower --isa"

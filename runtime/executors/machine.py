@@ -9,10 +9,6 @@ from pathlib import Path
 _CGROUP = Path("/sys/fs/cgroup")
 
 
-def machine_name() -> str:
-    return f"{platform.system()} {platform.machine()}"
-
-
 def cpu_features() -> frozenset[str]:
     with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
         for line in lines:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from specc.runtime.artifact.plan import LaunchPlan
 from specc.runtime.errors import SpeccError
 from specc.runtime.executors.machine import memory_bytes
 
-PLAN_FILE = "program.json"
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 OVERREAD = 4096  # kernels read whole vectors
 
@@ -35,27 +35,27 @@ class Memory:
 
     def __init__(
         self,
-        plan: dict[str, Any],
+        plan: LaunchPlan,
         pages: int | None = None,
         refresh: Callable[[int, int], None] | None = None,
     ) -> None:
         self._plan, self._refresh = plan, refresh
         self.pages = pages or affordable_pages(plan, memory_bytes() // 2)
-        self.arena = allocate(plan["arena_bytes"])
-        self.pool = allocate(0 if refresh else self.pages * plan["page_bytes"])  # a GPU keeps its own
-        self.counts = {name: self.arena[at : at + 4].view(np.int32) for name, at in plan["counts"].items()}
+        self.arena = allocate(plan.arena_bytes)
+        self.pool = allocate(0 if refresh else self.pages * plan.page_bytes)  # a GPU keeps its own
+        self.counts = {name: self.arena[at : at + 4].view(np.int32) for name, at in plan.counts.items()}
         self.buffers: dict[str, NDArray[Any]] = {}
         self._flat: dict[str, tuple[Any, int]] = {}
         self._counts = {name: each.data for name, each in self.counts.items()}
-        for name, entry in plan["buffers"].items():
-            flat = self.arena[entry["offset"] :][: entry["capacity"] * entry["pitch"] * 4]
-            self.buffers[name] = flat.view(entry["dtype"]).reshape(-1, entry["pitch"])[:, : entry["width"]]
-            self._flat[name] = flat.view(entry["dtype"]).data, entry["pitch"]
-        starts = [entry["offset"] * self.pages for entry in plan["state"].values()]
+        for name, entry in plan.buffers.items():
+            flat = self.arena[entry.offset :][: entry.capacity * entry.pitch * 4]
+            self.buffers[name] = flat.view(entry.dtype).reshape(-1, entry.pitch)[:, : entry.width]
+            self._flat[name] = flat.view(entry.dtype).data, entry.pitch
+        starts = [entry.offset * self.pages for entry in plan.state.values()]
         arrays = np.split(self.pool[:-OVERREAD], starts)[1:]
         self.state = {
             name: each.reshape(self.pages, len(each) // self.pages)
-            for name, each in zip(plan["state"], arrays, strict=True)
+            for name, each in zip(plan.state, arrays, strict=True)
         }
 
     def put(self, name: str, row: int, values: Sequence[float]) -> None:
@@ -72,18 +72,18 @@ class Memory:
 
     def live(self, name: str) -> NDArray[Any]:
         """The rows of a buffer that the last round used."""
-        count = int(self.counts[self._plan["buffers"][name]["extent"]][0])
+        count = int(self.counts[str(self._plan.buffers[name].extent)][0])
         if self._refresh and count:  # the true arena is on a GPU
             self._refresh(start := self.end_of(name, 0), self.end_of(name, count) - start)
         return self.buffers[name][:count]
 
     def end_of(self, name: str, rows: int) -> int:
         """Where a buffer's first rows end, in the arena."""
-        entry = self._plan["buffers"][name]
-        return entry["offset"] + 4 * rows * entry["pitch"]
+        entry = self._plan.buffers[name]
+        return entry.offset + 4 * rows * entry.pitch
 
 
-def affordable_pages(plan: dict[str, Any], room: int) -> int:
+def affordable_pages(plan: LaunchPlan, room: int) -> int:
     """A full context for every sequence if `room` holds that, and never less than one."""
-    table = plan["buffers"]["page_table"]
-    return max(table["width"], min(table["width"] * table["capacity"], room // plan["page_bytes"]))
+    least = plan.pages_per_sequence
+    return max(least, min(least * plan.max_sequences, room // plan.page_bytes))

@@ -38,9 +38,7 @@ class ServerOptions:
 class Server:
     def __init__(self, artifact: Artifact, engine: Engine, options: ServerOptions) -> None:
         encoder, self._options = PromptEncoder.of(artifact, engine.longest_text), options
-        self._names = (
-            [options.name] if options.name else [artifact.path.name, artifact.manifest["target"]["name"]]
-        )
+        self._names = [options.name] if options.name else [artifact.path.name, artifact.metadata.target.name]
         self.name, self._maker = self._names[0], JobMaker(encoder, options.tool_format, options.draft_tokens)
         self._card = {"id": self.name, "object": "model", "created": int(time.time()), "owned_by": "specc"}
         self._card["max_model_len"] = encoder.limits.context

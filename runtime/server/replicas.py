@@ -20,7 +20,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from specc.runtime.artifact import Artifact, open_artifact
 from specc.runtime.errors import SpeccError
 from specc.runtime.executors.machine import usable_cores
-from specc.runtime.executors.memory import PLAN_FILE
 from specc.runtime.loading import open_engine
 from specc.runtime.server.app import Server, ServerOptions, until_disconnect
 from specc.runtime.server.bodies import authorise, parse_json, read_body
@@ -128,14 +127,13 @@ def replicated(
 ) -> Iterator[ASGIApp]:
     """Every node must have the artifact at the same path."""
     threads = loading[0] or max(usable_cores() // (1 if address else count), 1)
-    needs = {"num_cpus": threads, "num_gpus": int(artifact.manifest["options"]["device"] == "cuda")}
+    needs = {"num_cpus": threads, "num_gpus": int(artifact.metadata.options.device == "cuda")}
     name = f"specc-{xxhash.xxh3_64_hexdigest(f'{artifact.path} {options.name}'.encode())}"
-    plan = json.loads((artifact.path / PLAN_FILE).read_bytes())
     deployment: Any = serve.deployment(
         Replica,
         num_replicas=count,
         ray_actor_options=needs,
-        max_ongoing_requests=plan["buffers"]["sequences"]["capacity"],
+        max_ongoing_requests=artifact.plan.max_sequences,
         max_queued_requests=options.max_queue + 1,
         max_constructor_retry_count=2,
         request_router_config={"request_router_class": PrefixRouter},

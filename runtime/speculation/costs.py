@@ -63,11 +63,11 @@ def _slope(left: tuple[int, float], right: tuple[int, float]) -> float:
 
 def measure(rounds: Rounds, page: int) -> Table:
     """A few timings of each size, on one page that stands for all of a sequence's."""
-    pages = [page] * rounds.memory.buffers["page_table"].shape[1]
+    pages = [page] * rounds.plan.pages_per_sequence
     room = len(pages) * rounds.page_size - rounds.max_drafts - 1
     sizes = [(0, rows) for rows in _ROWS if rows <= max(room, 2)]
     if room >= _ROWS[-1] and rounds.max_rows >= _LEAST_ROWS_TO_EXTEND:
-        most = min(rounds.max_scored, rounds.max_sequences * _ROWS[-1])
+        most = min(rounds.plan.max_scored, rounds.max_sequences * _ROWS[-1])
         sizes += [(0, 1 << bits) for bits in range(_ROWS[-1].bit_length(), most.bit_length())]
     if room > 2 * _ROWS[-1]:
         sizes += [(min(room - _LONG_ROWS[-1], _LONG_CONTEXT), rows) for rows in _LONG_ROWS]

@@ -4,11 +4,15 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-# The bits of a draft's origin. After the first, each has a factor on the odds, in this order.
-CHAIN, _FIRST, _RIVAL, _COPY_BESIDE, _COPY_ALONE, _ASIDE = (1 << bit for bit in range(6))
-EVEN_ODDS = (1.0,) * 5
-COPIED = _COPY_BESIDE | _COPY_ALONE
-_FACTORS = {origin: [i for i in range(len(EVEN_ODDS)) if origin & 2 << i] for origin in range(2 * _ASIDE)}
+from specc.runtime.artifact.tables import ODDS_COLUMNS, Origin
+
+# Plain integers, since a flag's operators are slow.
+CHAIN, COPIED = int(Origin.CHAIN), int(Origin.COPY_BESIDE | Origin.COPY_ALONE)
+EVEN_ODDS = {column.name.lower(): 1.0 for column in ODDS_COLUMNS.values()}
+_FACTORS = {
+    origin: [column.name.lower() for bit, column in ODDS_COLUMNS.items() if origin & bit.value]
+    for origin in range(2 * max(Origin))
+}
 _MEMORY, _LEAST_EVIDENCE = 0.995, 3.0
 _ODDS_RANGE = 1e-6, 20.0
 
@@ -57,7 +61,7 @@ class Calibration:
     """Factors on the odds of each origin. The graph applies them, and verdicts correct them."""
 
     def __init__(self) -> None:
-        self.odds, self._evidence = list(EVEN_ODDS), [_LEAST_EVIDENCE] * len(EVEN_ODDS)
+        self.odds, self._evidence = dict(EVEN_ODDS), dict.fromkeys(EVEN_ODDS, _LEAST_EVIDENCE)
 
     def learn(self, drafts: Drafts, verdicts: Sequence[tuple[int, bool]]) -> None:
         """A Newton step on the likelihood for each, with old evidence fading."""

@@ -22,21 +22,21 @@ class PromptEncoder:
 
     @classmethod
     def of(cls, artifact: Artifact, longest_text: int) -> "PromptEncoder":
-        manifest = artifact.manifest
+        manifest = artifact.metadata
         # Only files that the manifest vouches for; users may keep others in the folder.
-        files = manifest["files"]
+        files = manifest.files
         tokenizer = template = None
         if "tokenizer.json" in files:
             tokenizer = Tokenizer.from_file(artifact.path / "tokenizer.json")
             if "chat_template.jinja" in files:
                 source = (artifact.path / "chat_template.jinja").read_text(encoding="utf-8")
-                template = ChatTemplate(source, manifest["special_tokens"])
+                template = ChatTemplate(source, manifest.special_tokens)
         limits = Limits(
-            vocabulary=manifest["target"]["vocabulary"],
-            context=min(manifest["options"]["context"], longest_text),
-            max_draft_tokens=manifest["options"]["max_draft_tokens"],
-            max_tree_tokens=manifest["options"]["max_tree_tokens"],
-            end_ids=tuple(manifest["end_ids"]),
+            vocabulary=manifest.target.vocabulary,
+            context=min(manifest.options.context, longest_text),
+            max_draft_tokens=manifest.options.max_draft_tokens,
+            max_tree_tokens=manifest.options.max_tree_tokens,
+            end_ids=manifest.end_ids,
             has_tokenizer=tokenizer is not None,
         )
         return cls(tokenizer, template, limits)

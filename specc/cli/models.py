@@ -17,7 +17,7 @@ from specc.frontend.sources import layout
 from specc.frontend.sources.location import is_hub_id, public_name
 from specc.ir.limits import MAX_DRAFTS
 from specc.runtime.artifact import MANIFEST, WEIGHTS_FILE, Artifact, open_artifact
-from specc.runtime.artifact.manifest import is_artifact
+from specc.runtime.artifact.sealing import is_artifact
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Limits, parse_options
 

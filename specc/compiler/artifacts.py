@@ -28,7 +28,7 @@ def compile_artifact(
         raise SpeccError("--dump-ir lies inside the output, which is replaced whole; choose another folder")
     key = None if observed else inputs_key(model, draft, settings)
     with suppress(SpeccError):
-        if key and (artifact := open_artifact(output)).manifest.get("inputs_key") == key:
+        if key and (artifact := open_artifact(output)).metadata.inputs_key == key:
             return artifact, False
     with staged(output) as folder:
         _compile(model, draft, folder, settings, progress, key, observed)

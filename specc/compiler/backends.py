@@ -13,9 +13,10 @@ from specc.codegen.weights.file import WeightFile
 from specc.compiler.settings import Settings
 from specc.ir.errors import CompileError
 from specc.ir.program import Program
+from specc.runtime.artifact.plan import GpuPlan
 from specc.runtime.executors.gpu.driver import Device, NoGpuError
 from specc.runtime.executors.gpu.executor import runs_on
-from specc.runtime.executors.machine import cpu_features, machine_name
+from specc.runtime.executors.machine import cpu_features
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,7 @@ def _for_cpu(name: str | None) -> Toolchain:
     isa = ISAS[name] if name else best_isa(cpu_features())
 
     def lower_here(program: Program, folder: Path, weights: WeightFile) -> Lowered:
-        lowered = lower(program, isa, folder, weights)
-        lowered.plan["machine"] = machine_name()
-        return lowered
+        return lower(program, isa, folder, weights)
 
     return Toolchain(lower_here, cpu_features().issuperset(isa.features), isa=isa.name)
 
@@ -84,8 +83,9 @@ def _for_gpu(backend: str, named: str | None) -> Toolchain:
 
     def lower_within_limits(program: Program, folder: Path, weights: WeightFile) -> Lowered:
         lowered = lower(program, architecture, folder, weights)
-        for name, kernel in lowered.plan["kernels"].items():
-            if kernel["shared"] > ARCHITECTURES[architecture]:
+        assert isinstance(lowered.plan, GpuPlan)
+        for name, kernel in lowered.plan.kernels.items():
+            if kernel.shared > ARCHITECTURES[architecture]:
                 raise CompileError(
                     f"the kernel {name} needs too much shared memory at these sizes; try --backend tvm"
                 )

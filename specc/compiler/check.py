@@ -2,19 +2,20 @@
 
 import random
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from specc.codegen.torch.executor import TorchExecutor
-from specc.codegen.torch.lower import lower
+from specc.codegen.torch.lower import torch_plan
 from specc.codegen.weights.file import WeightFile
 from specc.frontend.exported import Evaluator, Exported
 from specc.ir.errors import CompileError
 from specc.ir.program import Program
 from specc.ir.types import PAGE_SIZE
 from specc.ir.weights import Weight
+from specc.runtime.artifact.plan import TorchPlan
 from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import Block, Rounds
 from specc.runtime.executors.memory import Memory
@@ -68,7 +69,7 @@ class Check:
         return worst
 
     def _reference(self, program: Program, read: Callable[[Weight], Tensor]) -> Rounds:
-        plan = _with_float32_state(lower(program, WeightFile()).plan)
+        plan = _with_float32_state(torch_plan(program, WeightFile()))
         memory = Memory(plan, pages=-(-len(self.tokens) // PAGE_SIZE) + 1)
         weights = {name: read(weight) for name, weight in program.weights().items()}
         return Rounds(plan, memory, TorchExecutor(plan, memory, weights))
@@ -92,9 +93,9 @@ def _spread(values: Tensor, counted: Tensor) -> Tensor:
     return (values - centre).masked_fill(~counted, 0).norm(dim=1) / counted.sum(1).sqrt()
 
 
-def _with_float32_state(plan: dict[str, Any]) -> dict[str, Any]:
+def _with_float32_state(plan: TorchPlan) -> TorchPlan:
     state, size = {}, 0
-    for name, entry in plan["state"].items():
-        state[name] = entry | {"offset": size, "dtype": "int32" if entry["dtype"] == "int32" else "float32"}
-        size += 4 * entry["width"]
-    return plan | {"state": state, "page_bytes": size}
+    for name, entry in plan.state.items():
+        state[name] = replace(entry, offset=size, dtype="int32" if entry.dtype == "int32" else "float32")
+        size += 4 * entry.width
+    return replace(plan, state=state, page_bytes=size)

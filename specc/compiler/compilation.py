@@ -22,6 +22,8 @@ from specc.ir.signature import Signature
 from specc.ir.weights import WeightTable
 from specc.passes.driver import Driver, Observer
 from specc.passes.pipelines import Pipeline
+from specc.runtime.artifact.manifest import CheckReport, Manifest
+from specc.runtime.artifact.plan import DrafterTraits
 
 T = TypeVar("T")
 
@@ -78,7 +80,8 @@ class Compilation:
     verify_stage: Graph = field(init=False)
     accept_stage: Graph = field(init=False)
     draft_stage: Graph = field(init=False)
+    drafter_traits: DrafterTraits = field(init=False)
     program: Program = field(init=False)
-    rewrite_check: dict[str, Any] | None = field(init=False, default=None)
+    rewrite_check: CheckReport | None = field(init=False, default=None)
     lowered: Lowered = field(init=False)
-    manifest: dict[str, Any] = field(init=False)
+    manifest: Manifest = field(init=False)

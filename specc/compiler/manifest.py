@@ -1,66 +1,67 @@
 """What an artifact's manifest says of its compilation."""
 
-from typing import Any
-
 from specc.codegen.plan.lowered import streamed_bytes
 from specc.codegen.weights.file import stored_bytes
 from specc.compiler.compilation import Compilation
 from specc.compiler.defaults import parameter_count
+from specc.runtime.artifact.manifest import (
+    ChosenOptions,
+    DrafterInfo,
+    EntryCost,
+    Manifest,
+    MemoryUse,
+    PassReport,
+    TargetInfo,
+)
 
 
-def describe(job: Compilation) -> dict[str, Any]:
+def describe(job: Compilation) -> Manifest:
     """Of a program that has just been lowered."""
-    source, drafter, settings, choices, plan = (
-        job.source,
-        job.drafter,
-        job.settings,
-        job.choices,
-        job.lowered.plan,
-    )
-    return {
-        "target": {
-            "name": source.name,
-            "parameters": parameter_count(source.tensors()),
-            "vocabulary": job.signature.vocabulary,
-            "layers": job.target.layers,
-        },
-        "drafter": {
-            "name": drafter.name or drafter.kind,
-            "kind": drafter.kind,
-            "parameters": parameter_count(drafter.tensors()),
-            "max_drafts": drafter.draft_counts()[1],
-            "taps": list(drafter.choose_taps(job.target.layers)),
-            "slot_layout": drafter.slot_layout,
-        },
-        "options": {
-            "device": settings.device,
-            "backend": settings.chosen_backend,
-            "fusion": settings.fusion,
-            "weights": choices.weights,
-            "draft_weights": choices.draft_weights,
-            "draft_head": choices.draft_head,
-            "context": choices.context,
-            "max_draft_tokens": choices.drafts,
-            "max_tree_tokens": choices.tree_size,
-            "max_sequences": settings.batch.sequences,
-            "max_batch_tokens": settings.batch.rows,
-            "draft_window": settings.draft_window,
-            "isa": job.tools.isa,
-            "arch": job.tools.arch,
-        },
-        "end_ids": choices.end_ids,
-        "special_tokens": source.text.special_tokens if source.text else {},
-        "passes": job.driver.report(),
-        "probe": None,
-        "check": job.rewrite_check,
-        "memory": {
-            "weights": sum(stored_bytes(*each) for each in job.shared.weights.asked),
-            "workspace": plan["arena_bytes"] + plan.get("shared_bytes", 0) + plan.get("scratch_bytes", 0),
-            "cache_per_token": plan["page_bytes"] // plan["page_size"],
-        },
-        "entries": {
-            name: {"launches": job.lowered.launches(name), "weight_bytes": streamed_bytes(graph)}
+    source, drafter, settings, choices = job.source, job.drafter, job.settings, job.choices
+    plan = job.lowered.plan
+    return Manifest(
+        target=TargetInfo(
+            name=source.name,
+            parameters=parameter_count(source.tensors()),
+            vocabulary=job.signature.vocabulary,
+            layers=job.target.layers,
+        ),
+        drafter=DrafterInfo(
+            name=drafter.name or drafter.kind,
+            kind=drafter.kind,
+            parameters=parameter_count(drafter.tensors()),
+            max_drafts=drafter.draft_counts()[1],
+            taps=tuple(drafter.choose_taps(job.target.layers)),
+            slot_layout=drafter.slot_layout,
+        ),
+        options=ChosenOptions(
+            device=settings.device,
+            backend=settings.chosen_backend,
+            fusion=settings.fusion,
+            weights=choices.weights,
+            draft_weights=choices.draft_weights,
+            draft_head=choices.draft_head,
+            context=choices.context,
+            max_draft_tokens=choices.drafts,
+            max_tree_tokens=choices.tree_size,
+            max_sequences=settings.batch.sequences,
+            max_batch_tokens=settings.batch.rows,
+            draft_window=settings.draft_window,
+            isa=job.tools.isa,
+            arch=job.tools.arch,
+        ),
+        end_ids=tuple(choices.end_ids),
+        special_tokens=source.text.special_tokens if source.text else {},
+        passes=tuple(PassReport(**each) for each in job.driver.report()),
+        check=job.rewrite_check,
+        memory=MemoryUse(
+            weights=sum(stored_bytes(*each) for each in job.shared.weights.asked),
+            workspace=plan.workspace_bytes,
+            cache_per_token=plan.page_bytes // plan.page_size,
+        ),
+        entries={
+            name: EntryCost(len(plan.entries[name]), streamed_bytes(graph))
             for name, graph in job.program.entries.items()
         },
-        "inputs_key": job.inputs_key,
-    }
+        inputs_key=job.inputs_key,
+    )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specc.drafters.protocol import FILL_IN, NEXT_TOKEN
+from specc.runtime.artifact.manifest import ProbeReport
 from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model
 from specc.runtime.result import Result
@@ -38,16 +39,16 @@ class _Trial:
         return self.share(self.accepted[0])
 
 
-def probe(model: Model, trained_for: str | None) -> dict[str, Any] | None:
+def probe(model: Model, trained_for: str | None) -> ProbeReport | None:
     """The manifest's `probe`, or None if the context has no room for one."""
     if (trial := _trial(model)) is None:
         return None
-    return {
-        "prompts": "text" if model.has_tokenizer else "random ids",
-        "rounds": trial.judged[0],
-        "acceptance": [trial.accepted[place] / count for place, count in sorted(trial.judged.items())],
-        "warning": _diagnosis(model, trial, trained_for) if trial.first < NEAR_ZERO else None,
-    }
+    return ProbeReport(
+        prompts="text" if model.has_tokenizer else "random ids",
+        rounds=trial.judged[0],
+        acceptance=tuple(trial.accepted[place] / count for place, count in sorted(trial.judged.items())),
+        warning=_diagnosis(model, trial, trained_for) if trial.first < NEAR_ZERO else None,
+    )
 
 
 def _trial(model: Model, **options: Any) -> _Trial | None:

@@ -34,6 +34,7 @@ from specc.ir.graph import (
 from specc.ir.ops.round.drafting import Span
 from specc.ir.types import Type, paged
 from specc.ir.weights import Weight, dtype_name
+from specc.runtime.artifact.plan import DrafterTraits
 from specc.runtime.artifact.tables import STEP_LANES
 
 
@@ -69,6 +70,7 @@ class Stage:
         }
         self._candidates = self._call(ops.no_candidates, "outcome", steps)
         self.logits: list[Node] = []  # of each step so far
+        self.traits = DrafterTraits(max_steps=steps)
 
     # Rows
 
@@ -78,6 +80,7 @@ class Stage:
             raise CompileError(
                 f"the drafter reads states {width} wide, but the target's are {others[0]}; use its own target"
             )
+        self.traits = replace(self.traits, reads_states=True)
         rows, origins = self._chains(Span("accepted"))
         taps = [add_input(self._graph, f"tap{i}", type_) for i, type_ in enumerate(self._target.taps)]
         return rows, [self._call(ops.take_rows, tap, origins) for tap in taps]
@@ -95,6 +98,7 @@ class Stage:
         """
         if spare not in (0, 1):
             raise CompileError(f"the drafter asks for {spare} spare rows in its block; it may have 0 or 1")
+        self.traits = replace(self.traits, drafts_in_blocks=True)
         return self._chains(Span("anchor", spare, self._steps, filler))
 
     def extended(self, accepted: Node) -> Node:

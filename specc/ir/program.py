@@ -1,12 +1,13 @@
 """A program: named entry points over one weight table and declared state."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.fx import Graph
 
 from specc.ir.graph import inputs, is_weight, outputs, type_of, weight_of
 from specc.ir.types import Type
 from specc.ir.weights import Weight
+from specc.runtime.artifact.plan import DrafterTraits
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Program:
 
     entries: dict[str, Graph]
     schedules: dict[str, list[str]]
+    drafter: DrafterTraits = field(default_factory=DrafterTraits)
 
     def buffers(self) -> dict[str, Type]:
         return {name: type_ for name, type_ in self._named().items() if type_.extent != "pages"}

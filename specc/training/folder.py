@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from specc.frontend.sources.messages import refusing
-from specc.runtime.artifact.manifest import flush_to_disk
+from specc.runtime.artifact.sealing import flush_to_disk
 from specc.runtime.errors import SpeccError
 from specc.training.corpus import Corpus, Sample
 from specc.training.options import STEP_OPTIONS, flag

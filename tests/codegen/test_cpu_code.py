@@ -8,7 +8,7 @@ from specc.codegen.tvm.kernel import EMITTERS, Library
 from specc.codegen.tvm.kernels.panels import Panels
 from specc.codegen.tvm.objects import build
 from specc.ir.op import OPS
-from specc.runtime.executors.machine import machine_name
+from specc.runtime.artifact.plan import machine_name
 
 
 def test_every_op_has_a_kernel():

@@ -22,7 +22,7 @@ X, Y = map(operand, range(2))
 
 def kinds(graph):
     plan = Runner(graph, "triton").plan
-    return [each["kernel"].rsplit("_", 2)[0] for each in plan["entries"]["main"] if each["rows"][0] == 1]
+    return [each.kernel.rsplit("_", 2)[0] for each in plan.entries["main"] if each.rows[0] == 1]
 
 
 def normed_between_matmuls(dtype, epilogue=("mul", Y, X), rows=40, width=75):

@@ -99,7 +99,7 @@ def stub(is_accepted, has_chat_template=True):
     ],
 )
 def test_the_probe_puts_first_the_cause_that_has_evidence(model, trained_for, cause):
-    assert f"likely cause is {cause}" in probe(model, trained_for)["warning"]
+    assert f"likely cause is {cause}" in probe(model, trained_for).warning
 
 
 @pytest.mark.parametrize(

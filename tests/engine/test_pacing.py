@@ -8,6 +8,7 @@ from kit import rounds_of
 from random_drafters import drafter_of, small_target
 
 import specc
+from specc.runtime.artifact.plan import DrafterTraits
 from specc.runtime.engine.engine import Engine
 from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import BlockResult
@@ -23,12 +24,14 @@ MOST, FIRST_CHOICE = 7, CHAIN | 2
 class Machine:
     """Stands for `Rounds`. The right token is 0, and a round costs 1 until it is bound by its rows."""
 
-    page_size, max_rows, max_sequences, max_drafts, max_steps, looped_rounds = 32, 288, 32, MOST, MOST, 1
-    drafts_in_blocks = False
+    page_size, max_rows, max_sequences, max_drafts, looped_rounds = 32, 288, 32, MOST, 1
     pages = 10_000
 
     def __init__(self, acceptance, confidence, step_cost, row_cost, absorbing_cost=0.0):
-        self.drafter_reads_states, self.absorbing_cost = absorbing_cost > 0, absorbing_cost
+        self.drafter, self.absorbing_cost = (
+            DrafterTraits(MOST, reads_states=absorbing_cost > 0),
+            absorbing_cost,
+        )
         self.memory, self.total, self.random = self, 0.0, random.Random(0)
         self.acceptance, self.confidence = acceptance, confidence
         self.step_cost, self.row_cost = step_cost, row_cost
@@ -52,7 +55,7 @@ class Machine:
         return outcomes
 
     def outcome(self, block):
-        odds = self.confidence / (1 - self.confidence) * block.odds[0]
+        odds = self.confidence / (1 - self.confidence) * block.odds["first_odds"]
         chance, steps = odds / (1 + odds), 0
         while steps < block.draft_steps and chance**steps >= block.min_survival:
             steps += 1

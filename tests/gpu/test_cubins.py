@@ -111,13 +111,13 @@ def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, bac
         .lower(program[backend], tmp_path, WeightFile())
         .plan
     )
-    kinds = {re.sub(r"(_\d+)+$", "", name) for name in plan["kernels"]}
+    kinds = {re.sub(r"(_\d+)+$", "", name) for name in plan.kernels}
     merged = {"rope", "logprobs"} if backend == "triton" else set()
     assert kinds >= SIMPLE_OPS - merged - {"append_candidates"}
-    assert max(kernel["shared"] for kernel in plan["kernels"].values()) <= ARCHITECTURES[architecture]
-    hot = [name for name in plan["kernels"] if re.match("linear|routed_linear|attention", name)]
+    assert max(kernel.shared for kernel in plan.kernels.values()) <= ARCHITECTURES[architecture]
+    hot = [name for name in plan.kernels if re.match("linear|routed_linear|attention", name)]
     for name in hot:
-        cubin = tmp_path / plan["kernels"][name]["file"]
+        cubin = tmp_path / plan.kernels[name].file
         usage = subprocess.run(
             [CUOBJDUMP, "-res-usage", cubin], capture_output=True, text=True, check=True
         ).stdout
@@ -127,5 +127,5 @@ def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, bac
             command = [CUOBJDUMP, "-sass", tmp_path / f"{name}.cubin"]
             code = subprocess.run(command, capture_output=True, text=True, cwd=CUOBJDUMP.parent).stdout
             assert re.search(r"\bHG?MMA\.\S+\.F32\.BF16", code)
-        needed = {each["cuda"] for each in plan["kernels"].values()}
+        needed = {each.cuda for each in plan.kernels.values()}
         assert needed == {12000} or architecture == "sm_120"

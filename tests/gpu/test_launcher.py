@@ -148,15 +148,15 @@ def test_another_architecture_is_refused(emulator, tmp_path):
 def test_a_model_that_does_not_fit_is_told_so_before_anything_is_loaded(emulator, tmp_path):
     emulator.capability.value = 86
     with compiled(output=tmp_path / "out", arch="sm_80") as model:
-        plan = rounds_of(model).executor._plan
+        plan = rounds_of(model).plan
         assert rounds_of(model).memory.pages == 128
         fixed = (
             (512 << 20)
-            + plan["arena_bytes"]
-            + plan["scratch_bytes"]
+            + plan.arena_bytes
+            + plan.scratch_bytes
             + (tmp_path / "out/weights.bin").stat().st_size
         )
-    emulator.free_memory.value = fixed + 5 * plan["page_bytes"]
+    emulator.free_memory.value = fixed + 5 * plan.page_bytes
     with specc.load(tmp_path / "out") as model:
         assert rounds_of(model).memory.pages == 4
     emulator.free_memory.value = 100 << 20

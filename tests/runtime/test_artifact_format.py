@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from scripted import seal_as
 
-from specc.runtime.artifact import checksums, open_artifact, seal, staged, staging
+from specc.runtime.artifact import checksums, open_artifact, staged, staging
 from specc.runtime.errors import SpeccError
 
 
@@ -19,11 +20,11 @@ def write(output, label="old", **files):
         (folder / "weights.bin").write_bytes(bytes(range(256)) * 4)
         for name, text in files.items():
             (folder / name).write_text(text)
-        seal(folder, {"label": label, "by_rows": {10: 1.5, 2: 1.0}})
+        seal_as(folder, label)
 
 
 def label(output):
-    return open_artifact(output).manifest["label"]
+    return open_artifact(output).metadata.target.name
 
 
 def names(folder):
@@ -45,7 +46,7 @@ def either_swap(request, monkeypatch):
 def test_an_artifact_opens_after_being_moved(artifact):
     moved = artifact.rename(artifact.with_name("elsewhere"))
     manifest = open_artifact(str(moved)).manifest
-    assert (manifest["label"], manifest["format_version"]) == ("old", 1)
+    assert (manifest["target"]["name"], manifest["format_version"]) == ("old", 2)
     assert manifest["files"]["weights.bin"]["size"] == 1024
 
 
@@ -81,8 +82,8 @@ def edit_manifest(folder, **changes):
         (lambda folder: (folder / "code/round.so").unlink(), "round.so is missing"),
         (lambda folder: os.truncate(folder / "weights.bin", 10), "10 bytes instead of 1024"),
         (lambda folder: os.truncate(folder / "manifest.json", 60), "not valid JSON"),
-        (lambda folder: edit_manifest(folder, label="edited"), "manifest.json does not match"),
-        (lambda folder: edit_manifest(folder, format_version=2), "newer specc"),
+        (lambda folder: edit_manifest(folder, end_ids=[3]), "manifest.json does not match"),
+        (lambda folder: edit_manifest(folder, format_version=3), "newer specc"),
     ],
 )
 def test_a_damaged_or_newer_artifact_is_refused_but_can_be_replaced(artifact, harm, message):
@@ -92,7 +93,7 @@ def test_a_damaged_or_newer_artifact_is_refused_but_can_be_replaced(artifact, ha
         open_artifact(artifact)
     write(artifact, "new")
     assert label(artifact) == "new"
-    assert names(artifact) == ["code", "manifest.json", "notes.txt", "weights.bin"]
+    assert names(artifact) == ["code", "manifest.json", "notes.txt", "program.json", "weights.bin"]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_other_peoples_files_are_never_replaced(tmp_path, output):
 
 def test_a_folder_that_appears_during_the_compile_is_not_replaced(tmp_path):
     with pytest.raises(SpeccError, match="not a specc artifact"), staged(tmp_path / "model") as folder:
-        seal(folder, {})
+        seal_as(folder)
         (tmp_path / "model/photos").mkdir(parents=True)
     assert names(tmp_path / "model") == ["photos"]
 
@@ -176,21 +177,22 @@ def test_an_unsealed_folder_is_not_swapped_in(artifact):
 def test_a_live_compile_is_left_alone(artifact):
     with staged(artifact) as slow:
         write(artifact, "quick")
-        seal(slow, {"label": "slow"})
+        seal_as(slow, "slow")
     assert label(artifact) == "slow"
 
 
 KILLED_WRITER = """
 import os, signal, sys
 from pathlib import Path
-from specc.runtime.artifact import seal, staged, staging
+from specc.runtime.artifact import staged, staging
+from scripted import seal_as
 
 def die(*args):
     os.kill(os.getpid(), signal.SIGKILL)
 
 output, moment = Path(sys.argv[1]), sys.argv[2]
 with staged(output) as folder:
-    seal(folder, {"label": "killed"})
+    seal_as(folder, "killed")
     if moment == "writing":
         die()
     elif moment == "before the exchange":
@@ -208,7 +210,10 @@ with staged(output) as folder:
 )
 def test_a_killed_writer_leaves_a_whole_artifact(artifact, moment, survivor):
     (artifact / "notes.txt").write_text("mine")
-    writer = subprocess.run([sys.executable, "-c", KILLED_WRITER, artifact, moment])
+    writer = subprocess.run(
+        [sys.executable, "-c", KILLED_WRITER, artifact, moment],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
     assert writer.returncode == -signal.SIGKILL
     assert label(artifact) == survivor
     write(artifact, "new")

@@ -47,10 +47,8 @@ def test_an_end_id_is_in_the_ids_but_not_the_text(model, engine):
     assert not engine.live
 
 
-def test_an_ordinary_token_as_the_end_id_is_left_out_too(tmp_path, engine):
-    artifact = open_artifact(write_artifact(tmp_path / "model"))
-    artifact.manifest["end_ids"] = [ord(" ")]
-    assert Model(artifact, engine).generate("Hi").text == "Hello"
+def test_an_ordinary_token_as_the_end_id_is_left_out_too(build):
+    assert build(end_ids=(ord(" "),)).generate("Hi").text == "Hello"
 
 
 def test_stats_read_as_attributes_keys_and_json(model):

@@ -14,7 +14,7 @@ import specc.codegen.tvm.kernels  # noqa: F401  (fills EMITTERS)
 from specc import cache
 from specc.codegen.plan.calls import Placement, bind
 from specc.codegen.plan.composites import decompose
-from specc.codegen.plan.gpu import GpuKernel, GpuPlan
+from specc.codegen.plan.gpu import GpuKernel, GpuPlanBuilder
 from specc.codegen.plan.lowered import Lowered
 from specc.codegen.tvm.builder import lanes_as_threads
 from specc.codegen.tvm.cuda.kernel import THREADS, CudaKernel
@@ -38,7 +38,7 @@ def nvcc() -> str:
 def lower(program: Program, architecture: str, folder: Path, weights: WeightFile) -> Lowered:
     program = decompose(program)  # a pick needs every block of its head to have ended, and so its own launch
     placement = Placement(program, weights)
-    plan, functions, binaries = GpuPlan(placement), {}, {}
+    plan, functions, binaries = GpuPlanBuilder(placement), {}, {}
     target = tvm.target.Target({"kind": "cuda", "arch": architecture})
 
     def write(op: Op, name: str, shapes: tuple[Hashable, ...]) -> list[GpuKernel]:

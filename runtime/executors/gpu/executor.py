@@ -5,11 +5,11 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from specc.runtime.artifact import WEIGHTS_FILE
+from specc.runtime.artifact.plan import GpuLaunch, GpuPlan, GridBound
 from specc.runtime.engine.rounds import Extent
 from specc.runtime.errors import SpeccError
 from specc.runtime.executors.gpu.driver import Device, Launch, NoGpuError, Skippable, version_text
@@ -32,7 +32,7 @@ def runs_on(architecture: str, device: Device) -> bool:
 class GpuExecutor:
     """`memory` is the host's image of the arena. A round copies only its small tables."""
 
-    def __init__(self, folder: Path, plan: dict[str, Any], pages: int | None = None, gpu: int = 0) -> None:
+    def __init__(self, folder: Path, plan: GpuPlan, pages: int | None = None, gpu: int = 0) -> None:
         try:
             self.device = Device(gpu)
         except NoGpuError as error:
@@ -52,7 +52,7 @@ class GpuExecutor:
         with device.current():
             bucket = _bucket(extent)
             graphs = [self._graph(entry, bucket) for entry in schedule]
-            setup, (first_input, results_end) = time.perf_counter() - began, self._plan["transfers"]
+            setup, (first_input, results_end) = time.perf_counter() - began, self._plan.transfers
             device.upload(self._arena + first_input, host + first_input, extent.inputs_end - first_input)
             for graph, _ in graphs[:-1]:
                 device.replay(graph)
@@ -65,7 +65,7 @@ class GpuExecutor:
             device.wait()
             return rounds * device.timed_seconds() if drafts else 0.0, setup
 
-    def launches(self, entry: str, extent: Extent) -> list[tuple[dict[str, Any], Launch]]:
+    def launches(self, entry: str, extent: Extent) -> list[tuple[GpuLaunch, Launch]]:
         """Those of a round of that size, each with its entry in the plan."""
         return self._launches(entry, self._bounds(_bucket(extent)))
 
@@ -74,35 +74,31 @@ class GpuExecutor:
 
     def _load(self, folder: Path, pages: int | None) -> None:
         device, plan = self.device, self._plan
-        if not runs_on(plan["architecture"], device):
+        if not runs_on(plan.architecture, device):
             own = f"sm_{device.major}{device.minor}"
-            raise SpeccError(
-                f"{folder} is for {plan['architecture']}, but this GPU is {own}; compile it here"
-            )
-        if device.version < (needed := max(each.get("cuda", 0) for each in plan["kernels"].values())):
+            raise SpeccError(f"{folder} is for {plan.architecture}, but this GPU is {own}; compile it here")
+        if device.version < (needed := max(each.cuda for each in plan.kernels.values())):
             raise SpeccError(
                 f"{folder} needs a driver for CUDA {version_text(needed)}, and this one is for "
                 f"{version_text(device.version)}; update NVIDIA's driver"
             )
         sizes = {
             "weights": self._weight_bytes(folder),
-            "arena": plan["arena_bytes"],
-            "scratch": plan["scratch_bytes"],
+            "arena": plan.arena_bytes,
+            "scratch": plan.scratch_bytes,
         }
         pages = _fitting_pages(plan, sizes, device.free_bytes(), pages)
         self.memory = Memory(plan, pages, refresh=self._refresh)
-        sizes["pool"] = pages * plan["page_bytes"]
+        sizes["pool"] = pages * plan.page_bytes
         self._spaces = {name: device.allocate(size + OVERREAD) for name, size in sizes.items()}
         self._spaces["number"] = 0
         self._arena, self._host = self._spaces["arena"], self.memory.arena.ctypes.data
         self._upload_weights(folder, self._spaces["weights"])
-        device.pin(self._host, plan["tables_end"])
-        images = {
-            name: (folder / name).read_bytes() for name in {x["file"] for x in plan["kernels"].values()}
-        }
+        device.pin(self._host, plan.tables_end)
+        images = {name: (folder / name).read_bytes() for name in {x.file for x in plan.kernels.values()}}
         self._functions = {
-            name: device.function(images[kernel["file"]], name, kernel["shared"])
-            for name, kernel in plan["kernels"].items()
+            name: device.function(images[kernel.file], name, kernel.shared)
+            for name, kernel in plan.kernels.items()
         }
         device.wait()
 
@@ -120,53 +116,53 @@ class GpuExecutor:
             self.device.wait()
 
     def _bounds(self, bucket: _Bucket) -> dict[str, int]:
-        return {name: _bound(rule, dict(bucket)) for name, rule in self._plan["bounds"].items()}
+        return {name: _bound(rule, dict(bucket)) for name, rule in self._plan.bounds.items()}
 
     def _graph(self, entry: str, bucket: _Bucket) -> tuple[int, bool]:
         """The graph, and whether it drafts. Buckets that come to the same launches share one."""
         if (key := self._keys.get((entry, bucket))) is None:
-            bounds, gates = self._bounds(bucket), {each["gate"] for each in self._plan["entries"][entry]}
+            bounds, gates = self._bounds(bucket), {each.gate for each in self._plan.entries[entry]}
             key = self._keys[entry, bucket] = f"{entry} {[bounds[each] for each in sorted(gates)]}"
         if key not in self._graphs:
             if len(self._graphs) == _MOST_GRAPHS:
                 self.device.discard(self._graphs.popitem(last=False)[1][0])
             launches = self._launches(entry, self._bounds(bucket))
-            target, drafter = (self._grouped([x for x in launches if x[0]["drafting"] == i]) for i in (0, 1))
+            target, drafter = (self._grouped([x for x in launches if x[0].drafting == i]) for i in (0, 1))
             self._graphs[key] = self.device.capture(target, *[drafter] * bool(drafter)), bool(drafter)
         self._graphs.move_to_end(key)
         return self._graphs[key]
 
-    def _launches(self, entry: str, bounds: dict[str, int]) -> list[tuple[dict[str, Any], Launch]]:
+    def _launches(self, entry: str, bounds: dict[str, int]) -> list[tuple[GpuLaunch, Launch]]:
         return [
             (each, self._launch(each, rows))
-            for each in self._plan["entries"][entry]
-            if each["rows"][0] <= (rows := bounds[each["gate"]]) <= each["rows"][1]
+            for each in self._plan.entries[entry]
+            if each.rows[0] <= (rows := bounds[each.gate]) <= each.rows[1]
         ]
 
-    def _grouped(self, launches: list[tuple[dict[str, Any], Launch]]) -> list[Launch | Skippable]:
+    def _grouped(self, launches: list[tuple[GpuLaunch, Launch]]) -> list[Launch | Skippable]:
         grouped: list[Launch | Skippable] = []
-        for gate, pairs in groupby(launches, lambda each: each[0].get("skippable") and each[0]["gate"]):
+        for gate, pairs in groupby(launches, lambda each: each[0].gate if each[0].skippable else ""):
             run = [launch for _, launch in pairs]
             is_worth_a_test = gate and len(run) >= _LEAST_SKIPPED
-            grouped += [Skippable(self._arena + self._plan["counts"][gate], run)] if is_worth_a_test else run
+            grouped += [Skippable(self._arena + self._plan.counts[gate], run)] if is_worth_a_test else run
         return grouped
 
-    def _launch(self, launch: dict[str, Any], rows: int) -> Launch:
-        kernel, grid = self._plan["kernels"][launch["kernel"]], launch["grid"]
+    def _launch(self, launch: GpuLaunch, rows: int) -> Launch:
+        kernel, grid = self._plan.kernels[launch.kernel], launch.grid
         addresses = [
             self._spaces[space] + offset * (self.memory.pages if space == "pool" else 1)
-            for space, offset in launch["arguments"]
+            for space, offset in launch.arguments
         ]
-        addresses += [0] * (kernel["parameters"] - len(addresses))
-        across = min(-(-rows * grid["per_row"] // grid["rows_per_block"]), grid["most"])
-        function = self._functions[launch["kernel"]]
+        addresses += [0] * (kernel.parameters - len(addresses))
+        across = min(-(-rows * grid.per_row // grid.rows_per_block), grid.most)
+        function = self._functions[launch.kernel]
         return Launch(
             function,
-            (across, grid["y"], grid["z"]),
-            kernel["threads"],
-            kernel["shared"],
+            (across, grid.y, grid.z),
+            kernel.threads,
+            kernel.shared,
             addresses,
-            self._plan["starts_early"],
+            self._plan.starts_early,
         )
 
 
@@ -181,13 +177,13 @@ def _bucket(extent: Extent) -> _Bucket:
     return tuple((sizes | {"growing": sequences * extent.grows_tree}).items())
 
 
-def _bound(rule: dict[str, Any], sizes: dict[str, int]) -> int:
-    total = sum(sizes[name] * weight for name, weight in rule["sum"].items())
-    return min(total, rule["most"]) if sizes["steps"] >= rule["steps"] else 0
+def _bound(rule: GridBound, sizes: dict[str, int]) -> int:
+    total = sum(sizes[name] * weight for name, weight in rule.sum.items())
+    return min(total, rule.most) if sizes["steps"] >= rule.steps else 0
 
 
-def _fitting_pages(plan: dict[str, Any], sizes: dict[str, int], free: int, asked: int | None) -> int:
-    least, page_bytes = asked or plan["buffers"]["page_table"]["width"], plan["page_bytes"]
+def _fitting_pages(plan: GpuPlan, sizes: dict[str, int], free: int, asked: int | None) -> int:
+    least, page_bytes = asked or plan.pages_per_sequence, plan.page_bytes
     left, one_context = free - _HEADROOM - sum(sizes.values()), least * page_bytes
     if left < one_context:
         workspace = sizes["arena"] + sizes["scratch"] + _HEADROOM

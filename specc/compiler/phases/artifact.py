@@ -1,6 +1,6 @@
 """From a program to an artifact that has been checked."""
 
-import json
+from dataclasses import replace
 
 from specc.codegen.portable.emit import emit, require
 from specc.compiler.backends import toolchain
@@ -10,8 +10,9 @@ from specc.compiler.manifest import describe
 from specc.compiler.outline import outline
 from specc.compiler.probe import probe
 from specc.compiler.settings import QUANTIZED
-from specc.runtime.artifact import GRAPH_FILE, Artifact, seal
-from specc.runtime.executors.memory import PLAN_FILE
+from specc.runtime.artifact import GRAPH_FILE, PLAN_FILE, Artifact, seal
+from specc.runtime.artifact.manifest import CheckReport
+from specc.runtime.artifact.records import to_json
 from specc.runtime.loading import open_engine, open_rounds
 from specc.runtime.model import Model
 
@@ -24,7 +25,7 @@ def find_tools(job: Compilation) -> None:
 
 def check_rewrite(job: Compilation) -> None:
     check = _check_for(job)
-    job.rewrite_check = {"max_logit_error": check.rewrite(job.program), "tokens": len(check.tokens)}
+    job.rewrite_check = CheckReport(check.rewrite(job.program), len(check.tokens))
 
 
 def emit_portable(job: Compilation) -> None:
@@ -38,7 +39,7 @@ def lower(job: Compilation) -> None:
     weights.asked.clear()
     job.lowered = job.tools.lower(job.program, folder, weights)
     for name, content in ((PLAN_FILE, job.lowered.plan), (GRAPH_FILE, outline(job.program))):
-        (folder / name).write_text(json.dumps(content, separators=(",", ":")))
+        (folder / name).write_text(to_json(content))
     if text := job.source.text:
         (folder / "tokenizer.json").write_text(text.tokenizer_json, encoding="utf-8")
         if text.chat_template:
@@ -62,7 +63,7 @@ def check_kernels(job: Compilation) -> None:
     check, expected = _check_for(job), None
     if precision in QUANTIZED:  # which moves logits too far for the source's to tell of a fault
         expected = check.logits_with(job.program, job.lowered.weights.reader(job.folder))
-    rounds = open_rounds(job.folder, job.lowered.plan, job.settings.chosen_backend)
+    rounds = open_rounds(job.folder, job.lowered.plan)
     try:
         check.run(rounds, tolerance, way_out, expected)
     finally:
@@ -73,7 +74,7 @@ def probe_drafter(job: Compilation) -> None:
     if job.drafter.is_learned and job.tools.runs_here:
         unsealed = Artifact.unsealed(job.folder, job.manifest)
         with Model(unsealed, open_engine(unsealed)) as compiled:
-            job.manifest["probe"] = probe(compiled, job.drafter.target_name)
+            job.manifest = replace(job.manifest, probe=probe(compiled, job.drafter.target_name))
 
 
 def seal_folder(job: Compilation) -> None:

@@ -58,6 +58,7 @@ def build_draft(job: Compilation) -> None:
         raise CompileError(
             f"the drafter proposed {len(stage.logits)} tokens, not {drafts}; draft once a step"
         )
+    job.drafter_traits = stage.traits
     passes = job.passes.on(DRAFT)
     if dtype in QUANTIZED or job.choices.draft_head in QUANTIZED:
         passes.append(quantize_drafter(dtype, job.view.head, job.choices.draft_head))
@@ -69,7 +70,7 @@ def build_draft(job: Compilation) -> None:
 def stitch(job: Compilation) -> None:
     rewrite_plain = partial(job.driver.run, job.passes.on(PLAIN), name="the plain round")
     stages = Stages(job.verify_stage, job.accept_stage, job.draft_stage, job.signature, rewrite_plain)
-    job.program = STRATEGIES[job.settings.fusion].stitch(stages)
+    job.program = replace(STRATEGIES[job.settings.fusion].stitch(stages), drafter=job.drafter_traits)
     job.driver.count("fuse_round", 3 - len(job.program.schedules["round"]), preserves_bits=True)
     for dumps in (each for each in job.observers if isinstance(each, Dumps)):
         for name, graph in job.program.entries.items():

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from specc.runtime.engine.rounds import Block, BlockResult, Executor, Extent, Rounds
 
@@ -30,9 +29,9 @@ class _Timed:
 
 
 class Meter(Rounds):
-    def __init__(self, plan: dict[str, Any], opened: Rounds) -> None:
+    def __init__(self, opened: Rounds) -> None:
         self.own_executor, self._timed, self._ended = opened.executor, _Timed(opened.executor), 0.0
-        super().__init__(plan, opened.memory, self._timed)
+        super().__init__(opened.plan, opened.memory, self._timed)
         self.laps: list[Lap] = []
         self.most_pages = 0
         self.forced: dict[

@@ -12,8 +12,9 @@ from typing import Any
 from specc.compiler.artifacts import Progress
 from specc.compiler.probe import PROMPTS
 from specc.ir.errors import CompileError
+from specc.runtime.artifact.plan import machine_name
 from specc.runtime.errors import SpeccError
-from specc.runtime.executors.machine import machine_name, usable_cores
+from specc.runtime.executors.machine import usable_cores
 from specc.runtime.model import Model
 from specc.runtime.text.tokenizer import Tokenizer
 from specc.runtime.version import __version__

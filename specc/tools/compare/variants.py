@@ -1,6 +1,5 @@
 """A variant is a program and a draft length. Plain decoding is one too."""
 
-import json
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,7 +7,6 @@ from typing import Any
 
 from specc.runtime.engine.engine import Engine
 from specc.runtime.errors import SpeccError
-from specc.runtime.executors.memory import PLAN_FILE
 from specc.runtime.loading import open_rounds
 from specc.runtime.model import Model
 from specc.tools.compare.meter import Meter
@@ -57,6 +55,5 @@ def load_variants(programs: Sequence[Compiled], threads: int | None, resources: 
 
 def _load(compiled: Compiled, threads: int | None, resources: ExitStack) -> Loaded:
     artifact = compiled.artifact
-    plan = json.loads((artifact.path / PLAN_FILE).read_bytes())
-    meter = Meter(plan, open_rounds(artifact.path, plan, artifact.manifest["options"]["backend"], threads))
+    meter = Meter(open_rounds(artifact.path, artifact.plan, threads))
     return Loaded(compiled.recipe, resources.enter_context(Model(artifact, Engine(meter))), meter)

@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 
 from specc.runtime.artifact import GRAPH_FILE, Artifact
-from specc.runtime.executors.memory import PLAN_FILE
 
 
 @dataclass(frozen=True)
@@ -32,8 +31,8 @@ class OutlinedCall:
 
 def schedules(artifact: Artifact) -> dict[str, dict[str, list[OutlinedCall]]]:
     """For each kind of round, its entry points in order."""
-    entries, plan = (json.loads((artifact.path / name).read_bytes()) for name in (GRAPH_FILE, PLAN_FILE))
+    entries = json.loads((artifact.path / GRAPH_FILE).read_bytes())
     return {
         kind: {name: [OutlinedCall(**each) for each in entries[name]] for name in names}
-        for kind, names in plan["schedules"].items()
+        for kind, names in artifact.plan.schedules.items()
     }

@@ -1,0 +1,200 @@
+"""program.json: where a program's data lies, and what each entry point launches. Sizes are in bytes."""
+
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from specc.runtime.artifact.records import RecordError, from_json
+from specc.runtime.artifact.tables import COLUMNS
+
+PLAN_FILE = "program.json"
+
+
+@dataclass(frozen=True)
+class PlacedMatrix:
+    extent: str | None  # the name of its row count; a weight has none
+    capacity: int  # in rows
+    width: int
+    dtype: str
+    offset: int
+    pitch: int  # elements from one row to the next
+
+
+@dataclass(frozen=True)
+class DrafterTraits:
+    """What the engine must know of a drafter in order to schedule it."""
+
+    max_steps: int = 0  # the longest chain of drafts
+    drafts_in_blocks: bool = False  # one pass makes all its drafts, so it cannot stop early
+    reads_states: bool = False  # the target's hidden states, so it cannot catch up on positions it skipped
+
+
+@dataclass(frozen=True)
+class LoopLog:
+    """Of a program that runs several rounds in one call, and logs them."""
+
+    rounds: int
+    entry_width: int
+
+
+@dataclass(frozen=True)
+class LaunchPlan:
+    """What every back end's plan has. `codegen/plan/layout.py` describes the arena and the pool."""
+
+    arena_bytes: int
+    page_bytes: int
+    page_size: int  # positions
+    counts: Mapping[str, int]  # where each row count is, in the arena
+    transfers: tuple[int, int]  # where the counts start and end
+    tables_end: int
+    buffers: Mapping[str, PlacedMatrix]
+    state: Mapping[str, PlacedMatrix]
+    columns: Mapping[str, tuple[str, ...]]  # of each index table, in this program's order
+    schedules: Mapping[str, tuple[str, ...]]  # the entry points of each kind of round
+    drafter: DrafterTraits
+    loop: LoopLog | None
+
+    def __post_init__(self) -> None:
+        for table, known in COLUMNS.items():
+            if table not in self.columns:
+                raise RecordError("is missing", "columns", table)
+            if unknown := set(self.columns[table]) - set(known):
+                raise RecordError(f"has the unknown column {min(unknown)}", "columns", table)
+
+    @property
+    def max_sequences(self) -> int:
+        return self.buffers["sequences"].capacity
+
+    @property
+    def max_rows(self) -> int:
+        return self.buffers["rows"].capacity
+
+    @property
+    def max_scored(self) -> int:
+        return self.buffers["scored"].capacity
+
+    @property
+    def max_drafts(self) -> int:
+        """In a chain or a tree."""
+        return self.buffers["committed"].width - 1
+
+    @property
+    def pages_per_sequence(self) -> int:
+        return self.buffers["page_table"].width
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.arena_bytes
+
+
+@dataclass(frozen=True)
+class CpuLaunch:
+    kernel: str
+    gate: int  # where a row count is; the launch is skipped while that is 0
+    operands: tuple[tuple[str, int, int], ...]  # a space, an offset in it, and where the row count is
+    drafting: bool
+
+
+@dataclass(frozen=True)
+class CpuPlan(LaunchPlan):
+    entries: Mapping[str, tuple[CpuLaunch, ...]]
+    library: str
+    machine: str
+    cpu_features: tuple[str, ...]
+    private_bytes: int  # of scratch, for each thread
+    shared_bytes: int
+    executor: str = "cpu"
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.arena_bytes + self.shared_bytes
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`min(ceil(rows * per_row / rows_per_block), most)` by `y` by `z` blocks."""
+
+    y: int = 1
+    z: int = 1
+    rows_per_block: int = 1
+    per_row: int = 1
+    most: int = 1 << 30
+
+
+@dataclass(frozen=True)
+class GpuLaunch:
+    kernel: str
+    arguments: tuple[tuple[str, int], ...]  # a space and an offset in it; the space of numbers starts at 0
+    gate: str  # the row count whose bound sizes the grid
+    rows: tuple[int, int]  # the least and the most bound for which it is launched
+    grid: Grid
+    drafting: bool
+    skippable: bool  # it does nothing while its gate has no rows, so the GPU may pass over it
+
+
+@dataclass(frozen=True)
+class GpuBinary:
+    file: str
+    threads: int
+    shared: int
+    parameters: int
+    cuda: int = 0  # the oldest driver that loads it, as CUDA numbers them, if the toolchain says
+
+
+@dataclass(frozen=True)
+class GridBound:
+    """The most rows of a count: a weighted sum of a round's sizes, or 0 in a round of fewer `steps`."""
+
+    sum: Mapping[str, int]
+    steps: int
+    most: int
+
+
+@dataclass(frozen=True)
+class GpuPlan(LaunchPlan):
+    """The host sizes a grid from a bound. The kernel reads the true count, and blocks past it do nothing."""
+
+    entries: Mapping[str, tuple[GpuLaunch, ...]]
+    architecture: str
+    kernels: Mapping[str, GpuBinary]
+    bounds: Mapping[str, GridBound]
+    scratch_bytes: int
+    starts_early: bool  # each kernel itself waits for the one before, and so may be launched sooner
+    executor: str = "gpu"
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.arena_bytes + self.scratch_bytes
+
+
+@dataclass(frozen=True)
+class TorchStep:
+    op: str
+    arguments: Any  # a list of literals, lists, and one-key objects that name an input, value or weight
+    results: tuple[str, ...]
+    frees: tuple[str, ...]
+    drafting: bool
+
+
+@dataclass(frozen=True)
+class TorchPlan(LaunchPlan):
+    entries: Mapping[str, tuple[TorchStep, ...]]
+    results: Mapping[str, Mapping[str, Any]]  # by entry point and buffer, encoded as an argument is
+    weights: Mapping[str, PlacedMatrix]
+    executor: str = "torch"
+
+
+AnyPlan = CpuPlan | GpuPlan | TorchPlan
+
+
+def plan_from_json(value: Any) -> AnyPlan:
+    for kind in (CpuPlan, GpuPlan, TorchPlan):
+        if isinstance(value, dict) and value.get("executor") == kind.executor:
+            return from_json(kind, value)  # type: ignore[return-value]
+    raise RecordError("is not cpu, gpu or torch", "executor")
+
+
+def machine_name() -> str:
+    """What a CPU plan's `machine` must equal."""
+    return f"{platform.system()} {platform.machine()}"
