@@ -28,7 +28,7 @@ def rate(runs: Sequence[Timed]) -> float:
 def engines(model: specc.Model, names: Iterable[str]) -> dict[str, Engine]:
     """They share the model's program and pages. Each learns for itself how much to draft."""
     (engine := model._engine).know_costs()
-    return {name: copy.deepcopy(engine, {id(x): x for x in (engine.rounds, engine.pages)}) for name in names}
+    return {name: copy.deepcopy(engine, {id(x): x for x in (engine.rounds, engine.state)}) for name in names}
 
 
 def race(field: Mapping[str, Engine], requests: Mapping[str, Request]) -> dict[str, Timed]:

@@ -62,7 +62,7 @@ def generated(model, prompt, count):
 
 
 def rounds_of(model):
-    model._engine.pages.forget()  # tests write on whichever pages they like
+    model._engine.state.forget_prefixes()  # tests write on whichever pages they like
     return model._engine.rounds
 
 

@@ -1,23 +1,22 @@
 """Runs requests to their end, a round at a time, in one ragged batch."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 
-from specc.runtime.engine.pages import Pages
+from specc.runtime.engine.full_pages import FullPages
+from specc.runtime.engine.pages import PagePool
 from specc.runtime.engine.request import Request, Verification
 from specc.runtime.engine.rounds import Block, BlockResult, Rounds
 from specc.runtime.engine.sequences import Sequence
+from specc.runtime.engine.state import StateCache, require
 from specc.runtime.errors import SpeccError
-from specc.runtime.speculation.backoff import Account
-from specc.runtime.speculation.costs import GUESS, Costs, Table
-from specc.runtime.speculation.drafts import CHAIN, COPIED, Calibration, Drafts
-from specc.runtime.speculation.pacing import Pacer
+from specc.runtime.speculation.costs import Table
+from specc.runtime.speculation.drafts import Drafts
+from specc.runtime.speculation.policy import Batch, DraftPolicy
 
-_PROMPT_SHARE = 3  # beside decoding, prompts get one row in this many: more would stall the others
-
-_Batch = list[tuple[Sequence, Block]]
+_PREFILL_SHARE = 3  # beside decoding, prefill gets one row in this many: more would stall the others
 
 
 @dataclass
@@ -41,26 +40,29 @@ class Engine:
     def __init__(
         self, rounds: Rounds, cost_table: Callable[[Rounds, int], Table] | None = None, idle_pages: int = 0
     ) -> None:
-        self.rounds, self.pages, self.totals = rounds, Pages(rounds.memory.pages, idle_pages), Totals()
-        self._pacer, self._cost_table = Pacer(Costs(GUESS)), cost_table
-        self._calibrations = Calibration(), Calibration()  # of greedy and of sampled requests
-        self._accounts, self._is_saturated = defaultdict[int, Account](Account), False
+        self.rounds, self.totals, self._cost_table = rounds, Totals(), cost_table
+        pool = PagePool(rounds.memory.pages, idle_pages)
+        self.state: StateCache = FullPages(pool, rounds.page_size, rounds.drafter.reads_states)
+        self._policy = DraftPolicy(rounds.drafter, rounds.max_drafts)
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Sequence] = {}
 
     @property
     def longest_text(self) -> int:
-        """That the pool can hold."""
-        return self.pages.total * self.rounds.page_size - self.rounds.max_drafts - 1
+        """That the cache can hold."""
+        return self.state.max_positions - self.rounds.max_drafts - 1
 
     def know_costs(self) -> None:
-        if self._cost_table and self.pages.free:
-            page = self.pages.take()
-            try:
-                self._pacer = Pacer(Costs(self._cost_table(self.rounds, page)))
-            finally:
-                self.pages.give_back([page])
-            self._cost_table = None
+        if not self._cost_table:
+            return
+        self.state.open(scratch := Sequence(Request([0], 1)), 0)
+        try:
+            if self.state.can_reserve({scratch: 1}):
+                self.state.reserve(scratch, 1)
+                self._policy.use_costs(self._cost_table(self.rounds, self.state.indices(scratch)[0]))
+                self._cost_table = None
+        finally:
+            self.state.release(scratch)
 
     def submit(self, request: Request) -> None:
         if request.draft_tokens is None:
@@ -70,7 +72,7 @@ class Engine:
     def cancel(self, request: Request) -> None:
         """Does nothing if the request has ended."""
         if sequence := self.running.pop(request, None):
-            self.pages.give_back(sequence.pages)
+            self.state.release(sequence)
         elif not request.finish_reason and request in self.waiting:
             self.waiting.remove(request)
 
@@ -78,7 +80,7 @@ class Engine:
         """One round, or several where the artifact can loop. Returns the first one's blocks, in order."""
         self._make_room()
         self._admit()
-        batch = [each for each in self._batch() if self._with_masks(*each)]
+        batch = [each for each in self._batch() if self._with_masks(each[1])]
         if not batch:
             return []
         blocks = [block for _, block in batch]
@@ -86,7 +88,7 @@ class Engine:
             self._loop(batch)
             return blocks
         outcomes = self.rounds.run(blocks)
-        self._learn(batch, outcomes)
+        self._policy.observe(batch, outcomes, self.rounds.seconds, self.rounds.drafting_seconds)
         for (sequence, block), outcome in zip(batch, outcomes, strict=True):
             self._commit(sequence, block, outcome)
         return blocks
@@ -95,125 +97,100 @@ class Engine:
         self.rounds.close()
         del self.rounds
 
+    def check_integrity(self) -> None:
+        """Raises IntegrityError if the books do not balance. For tests, between steps."""
+        self.state.check_integrity(self.running.values())
+        queued = [*self.running, *self.waiting]
+        require(len(set(queued)) == len(queued), "a request is either running or waiting, once")
+        require(not any(each.finish_reason for each in queued), "a finished request has left")
+        require(len(self.running) <= self.rounds.max_sequences, "the running sequences fit a round")
+        for request, sequence in self.running.items():
+            anchor = len(request.prompt) + len(request.token_ids) - 1
+            is_right = sequence.cached == anchor if sequence.is_decoding else sequence.cached <= anchor
+            require(is_right, "the cache ends at the anchor, or before it during prefill")
+
+    def _reach(self, sequence: Sequence, rows: int) -> int:
+        """The positions that it needs for that many more rows, and a block of drafts after them."""
+        longest = len(sequence.request.prompt) + sequence.request.max_tokens
+        return min(sequence.cached + rows, longest) + self.rounds.max_drafts + 1
+
     def _make_room(self) -> None:
         """For every decoding sequence's next block. The newest requests give way, and are computed again."""
-        rows = self.rounds.max_drafts + 1
         for request, sequence in list(self.running.items()):
             while sequence.is_decoding and request in self.running:
-                if sequence.missing_pages(rows) <= self.pages.free:
-                    sequence.grow(rows)
+                reach = self._reach(sequence, self.rounds.max_drafts + 1)
+                if self.state.can_reserve({sequence: reach}):
+                    self.state.reserve(sequence, reach)
                     break
                 self.cancel(newest := next(reversed(self.running)))
                 self.waiting.appendleft(newest)
                 self.totals.preemptions += 1
 
     def _admit(self) -> None:
-        """Only as prompts can be read, so that a request finds the pages of the one before it."""
-        while self.waiting and len(self.running) < self.rounds.max_sequences:
-            if (
-                sum(max(each.to_read - each.cached, 0) for each in self.running.values())
-                >= self.rounds.max_rows
-            ):
+        """Only as fast as prefill goes, so that a request finds the prefix of the one before it cached."""
+        state, running = self.state, self.running
+        while self.waiting and len(running) < self.rounds.max_sequences:
+            if sum(each.prefill_left for each in running.values()) >= self.rounds.max_rows:
                 return
-            sequence = self._new_sequence(request := self.waiting[0])
-            sequence.take_cached_prefix()
-            rows = sequence.to_read - sequence.cached
-            if sequence.missing_pages(rows) + len(self.running) > self.pages.free:  # the others will grow
-                self.pages.give_back(sequence.pages)
+            sequence = Sequence(request := self.waiting[0])
+            self._policy.admit(sequence, self._expected_lengths())
+            sequence.cached = state.match(sequence, sequence.prefill_length - 1)  # the last row gives a token
+            sequence.absorbed = state.open(sequence, sequence.cached)
+            reach = self._reach(sequence, sequence.prefill_left)
+            if not state.can_reserve({sequence: reach}, with_headroom=True):
+                state.release(sequence)
                 return
-            sequence.grow(rows)
-            self.running[self.waiting.popleft()] = sequence
+            state.reserve(sequence, reach)
+            running[self.waiting.popleft()] = sequence
             if request.cached_tokens is None:
                 request.cached_tokens = sequence.cached
                 self.totals.prompt_tokens += len(request.prompt)
                 self.totals.cached_tokens += sequence.cached
 
-    def _new_sequence(self, request: Request) -> Sequence:
-        """A drafter that reads states costs time even as it waits, so some requests go without it."""
-        rounds, free = self.rounds, self.pages.free * self.rounds.page_size
-        coming = [
-            len(each.prompt) + len(each.token_ids)
-            for each in islice(self.waiting, rounds.max_sequences - len(self.running))
-        ]
-        lengths = [max(each.cached, each.to_read) for each in self.running.values()]
-        lengths += coming[: max(sum(total <= free for total in accumulate(coming)), 1)]
-        account, has_drafter = self._account(len(lengths)), request.draft_tokens != 0
-        if request.draft_tokens is None and rounds.drafter.reads_states:
-            has_drafter = not (account.is_long_paused or self._pacer.is_saturated(len(lengths), sum(lengths)))
-        return Sequence(request, self.pages, rounds, account.for_request(), has_drafter)
+    def _expected_lengths(self) -> list[int]:
+        """Of the running sequences, and of the waiting ones that there is room for."""
+        next_up = islice(self.waiting, self.rounds.max_sequences - len(self.running))
+        coming, free = [len(x.prompt) + len(x.token_ids) for x in next_up], self.state.free_positions
+        fitting = max(sum(total <= free for total in accumulate(coming)), 1)
+        return [max(each.cached, each.prefill_length) for each in self.running.values()] + coming[:fitting]
 
-    def _account(self, sequences: int) -> Account:
-        return self._accounts[sequences.bit_length()]
-
-    def _batch(self) -> _Batch:
-        """Fixed lengths and anchors come first, then prompts, and then the drafts that pay."""
-        batch, paced, reading, room = [], [], [], self.rounds.max_rows
-        cached = sum(each.cached for each in self.running.values())
-        self._is_saturated = self._pacer.is_saturated(len(self.running), cached)
-        for request, sequence in self.running.items():
-            if not sequence.is_decoding:
-                reading.append(sequence)
-            elif request.draft_tokens is None:
-                paced.append(sequence)
-        room -= len(paced)
-        for request, sequence in self.running.items():
-            if (
-                sequence.is_decoding
-                and request.draft_tokens is not None
-                and len(sequence.drafts.tokens) < room
-            ):
-                batch.append((sequence, self._verifying(sequence, len(sequence.drafts.tokens))))
-                room -= len(sequence.drafts.tokens) + 1
-        left = min(room, self.rounds.max_rows // _PROMPT_SHARE) if batch or paced else room
-        for sequence in reading:
-            if count := min(left, sequence.to_read - sequence.cached):
-                tokens = sequence.request.text(sequence.cached, count)
-                batch.append(
-                    (
-                        sequence,
-                        self._block(sequence, tokens, int(sequence.cached + count == sequence.to_read)),
-                    )
-                )
+    def _batch(self) -> Batch:
+        """Anchors and drafts of a fixed length get their rows first, then prefill, then adaptive drafts."""
+        running, most = self.running.values(), self.rounds.max_rows
+        self._policy.begin_round(running)
+        adaptive = [each for each in running if each.is_decoding and each.request.draft_tokens is None]
+        batch, room = Batch(), most - len(adaptive)
+        for each in running:
+            count = len(each.drafts.tokens)
+            if each.is_decoding and each.request.draft_tokens is not None and count < room:
+                batch.append((each, self._verify_block(each, count)))
+                room -= count + 1
+        left = min(room, most // _PREFILL_SHARE) if batch or adaptive else room
+        for each in running:
+            if count := min(left, each.prefill_left):
+                batch.append((each, self._prefill_block(each, count)))
                 left, room = left - count, room - count
-        if paced:
-            offers = [
-                (each.drafts.survivals()[: each.request.tokens_left - 1], each.cached) for each in paced
-            ]
-            counts = self._pacer.share(offers, self.rounds.max_rows - room, room)
-            batch += [(each, self._verifying(each, count)) for each, count in zip(paced, counts, strict=True)]
+        if adaptive:
+            counts = self._policy.share(adaptive, most - room, room)
+            batch += [(x, self._verify_block(x, count)) for x, count in zip(adaptive, counts, strict=True)]
         return batch
 
-    def _verifying(self, sequence: Sequence, count: int) -> Block:
-        drafts, parents, chain = sequence.drafts.laid_out(count)
-        block = self._block(sequence, [sequence.request.token_ids[-1], *drafts], count + 1, chain)
-        block.parents, block.absorbed = parents, min(sequence.absorbed, sequence.cached + 1 + chain)
+    def _prefill_block(self, sequence: Sequence, count: int) -> Block:
+        request, start, scored = sequence.request, sequence.cached, int(count == sequence.prefill_left)
+        block = Block(request, self.state.indices(sequence), start, request.text(start, count), scored)
+        block.absorbed = sequence.absorbed
+        self._policy.instruct(sequence, block)
         return block
 
-    def _block(self, sequence: Sequence, tokens: list[int], scored: int, chain: int | None = None) -> Block:
-        request, rounds = sequence.request, self.rounds
-        block = Block(request, sequence.pages, sequence.cached, tokens, scored, absorbed=sequence.absorbed)
-        if request.draft_tokens is None:
-            block.draft_steps = self._paced_steps(sequence, chain)
-            block.min_survival = self._pacer.min_survival()
-            block.tree_size = rounds.max_drafts if request.tree and not self._is_saturated else 0
-        elif request.draft_tokens:
-            block.draft_steps = min(request.draft_tokens, rounds.drafter.max_steps)
-            block.tree_size = request.draft_tokens if request.tree else 0
-        block.odds = self._calibrations[request.sampling.temperature > 0].odds
+    def _verify_block(self, sequence: Sequence, count: int) -> Block:
+        request, (drafts, parents, chain) = sequence.request, sequence.drafts.laid_out(count)
+        tokens = [request.token_ids[-1], *drafts]
+        block = Block(request, self.state.indices(sequence), sequence.cached, tokens, count + 1, parents)
+        block.absorbed = min(sequence.absorbed, sequence.cached + 1 + chain)
+        self._policy.instruct(sequence, block, chain)
         return block
 
-    def _paced_steps(self, sequence: Sequence, chain: int | None) -> int:
-        """While the engine's account is paused, only a sequence with credit of its own drafts."""
-        rounds, shared = self.rounds, self._account(len(self.running))
-        is_trusted = sequence.account.balance > 0 or not shared.paused_for
-        if rounds.drafter.reads_states and shared.is_long_paused and not is_trusted:
-            sequence.has_drafter = False
-        if not sequence.has_drafter:
-            return -1
-        most = rounds.drafter.max_steps if is_trusted and not self._is_saturated else 0
-        return sequence.account.steps(most, chain if rounds.drafter.drafts_in_blocks else None)
-
-    def _with_masks(self, sequence: Sequence, block: Block) -> bool:
+    def _with_masks(self, block: Block) -> bool:
         """False if the request's grammar failed, which ends it."""
         if block.scored and (grammar := block.request.grammar):
             drafts = block.tokens[len(block.tokens) - block.scored + 1 :]
@@ -227,66 +204,32 @@ class Engine:
                 return False
         return True
 
-    def _may_loop(self, batch: _Batch) -> bool:
+    def _may_loop(self, batch: Batch) -> bool:
         """Only for chains of fixed lengths, and while the host has nothing to do between rounds."""
-        looped = self.rounds.looped_rounds
         return (
-            looped > 1
+            self.rounds.looped_rounds > 1
             and len(batch) == len(self.running)
             and all(each.is_decoding for each in self.running.values())
             and all(
                 x.draft_tokens and not (x.tree or x.grammar) and x.top_logprobs is None for x in self.running
             )
             and sum(block.draft_steps + 1 for _, block in batch) <= self.rounds.max_rows
-            and sum(max(x.missing_pages(looped * (y.draft_steps + 1)), 0) for x, y in batch)
-            <= self.pages.free
+            and self.state.can_reserve(self._looped_reaches(batch))
         )
 
-    def _loop(self, batch: _Batch) -> None:
-        for sequence, block in batch:
-            sequence.grow(self.rounds.looped_rounds * (block.draft_steps + 1))
+    def _looped_reaches(self, batch: Batch) -> dict[Sequence, int]:
+        rounds = self.rounds.looped_rounds
+        return {each: self._reach(each, rounds * (block.draft_steps + 1)) for each, block in batch}
+
+    def _loop(self, batch: Batch) -> None:
+        for sequence, reach in self._looped_reaches(batch).items():
+            self.state.reserve(sequence, reach)
         for (sequence, block), outcomes in zip(
             batch, self.rounds.loop([each for _, each in batch]), strict=True
         ):
             for outcome in outcomes:
                 self._commit(sequence, block, outcome)
                 block = replace(block, tokens=[outcome.committed[-1], *outcome.drafts.tokens])
-
-    def _learn(self, batch: _Batch, outcomes: list[BlockResult]) -> None:
-        earned = []
-        for (sequence, block), outcome in zip(batch, outcomes, strict=True):
-            if block.tree_size or block.request.draft_tokens is None:
-                drafts, verdicts = sequence.drafts, sequence.drafts.judged(outcome.committed)
-                self._calibrations[block.request.sampling.temperature > 0].learn(drafts, verdicts)
-                for draft, is_right in verdicts:
-                    if drafts.origins[draft] & CHAIN:
-                        self._pacer.note_first_choice(is_right)
-                own = [i for i, each in enumerate(drafts.origins[: block.scored - 1]) if not each & COPIED]
-                earned.append((sum(is_right for i, is_right in verdicts if i in own), len(own)))
-        # Catching up is paid once for a prompt or a pause, and says nothing of the rounds to come.
-        if not self._is_saturated and all(
-            sequence.is_decoding
-            and sequence.request.draft_tokens is None
-            and outcome.absorbed - block.absorbed <= 2 * (self.rounds.max_drafts + 1)
-            for (sequence, block), outcome in zip(batch, outcomes, strict=True)
-        ):
-            self._settle(batch, outcomes, earned)
-
-    def _settle(self, batch: _Batch, outcomes: list[BlockResult], earned: list[tuple[int, int]]) -> None:
-        """`earned` counts the drafts accepted and verified, without the copies, which need no drafter."""
-        drafting, rows = self._pacer.time_round(
-            tokens=sum(len(each.committed) for each in outcomes),
-            steps=max(each.steps for each in outcomes),
-            verifying=self.rounds.seconds - self.rounds.drafting_seconds,
-            drafting=self.rounds.drafting_seconds,
-        )
-        row = rows / max(sum(block.scored - 1 for _, block in batch), 1)
-        gains = [accepted - row * verified for accepted, verified in earned]
-        self._account(len(batch)).settle(sum(gains) / len(batch) - drafting)
-        # All wait for the drafter, and those that called it pay.
-        charge = drafting * len(batch) / max(sum(each.steps > 0 for each in outcomes), 1)
-        for (sequence, _), outcome, gain in zip(batch, outcomes, gains, strict=True):
-            sequence.account.settle(gain - charge * (outcome.steps > 0))
 
     def _commit(self, sequence: Sequence, block: Block, outcome: BlockResult) -> None:
         request, committed, totals = sequence.request, outcome.committed, self.totals
@@ -302,8 +245,7 @@ class Engine:
         request.token_ids += committed
         request.logprobs += outcome.logprobs
         totals.generated_tokens += len(committed)
-        if self.pages.most_idle:
-            sequence.publish()
+        self.state.commit(sequence)
         if committed and committed[-1] in request.end_ids:
             request.finish_reason = "stop"
         elif not request.tokens_left:

@@ -1,18 +1,13 @@
 """The pool's pages: which are free, which are shared, and which hold a prefix that may come again."""
 
-import hashlib
 import heapq
-from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from specc.runtime.engine.state import require
 
 
-def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
-    """Of a page's tokens and the one after them, on which an EAGLE's last entry depends."""
-    return hashlib.blake2b(before + array("i", tokens).tobytes(), digest_size=16).digest()
-
-
-class Pages:
+class PagePool:
     """The lowest go out first, so memory that has never been needed is never touched.
 
     A published page that nobody holds is idle. It counts as free, and the oldest is given up first.
@@ -56,15 +51,37 @@ class Pages:
         if key not in self._published:
             self._published[key], self._keys[page] = (page, is_absorbed), key
 
-    def share(self, key: bytes) -> tuple[int, bool] | None:
-        if found := self._published.get(key):
-            self._idle.pop(found[0], None)
-            self._holders[found[0]] += 1
-        return found
+    def has(self, key: bytes) -> bool:
+        return key in self._published
+
+    def share(self, key: bytes) -> tuple[int, bool]:
+        """Holds a published page. Also returns whether the drafter's entries are there."""
+        page, is_absorbed = self._published[key]
+        self._idle.pop(page, None)
+        self._holders[page] += 1
+        return page, is_absorbed
+
+    def key_of(self, page: int) -> bytes | None:
+        return self._keys.get(page)
+
+    def is_private(self, page: int) -> bool:
+        return self._holders[page] == 1 and page not in self._keys
 
     def forget(self) -> None:
         while self._idle:
             self._forget_oldest()
+
+    def check_integrity(self, held: Iterable[int]) -> None:
+        """`held` has each page once for each of its holders."""
+        require(Counter(held) == self._holders, "each page counts its holders")
+        used = sorted([*self._holders, *self._idle, *self._returned])
+        require(used == list(range(self._never_used)), "each page is either held, idle or free")
+        require(self._never_used <= self.total and len(self._idle) <= self.most_idle, "the limits are kept")
+        require(
+            self._keys.keys() - self._holders.keys() == self._idle.keys(), "idle means published and not held"
+        )
+        by_page = {page: key for key, (page, _) in self._published.items()}
+        require(by_page == self._keys and len(by_page) == len(self._published), "pages and keys pair off")
 
     def _forget_oldest(self) -> None:
         page, _ = self._idle.popitem(last=False)

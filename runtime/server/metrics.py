@@ -34,12 +34,15 @@ class Metrics(Collector):
         self._finished.labels(self._name, reason).inc()
 
     def collect(self) -> Iterator[Metric]:
-        engine, totals = self._engine, self._engine.totals
+        engine, state, totals = self._engine, self._engine.state, self._engine.totals
         accepted = dict(totals.by_accepted)  # the engine's thread may add to it
         gauges = {
             "num_requests_running": ("Sequences in the batch.", len(engine.running)),
             "num_requests_waiting": ("Sequences in the queue.", len(engine.waiting)),
-            "kv_cache_usage_perc": ("The share of pages in use.", 1 - engine.pages.free / engine.pages.total),
+            "kv_cache_usage_perc": (
+                "The share of pages in use.",
+                1 - state.free_positions / state.max_positions,
+            ),
         }
         counters = {
             "prompt_tokens": ("Tokens of prompts.", totals.prompt_tokens),

@@ -9,7 +9,7 @@ _BLOCK_GROWTH = 3
 
 
 @dataclass
-class Account:
+class Backoff:
     """A record with the drafter, in plain rounds gained.
 
     The engine keeps one for each size of batch, so that a request need not learn what earlier ones did.
@@ -24,9 +24,9 @@ class Account:
     def is_long_paused(self) -> bool:
         return self.paused_for > _FIRST_PAUSE
 
-    def for_request(self) -> "Account":
+    def for_request(self) -> "Backoff":
         """It opens with a share of this one's credit."""
-        return Account(max(self.balance, 0.0) * _REQUEST_CREDIT / self.most_credit, _REQUEST_CREDIT)
+        return Backoff(max(self.balance, 0.0) * _REQUEST_CREDIT / self.most_credit, _REQUEST_CREDIT)
 
     def settle(self, gained: float) -> None:
         """Pauses a drafter that costs more than it earns, for longer each time."""

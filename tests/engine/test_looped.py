@@ -32,7 +32,7 @@ def test_a_ragged_batch_takes_the_same_rounds(looped, half_right, options):
     assert [(x.token_ids, drafted(x), x.logprobs) for x in ours] == [
         (x.token_ids, drafted(x), x.logprobs) for x in theirs
     ]
-    assert looped._engine.pages.free == rounds_of(looped).memory.pages
+    assert looped._engine.state.pool.free == rounds_of(looped).memory.pages
 
 
 def test_one_call_takes_eight_rounds(looped, monkeypatch):

@@ -13,10 +13,11 @@ from specc.runtime.engine.engine import Engine
 from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import BlockResult
 from specc.runtime.speculation import costs
-from specc.runtime.speculation.backoff import Account
+from specc.runtime.speculation.backoff import Backoff
 from specc.runtime.speculation.costs import Costs
 from specc.runtime.speculation.drafts import CHAIN, Drafts
 from specc.runtime.speculation.pacing import Pacer
+from specc.runtime.speculation.policy import DraftPolicy
 
 MOST, FIRST_CHOICE = 7, CHAIN | 2
 
@@ -126,7 +127,7 @@ def test_a_full_batch_goes_without_a_drafter_that_reads_states():
 
 
 def test_copies_are_drafted_without_the_drafter(no_probe, monkeypatch):
-    monkeypatch.setattr(Engine, "_paced_steps", lambda *_: -1)
+    monkeypatch.setattr(DraftPolicy, "_adaptive_steps", lambda *_: -1)
     monkeypatch.setattr(costs, "measure", lambda *_: {0: {1: 1.0, 64: 1.1}})
     with specc.compile(small_target(), draft=drafter_of("peagle"), backend="torch") as model:
         result = model.generate([5] * 8, max_tokens=20, logit_bias={5: 100})
@@ -168,7 +169,7 @@ def test_a_long_context_makes_rows_dearer():
 def test_a_block_drafter_is_asked_for_a_little_more_than_was_just_verified(no_probe, monkeypatch):
     counts = iter([0, 1, 3, 4, 6])
     monkeypatch.setattr(Pacer, "share", lambda *_: [next(counts)])
-    monkeypatch.setattr(Account, "settle", lambda *_: None)
+    monkeypatch.setattr(Backoff, "settle", lambda *_: None)
     monkeypatch.setattr(Pacer, "min_survival", lambda _: 0.0)
     with specc.compile(small_target(), draft=drafter_of("peagle"), backend="torch") as model:
         model._engine.submit(Request([3, 4], 30))

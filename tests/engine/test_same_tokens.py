@@ -7,7 +7,6 @@ from kit import VOCABULARY, drafted, generated, rounds_of, tiny, tokens
 
 import specc
 from specc.runtime.engine.engine import Engine
-from specc.runtime.engine.pages import Pages
 from specc.runtime.engine.request import Request
 
 OPTIONS = [
@@ -64,7 +63,7 @@ def test_a_batch_larger_than_a_round_gives_each_prompt_its_own_ids(half_right, o
     together = half_right.generate(prompts, max_tokens=18, draft_tokens=3, **options)
     assert [each.token_ids for each in together] == [each.token_ids for each in alone]
     assert list(map(drafted, together)) == list(map(drafted, alone))
-    assert half_right._engine.pages.free == rounds_of(half_right).memory.pages
+    assert half_right._engine.state.pool.free == rounds_of(half_right).memory.pages
 
 
 def test_requests_wait_for_pages_and_differ_in_their_options(half_right, monkeypatch):
@@ -76,16 +75,9 @@ def test_requests_wait_for_pages_and_differ_in_their_options(half_right, monkeyp
     engine.cancel(requests.pop())
     while not all(request.finish_reason for request in requests):
         engine.step()
-    assert engine.pages.free == 6
+    assert engine.state.pool.free == 6
     for request in requests:
         assert request.token_ids == half_right.generate(request.prompt, max_tokens=25).token_ids
-
-
-def test_pages_go_out_lowest_first():
-    pages = Pages(4)
-    assert [pages.take() for _ in range(3)] == [0, 1, 2]
-    pages.give_back([2, 0])
-    assert [pages.take() for _ in range(3)] == [0, 2, 3]
 
 
 @pytest.mark.parametrize("variant", [{"fusion": "separate"}, {"backend": "torch"}])

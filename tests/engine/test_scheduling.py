@@ -62,12 +62,11 @@ def test_any_history_gives_each_request_its_own_output(model, seed, monkeypatch)
             engine.cancel(chooser.choice(requests[-8:]))
         else:
             engine.step()
-        held = {page for each in engine.running.values() for page in each.pages}
-        assert engine.pages.free == 9 - len(held)
+        engine.check_integrity()
     while engine.step():
         pass
     assert not (engine.waiting or engine.running)
-    assert sorted(engine.pages.take() for _ in range(9)) == list(range(9))
+    assert engine.state.pool.free == 9
     for request in requests:
         alone = finished(Engine(rounds), anew(request, draft_tokens=0, tree=False))
         count = None if request.finish_reason else len(request.token_ids)
@@ -102,7 +101,7 @@ def test_threads_share_a_model_with_a_small_cache(half_right):
         return model.generate(tokens(40, seed), max_tokens=90, temperature=1, seed=seed).token_ids
 
     with specc.load(half_right.artifact.path, cache_gb=2e-4) as small, ThreadPoolExecutor(8) as pool:
-        assert small._engine.pages.total < 20
+        assert small._engine.state.pool.total < 20
         together = list(pool.map(answer, [small] * 16, range(16)))
     assert together == [answer(half_right, seed) for seed in range(16)]
     with pytest.raises(specc.SpeccError, match="cache_gb is too small"):

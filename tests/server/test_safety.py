@@ -203,7 +203,7 @@ def test_at_most_one_round_follows_a_disconnect(inside, monkeypatch):
 
     asyncio.run(ask(LONG | {"stream": True}, leave))
     gate.set()
-    eventually(lambda: engine.pages.free == engine.pages.total)
+    eventually(lambda: engine.state.free_positions == engine.state.max_positions)
     assert len(rounds) == 1
 
 
@@ -226,4 +226,4 @@ def test_a_request_that_fails_harms_no_other(inside, monkeypatch):
         broken.setattr(engine.rounds, "run", lambda _: 1 / 0)
         assert asyncio.run(ask(body))[0] == 500
     assert json.loads(good)["choices"] == json.loads(asyncio.run(ask(body))[1])["choices"]
-    assert engine.pages.free == engine.pages.total
+    assert engine.state.free_positions == engine.state.max_positions

@@ -1,0 +1,122 @@
+"""How much each sequence drafts and verifies. The engine asks, and reports what came of it."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from specc.runtime.artifact.plan import DrafterTraits
+from specc.runtime.engine.rounds import Block, BlockResult
+from specc.runtime.engine.sequences import Sequence
+from specc.runtime.speculation.backoff import Backoff
+from specc.runtime.speculation.costs import GUESS, Costs, Table
+from specc.runtime.speculation.drafts import CHAIN, COPIED, Calibration
+from specc.runtime.speculation.pacing import Pacer
+
+Batch = list[tuple[Sequence, Block]]
+
+
+class DraftPolicy:
+    """`admit` comes once for a sequence. A round is `begin_round`, `instruct` and `share`, then `observe`.
+
+    A request is adaptive if its `draft_tokens` is None. The others get the length that they asked for.
+    """
+
+    def __init__(self, drafter: DrafterTraits, max_drafts: int) -> None:
+        self._drafter, self._max_drafts, self._pacer = drafter, max_drafts, Pacer(Costs(GUESS))
+        self._calibrations = Calibration(), Calibration()  # of greedy and of sampled requests
+        self._backoffs = defaultdict[int, Backoff](Backoff)
+        self._running, self._is_saturated = 0, False
+
+    def use_costs(self, table: Table) -> None:
+        self._pacer = Pacer(Costs(table))
+
+    def admit(self, sequence: Sequence, lengths: list[int]) -> None:
+        """Sets `has_drafter`. `lengths` are those of the batch that the sequence is about to be part of."""
+        shared, wanted = self._backoff(len(lengths)), sequence.request.draft_tokens
+        sequence.backoff, sequence.has_drafter = shared.for_request(), wanted != 0
+        if wanted is None and self._drafter.reads_states:  # such a drafter costs time even while it is paused
+            is_full = self._pacer.is_saturated(len(lengths), sum(lengths))
+            sequence.has_drafter = not (shared.is_long_paused or is_full)
+
+    def begin_round(self, running: Collection[Sequence]) -> None:
+        self._running = len(running)
+        self._is_saturated = self._pacer.is_saturated(len(running), sum(each.cached for each in running))
+
+    def share(self, adaptive: list[Sequence], taken: int, room: int) -> list[int]:
+        """How many drafts of each to verify. `taken` rows, their anchors among them, leave `room` more."""
+        offers = [(each.drafts.survivals()[: each.request.tokens_left - 1], each.cached) for each in adaptive]
+        return self._pacer.share(offers, taken, room)
+
+    def instruct(self, sequence: Sequence, block: Block, chain: int | None = None) -> None:
+        """Sets the block's fields for the drafter. `chain` is how much of its last chain is verified."""
+        request = sequence.request
+        if request.draft_tokens is None:
+            block.draft_steps = self._adaptive_steps(sequence, chain)
+            block.min_survival = self._pacer.min_survival()
+            block.tree_size = self._max_drafts if request.tree and not self._is_saturated else 0
+        elif request.draft_tokens:
+            block.draft_steps = min(request.draft_tokens, self._drafter.max_steps)
+            block.tree_size = request.draft_tokens if request.tree else 0
+        block.odds = self._calibration(sequence).odds
+
+    def observe(self, batch: Batch, results: list[BlockResult], seconds: float, drafting: float) -> None:
+        """Call it before the results are committed. `drafting` is part of `seconds`."""
+        earned = [
+            self._judge(sequence, block, result)
+            for (sequence, block), result in zip(batch, results, strict=True)
+            if block.tree_size or block.request.draft_tokens is None
+        ]
+        # Catching up is paid once for a prompt or a pause, and says nothing of the rounds to come.
+        is_steady = all(
+            sequence.is_decoding
+            and sequence.request.draft_tokens is None
+            and result.absorbed - block.absorbed <= 2 * (self._max_drafts + 1)
+            for (sequence, block), result in zip(batch, results, strict=True)
+        )
+        if is_steady and not self._is_saturated:
+            tokens, steps = sum(len(each.committed) for each in results), max(each.steps for each in results)
+            costs = self._pacer.time_round(tokens, steps, seconds - drafting, drafting)
+            self._settle(batch, results, earned, *costs)
+
+    def _adaptive_steps(self, sequence: Sequence, chain: int | None) -> int:
+        """While drafting is paused at this size of batch, only a sequence with credit of its own drafts."""
+        drafter, shared = self._drafter, self._backoff(self._running)
+        is_trusted = sequence.backoff.balance > 0 or not shared.paused_for
+        if drafter.reads_states and shared.is_long_paused and not is_trusted:
+            sequence.has_drafter = False
+        if not sequence.has_drafter:
+            return -1
+        most = drafter.max_steps if is_trusted and not self._is_saturated else 0
+        return sequence.backoff.steps(most, chain if drafter.drafts_in_blocks else None)
+
+    def _judge(self, sequence: Sequence, block: Block, result: BlockResult) -> tuple[int, int]:
+        """Counts the drafts accepted and verified, leaving out prompt lookup's, which need no drafter."""
+        drafts, verdicts = sequence.drafts, sequence.drafts.judged(result.committed)
+        self._calibration(sequence).learn(drafts, verdicts)
+        for draft, is_right in verdicts:
+            if drafts.origins[draft] & CHAIN:
+                self._pacer.note_first_choice(is_right)
+        own = [i for i, each in enumerate(drafts.origins[: block.scored - 1]) if not each & COPIED]
+        return sum(is_right for i, is_right in verdicts if i in own), len(own)
+
+    def _settle(
+        self,
+        batch: Batch,
+        results: list[BlockResult],
+        earned: list[tuple[int, int]],
+        drafting: float,
+        rows: float,
+    ) -> None:
+        """`drafting` and `rows` are what drafting and the drafts' rows cost, in plain rounds."""
+        row = rows / max(sum(block.scored - 1 for _, block in batch), 1)
+        gains = [accepted - row * verified for accepted, verified in earned]
+        self._backoff(len(batch)).settle(sum(gains) / len(batch) - drafting)
+        # All wait for the drafter, and those that called it pay.
+        charge = drafting * len(batch) / max(sum(each.steps > 0 for each in results), 1)
+        for (sequence, _), result, gain in zip(batch, results, gains, strict=True):
+            sequence.backoff.settle(gain - charge * (result.steps > 0))
+
+    def _backoff(self, sequences: int) -> Backoff:
+        return self._backoffs[sequences.bit_length()]
+
+    def _calibration(self, sequence: Sequence) -> Calibration:
+        return self._calibrations[sequence.request.sampling.temperature > 0]
