@@ -1,7 +1,7 @@
 """A SIMULATION of what each adaptive mechanism of `--draft-tokens auto` earns.
 
 The engine and its policy are the real ones, and the drafts are a real drafter's, recorded once. The clock is
-not real: a round costs what `Scenario` says. So the figures repeat exactly, and compare policies, not machines.
+not real: a round costs what `Scenario` says. So the figures repeat exactly, and compare only policies.
 
     python benchmarks/pacing_ablation.py traces.json --record ARTIFACT --prompts PROMPTS.jsonl
 """
@@ -10,13 +10,13 @@ import argparse
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest.mock import patch
 
 import draft_traces
 from draft_traces import Trace
-from report import print_table
+from report import print_table, ratios
 
 from specc.runtime.artifact.plan import DrafterTraits
 from specc.runtime.engine import sequences
@@ -32,9 +32,10 @@ from specc.tools.prompts import read_prompts
 
 BLOCK, SERIAL = DrafterTraits(7, True, True), DrafterTraits(7, False, True)
 SMALL_MODEL = DrafterTraits(7, False, False)
-_PHASE_ROUNDS = 150  # between changes of load or of the machine
+_PHASE_TOKENS = 600  # between changes of load or of the machine
 _DOUBLING_CONTEXT = 8000  # positions, at which attention costs a row as much as the weights do
 _NOISE = 0.1
+_LEAST_CHANGE = 1  # percent
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,7 @@ class Scenario:
     drafter: DrafterTraits = BLOCK
     pass_cost: float = 0.15  # of one pass of the drafter, beside the target's over as many rows
     useless: float = 0.0  # the share of requests on which the drafter is always wrong
+    repeats: bool = True  # if not, prompt lookup is always wrong
     clients: tuple[int, ...] = (1,)
     ridge: tuple[int, ...] = (8,)  # rows past which a pass is bound by arithmetic; the table knows the first
     context: int = 1
@@ -60,10 +62,11 @@ SCENARIOS = {
     "useless": Scenario(useless=1, tree=False),
     "useless, short": Scenario(useless=1, tree=False, max_tokens=24),
     "useless x4": Scenario(useless=1, clients=(4,)),
+    "no repeats x4": Scenario(repeats=False, clients=(4,)),
     "half useless": Scenario(useless=0.5),
     "slow": Scenario(SMALL_MODEL, 0.5),
     "slow x4": Scenario(SMALL_MODEL, 0.5, clients=(4,)),
-    "load varies": Scenario(pass_cost=0.3, clients=(6, 1, 1)),
+    "load varies": Scenario(pass_cost=0.3, clients=(6, 6, 1)),
     "drift": Scenario(ridge=(8, 4, 16, 4)),
     "long": Scenario(context=4000),
 }
@@ -74,13 +77,13 @@ class SimulatedRounds:
 
     page_size, max_rows, max_sequences, max_drafts, looped_rounds, pages = 1024, 288, 32, 15, 1, 1000
 
-    def __init__(self, scenario: Scenario) -> None:
+    def __init__(self, scenario: Scenario, seed: int) -> None:
         self.scenario, self.drafter, self.memory = scenario, scenario.drafter, self
         self.traces: dict[Request, tuple[Trace, bool]] = {}
-        self.clock, self._rounds, self._noise = 0.0, 0, random.Random(0)
+        self.clock, self._tokens, self._noise = 0.0, 0, random.Random(seed)
 
     def now(self, values: Sequence[int]) -> int:
-        return values[self._rounds // _PHASE_ROUNDS % len(values)]
+        return values[self._tokens // _PHASE_TOKENS % len(values)]
 
     def table(self, *_: object) -> Table:
         return {
@@ -97,7 +100,8 @@ class SimulatedRounds:
             noise = self._noise.uniform(1 - _NOISE, 1 + _NOISE)
             self.drafting_seconds = noise * self._drafting(blocks, results)
             self.seconds = noise * verifying + self.drafting_seconds
-            self.clock, self._rounds = self.clock + self.seconds, self._rounds + 1
+            self.clock += self.seconds
+            self._tokens += sum(len(each.committed) for each in results)
         return results
 
     def _result(self, block: Block) -> BlockResult:
@@ -137,13 +141,15 @@ def _attention(cached: int, rows: int) -> float:
     return cached / _DOUBLING_CONTEXT * (1 + rows) / 2
 
 
-def simulated_seconds(scenario: Scenario, traces: list[Trace], draft_tokens: int | None = None) -> float:
+def simulated_seconds(scenario: Scenario, traces: list[Trace], seed: int, draft_tokens: int | None) -> float:
     """Each client sends its next request as its last one ends."""
-    rounds, chooser = SimulatedRounds(scenario), random.Random(0)
-    engine, unsent = Engine(rounds, rounds.table), traces[::-1]
+    rounds, chooser = SimulatedRounds(scenario, seed), random.Random(seed)
+    engine, unsent = Engine(rounds, rounds.table), chooser.sample(traces, len(traces))
     while unsent or engine.running or engine.waiting:
         while unsent and len(engine.running) + len(engine.waiting) < rounds.now(scenario.clients):
             trace = unsent.pop()
+            if not scenario.repeats:
+                trace = replace(trace, lookups=[(n, [-1] * len(tokens)) for n, tokens in trace.lookups])
             length, sampling = min(len(trace.answer), scenario.max_tokens), SamplingParams(trace.temperature)
             request = Request([0] * scenario.context, length, sampling, draft_tokens=draft_tokens)
             request.tree, rounds.traces[request] = scenario.tree, (trace, chooser.random() < scenario.useless)
@@ -197,6 +203,12 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager]] = {
 }
 
 
+def _change(before: list[float], after: list[float]) -> str:
+    percent, each = 100 * (sum(before) / sum(after) - 1), ratios(before, after)
+    is_clear = abs(percent) >= _LEAST_CHANGE and (min(each) > 1 or max(each) < 1)
+    return f"{percent:+.1f}{'*' * is_clear}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -207,6 +219,7 @@ def main() -> None:
     parser.add_argument("--limit", type=int, default=42)
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--only", nargs="*", default=WITHOUT, metavar="MECHANISM")
+    parser.add_argument("--seeds", type=int, default=3, help="each orders the requests, and draws the noise")
     arguments = parser.parse_args()
     if arguments.record:
         prompts = [each.prompt for each in read_prompts(arguments.prompts)[: arguments.limit]]
@@ -215,16 +228,18 @@ def main() -> None:
         )
     traces = draft_traces.load(arguments.traces)
 
-    def seconds(ablation: AbstractContextManager, draft_tokens: int | None = None) -> list[float]:
+    def seconds(ablation: AbstractContextManager, draft_tokens: int | None = None) -> list[list[float]]:
         with ablation:
-            return [simulated_seconds(each, traces, draft_tokens) for each in SCENARIOS.values()]
+            return [
+                [simulated_seconds(each, traces, seed, draft_tokens) for seed in range(arguments.seeds)]
+                for each in SCENARIOS.values()
+            ]
 
     plain, whole = seconds(nullcontext(), 0), seconds(nullcontext())
-    rows = [["speed-up over plain", *(f"{x / y:.2f}" for x, y in zip(plain, whole, strict=True))]]
-    for name in arguments.only:
-        changes = (x / y - 1 for x, y in zip(whole, seconds(WITHOUT[name]()), strict=True))
-        rows.append([name, *(f"{100 * each:+.1f}" for each in changes)])
-    print("Simulated. The change in tokens a second, in percent, without each mechanism.\n")
+    rows = [["speed-up over plain", *(f"{sum(x) / sum(y):.2f}" for x, y in zip(plain, whole, strict=True))]]
+    rows += [[name, *map(_change, whole, seconds(WITHOUT[name]()))] for name in arguments.only]
+    print("Simulated. The change in tokens a second without each mechanism, in percent.")
+    print(f"A * marks a change of at least {_LEAST_CHANGE}% that has the same sign for every seed.\n")
     print_table(["", *SCENARIOS], rows)
 
 
