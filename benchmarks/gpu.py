@@ -38,12 +38,12 @@ def _retiled(change: Callable[[Tile], Tile]) -> Tuning:
 
 TUNINGS = {
     "default": Tuning(),
-    "mma-only": _retiled(lambda tile: replace(tile, wgmma=False)),
+    "wgmma-in-prefill": _retiled(lambda tile: replace(tile, wgmma=tile.rows >= 64)),
     "wgmma-only": _retiled(lambda tile: replace(tile, wgmma=True)),
     "a-stage-fewer": _retiled(lambda tile: replace(tile, stages=tile.stages - 1)),
     "a-stage-more": _retiled(lambda tile: replace(tile, stages=tile.stages + 1)),
     "half-the-depth": _retiled(lambda tile: replace(tile, depth=tile.depth // 2, stages=tile.stages + 2)),
-    "no-prefetch": Tuning(prefetch_bytes=0),
+    "prefetch": Tuning(prefetch_bytes=8 << 20),
 }
 SWEEP = {f"{x}-{name}": Recipe(x, tuning=each) for x in ("bf16", "int4") for name, each in TUNINGS.items()}
 

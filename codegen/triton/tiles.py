@@ -43,7 +43,7 @@ class Tile:
     stages: int
     warps: int = 4
     splits: bool = True  # whether each part has a block of its own
-    wgmma: bool = True
+    wgmma: bool = False  # until a GPU has shown that it gives the same bits at every size of tile
 
 
 _ALL = 1 << 30
@@ -72,7 +72,7 @@ class Tuning:
     blocks: Mapping[str, int] = field(
         default_factory=lambda: {"float32": 256, "16 bits": 192, "quantized": 256}
     )
-    prefetch_bytes: int = 8 << 20  # of a matmul's weights, asked for while the kernel before it ends
+    prefetch_bytes: int = 0  # of a matmul's weights, asked for while the kernel before it ends
 
 
 def _kind(weights: Sequence[Shape]) -> str:

@@ -96,7 +96,8 @@ def test_a_layer_is_four_matmuls_and_two_other_launches(emulator):
 
 
 @pytest.mark.parametrize(("driver", "is_skipped"), [(12040, True), (12030, False)])
-def test_a_drafter_that_has_stopped_launches_no_layer(emulator, driver, is_skipped):
+def test_a_drafter_that_has_stopped_launches_no_layer(emulator, monkeypatch, driver, is_skipped):
+    monkeypatch.setenv("SPECC_CONDITIONAL_NODES", "1")
     emulator.driver_version.value, text = driver, tokens(2)
     with compiled(draft=Decoder(layers=1)) as model:
         launches = []

@@ -218,7 +218,8 @@ class Device:
 
     def capture(self, *parts: Sequence[Launch | Skippable]) -> int:
         """A graph of one list, or two. After a replay, `timed_seconds` says how long the second took."""
-        can_skip = self.version >= _FIRST_VERSION_WITH_THEM
+        is_asked = os.environ.get("SPECC_CONDITIONAL_NODES") == "1"  # they have not been timed on a GPU
+        can_skip = is_asked and self.version >= _FIRST_VERSION_WITH_THEM
         if can_skip and any(isinstance(each, Skippable) for part in parts for each in part):
             self._set_condition = self.function(_SET_CONDITION, "set_condition", 0)
         graph = c_void_p()
