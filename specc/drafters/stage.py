@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from specc.frontend.capture import EXAMPLE_LENGTH, capture_function, capture_model
-from specc.frontend.exported import Exported
+from specc.frontend.capture import capture_function, capture_model
+from specc.frontend.exported import EXAMPLE_LENGTH, Exported
 from specc.frontend.incremental import Site, longest_length, make_incremental
 from specc.ir import ops
 from specc.ir.attention import KvHeads

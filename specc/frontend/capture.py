@@ -13,9 +13,8 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import config as fx_config
 
-from specc.frontend.exported import Exported
+from specc.frontend.exported import EXAMPLE_LENGTH, Exported
 from specc.frontend.exporting import export, from_archive
-from specc.frontend.recording import EXAMPLE_LENGTH, NotRecordable, record
 from specc.frontend.sources.messages import quiet_libraries
 from specc.ir.errors import CompileError
 
@@ -53,9 +52,11 @@ class _Method(nn.Module):
 
 def _capture(module: nn.Module, examples: Mapping[str, Tensor], name: str) -> tuple[Exported, bool]:
     with _evaluating(module), _tracing():
-        with contextlib.suppress(NotRecordable):
-            return record(module, examples, name)
-        return export(module, examples, name)
+        try:
+            from specc.frontend.recording.record import record
+        except (ImportError, AttributeError):  # it uses private parts of torch, which a release may move
+            return export(module, examples, name)
+        return record(module, examples, name) or export(module, examples, name)
 
 
 def _refuse_recurrent_layers(model: nn.Module, name: str) -> None:

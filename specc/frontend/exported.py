@@ -13,6 +13,7 @@ from torch.fx.node import map_aggregate, map_arg
 
 from specc.ir.weights import project
 
+EXAMPLE_LENGTH = 5  # torch freezes a length of 1
 HALF_TYPES = (torch.bfloat16, torch.float16)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -29,6 +30,17 @@ LAYOUT_OPS = frozenset(
 _JOINING_OPS = frozenset({"cat", "stack", "slice_scatter", "select_scatter"})
 # Ops that read only the shape and type of their first argument.
 _SHAPE_READERS = frozenset({"full_like", "empty_like"})
+# Left whole, since the passes read them more easily than their parts. Recurrent ops are kept to be named.
+_KEPT = LAYOUT_OPS | {
+    *("scaled_dot_product_attention", "linear", "matmul", "layer_norm", "rms_norm", "gelu", "softmax"),
+    *("masked_fill", "tril", "triu", "lstm", "gru", "rnn_tanh", "rnn_relu"),
+}
+
+
+def is_kept(op: Any) -> bool:
+    """Export cannot keep a composite op that returns a view."""
+    may_alias = any(argument.alias_info is not None for argument in op._schema.arguments)
+    return op.overloadpacket.__name__ in _KEPT and not may_alias
 
 
 def op_name(node: Node) -> str:

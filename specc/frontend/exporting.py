@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
-from torch.nn.utils.stateless import _reparametrize_module
 
-from specc.frontend.exported import Exported
-from specc.frontend.recording import is_kept
+from specc.frontend.exported import Exported, is_kept
 from specc.frontend.sources.messages import one_line
 from specc.ir.errors import CompileError
 
@@ -60,8 +58,17 @@ def _weightless(module: nn.Module) -> Iterator[dict[str, nn.Parameter]]:
         id(each): nn.Parameter(torch.empty(each.shape, dtype=each.dtype), requires_grad=False)
         for each in parameters.values()
     }
-    with _reparametrize_module(module, {key: stand_ins[id(each)] for key, each in parameters.items()}):
+
+    def assign(choose: Callable[[nn.Parameter], nn.Parameter]) -> None:
+        for key, parameter in parameters.items():
+            owner, _, attribute = key.rpartition(".")
+            setattr(module.get_submodule(owner), attribute, choose(parameter))
+
+    try:
+        assign(lambda parameter: stand_ins[id(parameter)])
         yield parameters
+    finally:
+        assign(lambda parameter: parameter)
 
 
 def _functional(program: ExportedProgram, name: str) -> ExportedProgram:

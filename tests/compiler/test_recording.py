@@ -1,19 +1,25 @@
 """The recorder against the untouched module, and what it leaves to torch.export."""
 
 import random
+import sys
 
 import pytest
 import torch
 from decoders import WIDTH, Decoder
-from kit import tokens
+from kit import tiny, tokens
 from torch import nn
 
+from specc.compiler.phases.target import rewrite_target
 from specc.frontend import capture
 from specc.frontend.capture import capture_model
 from specc.frontend.exported import Evaluator
-from specc.frontend.recording import NotRecordable, record
+from specc.frontend.exporting import export
+from specc.frontend.recording.record import record
 from specc.frontend.recording.shapes import SymbolicShapes
+from specc.frontend.sources.modules import as_logits_module
 from specc.ir.errors import CompileError
+from specc.ir.graph import is_weight, weight_of
+from specc.ir.text import graph_text
 
 EXAMPLES = {"tokens": torch.zeros(1, 5, dtype=torch.long)}
 
@@ -56,6 +62,36 @@ def test_layers_that_depend_on_their_index_are_each_recorded(step):
     assert_computes_the_same(record(module, EXAMPLES, "Stack")[0], module)
 
 
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Gemma2", {"sliding_window": 11, "head_dim": 16}),
+        *(
+            pytest.param(*each, marks=pytest.mark.slow)
+            for each in (
+                ("Llama", {}),
+                ("GPT2", {}),
+                ("Qwen3Moe", {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]}),
+            )
+        ),
+    ],
+)
+def test_recording_and_export_lead_to_the_same_incremental_graph(family, options):
+    module = as_logits_module(tiny(family, **options).bfloat16())
+    graphs = [
+        rewrite_target(way(module, EXAMPLES, family)[0], 40, "bfloat16").graph for way in (record, export)
+    ]
+    assert graph_text(graphs[0]) == graph_text(graphs[1])
+    ours, theirs = ([weight_of(node).exact() for node in each.nodes if is_weight(node)] for each in graphs)
+    assert all(map(torch.equal, ours, theirs))
+
+
+def test_a_torch_that_lacks_what_the_recorder_imports_still_exports(monkeypatch):
+    monkeypatch.setitem(sys.modules, "specc.frontend.recording.record", None)
+    module = Stack(lambda x, index: x, layers=1)
+    assert_computes_the_same(capture_model(module, "Stack"), module)
+
+
 def test_a_late_layer_that_branches_on_the_length_bounds_it_with_or_without_the_cache():
     module = Stack(lambda x, index: x * 2 if index == 3 and x.shape[1] > 40 else x)
     assert [record(module, EXAMPLES, "Stack")[0].longest for _ in range(2)] == [40, 40]
@@ -93,12 +129,10 @@ def random_writes(seed):
 def test_ops_in_place_are_recorded_rightly_or_not_at_all():
     declined = 0
     for seed in range(60):
-        try:
-            exported, _ = record(module := random_writes(seed), EXAMPLES, "Stack")
-        except NotRecordable:
-            declined += 1
+        if recorded := record(module := random_writes(seed), EXAMPLES, "Stack"):
+            assert_computes_the_same(recorded[0], module)
         else:
-            assert_computes_the_same(exported, module)
+            declined += 1
     assert 5 < declined < 40
 
 
@@ -109,11 +143,11 @@ def test_a_write_through_a_view_goes_to_export_which_sees_no_weights(monkeypatch
 
     module, seen = Stack(step, layers=2), []
     module.layers[1].weight = module.layers[0].weight
-    export = torch.export.export
+    original = torch.export.export
     monkeypatch.setattr(
         torch.export,
         "export",
-        lambda *given, **more: seen.extend(module.parameters()) or export(*given, **more),
+        lambda *given, **more: seen.extend(module.parameters()) or original(*given, **more),
     )
     assert_computes_the_same(capture_model(module, "Stack"), module)
     assert seen and not set(map(id, seen)) & set(map(id, module.parameters()))
@@ -137,7 +171,7 @@ def test_the_module_is_left_as_it_was():
 
     module = Remembering(layers=1)
     module.seen = []
-    record(module, EXAMPLES, "Remembering")
+    assert record(module, EXAMPLES, "Remembering")
     assert module.seen == [] and not hasattr(module, "last")
 
 

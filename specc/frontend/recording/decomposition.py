@@ -8,23 +8,12 @@ from torch import Tensor
 from torch._decomp import _core_aten_decompositions_post_autograd
 from torch._dispatch.python import enable_python_dispatcher
 
-from specc.frontend.exported import LAYOUT_OPS
+from specc.frontend.exported import is_kept
 from specc.frontend.recording.recorder import Recorder, whole_ops
 from specc.frontend.recording.shapes import NotRecordable, SymbolicShapes, op_named
 from specc.frontend.recording.tape import CONSTANT, INPUT, AtenCall, Tape, TapeStep
 
-# Left whole, since the passes read them more easily than their parts. Recurrent ops are kept to be named.
-_KEPT = LAYOUT_OPS | {
-    *("scaled_dot_product_attention", "linear", "matmul", "layer_norm", "rms_norm", "gelu", "softmax"),
-    *("masked_fill", "tril", "triu", "lstm", "gru", "rnn_tanh", "rnn_relu"),
-}
 _core_decompositions = functools.cache(_core_aten_decompositions_post_autograd)
-
-
-def is_kept(op: Any) -> bool:
-    """Export cannot keep a composite op that returns a view."""
-    may_alias = any(argument.alias_info is not None for argument in op._schema.arguments)
-    return op.overloadpacket.__name__ in _KEPT and not may_alias
 
 
 def decomposed(tape: Tape, parts_of: Callable[[AtenCall], Tape]) -> Tape:

@@ -21,19 +21,22 @@ from specc.frontend.recording.recorder import Recorder, whole_ops
 from specc.frontend.recording.shapes import NotRecordable, SymbolicShapes
 
 
-def record(module: nn.Module, examples: Mapping[str, Tensor], name: str) -> tuple[Exported, bool]:
-    """Also whether it returns a list. The examples are each `[1, T, ...]`, and named by their roles."""
-    key, shapes = _cache_key(module, name), SymbolicShapes()
-    memo = CallMemo(shapes, stored := cache.read("captures", key))
-    named = chain(module.named_parameters(), module.named_buffers())
-    recorder = Recorder(shapes, memo.infer, {id(tensor): path for path, tensor in named})
-    inputs = [recorder.input(shapes.of_any_length(example), role) for role, example in examples.items()]
+def record(module: nn.Module, examples: Mapping[str, Tensor], name: str) -> tuple[Exported, bool] | None:
+    """Also whether it returns a list. The examples are each `[1, T, ...]`, and named by their roles.
+
+    None if it cannot be recorded. Export takes more, and says what is wrong with the rest.
+    """
+    stored = cache.read("captures", key := _cache_key(module, name))
+    names = {id(tensor): path for path, tensor in chain(module.named_parameters(), module.named_buffers())}
     try:
+        memo = CallMemo(shapes := SymbolicShapes(), stored)
+        recorder = Recorder(shapes, memo.infer, names)
+        inputs = [recorder.input(shapes.of_any_length(example), role) for role, example in examples.items()]
         returned = _run(module, inputs, recorder)
         tape = recorder.tape(each for each in tree_leaves(returned) if isinstance(each, Tensor))
         exported = to_exported(decomposed(tape, memo.parts), shapes, recorder.constants, name)
-    except Exception as error:  # export takes more than the recorder, and says what is wrong with the rest
-        raise NotRecordable(str(error)) from error
+    except Exception:
+        return None
     if memo.has_grown:
         cache.write("captures", key, name, memo.to_bytes(), replace=bool(stored))
     return exported, not isinstance(returned, Tensor)

@@ -15,10 +15,10 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._sympy import functions
 
+from specc.frontend.exported import EXAMPLE_LENGTH
 from specc.frontend.recording.tape import Argument, AtenCall, Inferred, Size, TensorSpec
 from specc.ir.weights import dtype_name
 
-EXAMPLE_LENGTH = 5  # torch freezes a length of 1
 _FUNCTIONS = {
     function.__name__: function
     for function in (
