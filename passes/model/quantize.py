@@ -3,7 +3,16 @@
 from torch.fx import Graph, Node
 
 from specc.ir import ops
-from specc.ir.graph import add_weight, arguments, calls, is_weight, type_of, weight_of
+from specc.ir.graph import (
+    add_weight,
+    arguments,
+    calls,
+    is_weight,
+    matrices_of,
+    results_of,
+    type_of,
+    weight_of,
+)
 from specc.ir.quantization import BITS, GROUP
 from specc.ir.weights import Weight, WeightTable
 from specc.passes.rules import DRAFT, Pass, graph_pass
@@ -41,21 +50,19 @@ def quantize_drafter(dtype: str, head: Weight | None, head_dtype: str) -> Pass:
 
 
 def _matrices(graph: Graph) -> list[Node]:
-    dense = (arguments(node)[1] for node in calls(graph, ops.linear) if not _chooses_experts(node))
-    return [each for group in dense for each in group] + [
-        arguments(node)[1] for node in calls(graph, ops.routed_linear)
-    ]
+    matmuls = (node for node in graph.nodes if any(matrices_of(node).values()) and not _chooses_experts(node))
+    return [each for node in matmuls for each in matrices_of(node)]
 
 
 def _tables(graph: Graph) -> list[Node]:
     """Those in float32 hold positions."""
-    tables = (arguments(node)[0] for node in calls(graph, ops.lookup))
+    tables = (each for node in graph.nodes for each, share in matrices_of(node).items() if not share)
     return [each for each in tables if type_of(each).dtype not in ("float32", "int32")]
 
 
 def _chooses_experts(linear: Node) -> bool:
     """A router is small, and an error in it changes the expert."""
-    width, pending, seen = type_of(linear).width, [linear], set[Node]()
+    width, pending, seen = type_of(results_of(linear)[0]).width, [linear], set[Node]()
     while pending:
         for reader in pending.pop().users.keys() - seen:
             seen.add(reader)

@@ -2,8 +2,7 @@
 
 from torch.fx import Graph, Node
 
-from specc.ir import ops
-from specc.ir.graph import add_weight, arguments, is_call, is_weight, weight_of
+from specc.ir.graph import add_weight, is_weight, matrices_of, weight_of
 from specc.ir.weights import Weight, WeightTable
 from specc.passes.rules import DRAFT, graph_pass
 
@@ -22,9 +21,7 @@ def share_weights(graph: Graph, weights: WeightTable) -> int:
         return target.find(weight_of(node).parts, None if any_precision else weight_of(node).dtype)
 
     def may_change_precision(node: Node, reader: Node) -> bool:
-        if not is_call(reader, ops.linear):
-            return is_call(reader, ops.lookup) or is_call(reader, ops.routed_linear)
-        matrices = arguments(reader)[1]
+        matrices = matrices_of(reader)
         return node in matrices and len({getattr(twin(each, True), "dtype", None) for each in matrices}) == 1
 
     twins = {

@@ -158,7 +158,8 @@ def attention(
     slots, scores = k.private(longest, "int32"), k.private(longest)
     with k.split(rows.count * query_heads) as item:
         row, head = k.let(div(item, query_heads)), k.let(mod(item, query_heads))
-        pages, kv_head = page_table[rows[row][Row.SEQUENCE]], k.let(div(head, query_heads // heads.count))
+        pages, kv_head = page_table[rows[row][Row.SEQUENCE]], div(head, query_heads // heads.count)
+        key_offset, value_offset = k.let(kv_head * size), k.let(kv_head * heads.value_width)
         start, length = _visible(k, rows, row, spec.reach)
         with k.each(length) as i:
             slots[i] = start + i
@@ -167,7 +168,7 @@ def attention(
 
         best, total = k.cell(splat(-math.inf)), k.cell(splat(0.0))
         with k.each(length) as i:
-            key = _entry(cache, pages, slots[i]) + kv_head * size
+            key = _entry(cache, pages, slots[i]) + key_offset
             score = _dot(k, size, lambda at: (queries[row][head * size + at], key[at])) * spec.scale
             scores[i] = score = k.let(maths.tanh(k, score / softcap) * softcap if softcap else score)
             best.set(larger(best.peek(), score))
@@ -177,7 +178,7 @@ def attention(
             total.add(weight)
         divisor = maths.lane_sum(k, total.get())
         with k.each(heads.value_width) as column:
-            at = heads.count * size + kv_head * heads.value_width + column
+            at = heads.count * size + value_offset + column
             out[row][head * heads.value_width + column] = (
                 _dot(k, length, lambda i: (scores[i], _entry(cache, pages, slots[i])[at])) / divisor
             )
