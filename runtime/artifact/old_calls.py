@@ -22,10 +22,10 @@ def _describe_attention(step: dict[str, Any], page_widths: dict[tuple[str, str],
         width = page_widths[next(iter(cache.items()))] // (2 * _PAGE_SIZE * count)
         return {"KvHeads": {"count": count, "key_width": width, "value_width": width}}
 
-    if step["op"] in ("write_cache", "move_entries") and isinstance(given[-1], int):
+    if step["op"] in ("write_cache", "move_entries"):
         page_widths["value", step["results"][0]] = page_widths[next(iter(given[0].items()))]
         given[-1] = {"description": heads(given[0], given[-1])}
-    elif step["op"] == "attention" and isinstance(given[4], int):
+    elif step["op"] == "attention":
         count, scale, window, causal, softcap, anchored = given[4:]
         reach = {"Reach": {"window": window, "causal": causal, "anchored": anchored}}
         fields = {"heads": heads(given[1], count), "scale": scale, "reach": reach, "softcap": softcap}
