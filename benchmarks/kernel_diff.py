@@ -2,7 +2,7 @@
 
 Each commit compiles a few tiny programs through the public API. Kernels are compared by their instructions
 and grids, whatever their names. A commit's listing is kept in build/kernel_diff, so it is compiled only once.
-It needs objdump, and nvcc for TVM's CUDA kernels.
+It needs binutils, and nvcc for TVM's CUDA kernels.
 """
 
 import argparse
@@ -74,12 +74,12 @@ def _cpu_functions(library: Path) -> dict[str, str]:
 
 
 def _gpu_functions(folder: Path) -> dict[str, str]:
-    import triton
-
-    tool = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "nvdisasm"
-    listing = "".join(_output(tool, "--print-code", each) for each in folder.glob("*.cubin"))
-    sections = re.findall(r"^\.text\.(\w+):(.*?)(?=^//-{5}|\Z)", listing, re.MULTILINE | re.DOTALL)
-    return {name: str(re.findall(r"\*/\s+([^`;]*)", body)) for name, body in sections}
+    functions = {}
+    for cubin in folder.glob("*.cubin"):
+        image, headers = cubin.read_bytes(), _output("readelf", "--section-headers", "--wide", cubin)
+        for name, offset, size in re.findall(r"\] \.text\.(\w+) +PROGBITS +\w+ (\w+) (\w+)", headers):
+            functions[name] = xxhash.xxh64_hexdigest(image[int(offset, 16) :][: int(size, 16)])
+    return functions
 
 
 def _listing(artifact: Path) -> Iterator[str]:
