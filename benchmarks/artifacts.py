@@ -21,7 +21,7 @@ def main() -> None:
     models = {name: specc.load(name) for name in arguments.artifacts}
     field = {name: engines(model, [name])[name] for name, model in models.items()}
     first, results = models[arguments.artifacts[0]], {name: list[Timed]() for name in models}
-    options = {"end_ids": tuple(first.artifact.manifest["end_ids"]), "draft_tokens": None, "tree": True}
+    options = {"end_ids": tuple(first.artifact.metadata.end_ids), "draft_tokens": None, "tree": True}
     for entry in read_prompts(arguments.prompts)[: arguments.limit]:
         requests = {
             name: Request(first.encode(entry.prompt), arguments.max_tokens, **options) for name in models

@@ -45,7 +45,7 @@ def main() -> None:
     arguments, rows = parser.parse_args(), []
     model = specc.load(arguments.artifact, prefix_cache=False)
     field = engines(model, ("plain", "auto"))
-    entries, ends = read_prompts(arguments.prompts), tuple(model.artifact.manifest["end_ids"])
+    entries, ends = read_prompts(arguments.prompts), tuple(model.artifact.metadata.end_ids)
     prompts = [model.encode(each.prompt) for each in entries if len(each.prompt) <= LONGEST_PROMPT]
     for count, total in REQUESTS.items():
         sides, chosen = [], (prompts * total)[:total]

@@ -29,7 +29,7 @@ def main() -> None:
     fixed |= {f"tree of {count}": (count, True) for count in arguments.trees}
     shapes = {"plain": (0, False), "auto": (None, True), "auto, no tree": (None, False), **fixed}
     model = specc.load(arguments.artifact)  # its prefix cache saves waiting, and prefill is not timed
-    entries, ends = read_prompts(arguments.prompts)[: arguments.limit], model.artifact.manifest["end_ids"]
+    entries, ends = read_prompts(arguments.prompts)[: arguments.limit], model.artifact.metadata.end_ids
 
     field, results = engines(model, shapes), {name: list[Timed]() for name in shapes}
     for seed, entry in enumerate(entries):

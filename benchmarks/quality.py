@@ -42,8 +42,8 @@ def ours(paths: Sequence[Path], chunks: list[list[int]]) -> list[list[str]]:
             total += surprise, (np.exp(each[0]) * (each[0] - own)).sum(1).mean()
     rows = []
     for model, (surprise, divergence) in zip(models, sums / len(chunks), strict=True):
-        manifest = model.artifact.manifest
-        name, size = f"specc {manifest['options']['weights']}", manifest["entries"]["plain"]["weight_bytes"]
+        manifest = model.artifact.metadata
+        name, size = f"specc {manifest.options.weights}", manifest.entries["plain"].weight_bytes
         rows.append([name, f"{size / 1e6:.0f}", f"{np.exp(surprise):.3f}", f"{divergence:.5f}"])
     return rows
 

@@ -50,7 +50,7 @@ def main() -> None:
     arguments = parser.parse_args()
     model = specc.load(arguments.artifact)
     rounds, prompt = model._engine.rounds, list(range(CACHED))
-    weight_bytes = model.artifact.manifest["entries"]["plain"]["weight_bytes"]
+    weight_bytes = model.artifact.metadata.entries["plain"].weight_bytes
     meter = bandwidth_meter(arguments.artifact / WEIGHTS_FILE, usable_cores())
     meter(*PATTERNS[0])
 

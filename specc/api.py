@@ -62,8 +62,8 @@ def compile(
             output = Path(temporary.enter_context(tempfile.TemporaryDirectory(prefix="specc-"))) / "artifact"
         artifact, _ = compile_artifact(model, draft, Path(output), settings, progress)
         compiled = open_model(artifact, threads, temporary, late=bool(settings.isa or settings.arch))
-    if warning := (compiled.artifact.manifest["probe"] or {}).get("warning"):
-        warnings.warn(warning, RuntimeWarning, stacklevel=2)
+    if (probe := artifact.metadata.probe) and probe.warning:
+        warnings.warn(probe.warning, RuntimeWarning, stacklevel=2)
     return compiled
 
 

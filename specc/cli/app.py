@@ -1,5 +1,6 @@
 """The commands, and how the process ends when one of them fails."""
 
+import gc
 import io
 import os
 import sys
@@ -55,6 +56,7 @@ def _specc(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
+    gc.set_threshold(100_000)  # with torch and transformers loaded, each full collection is slow
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what the locale cannot

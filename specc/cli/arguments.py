@@ -12,6 +12,9 @@ from specc.runtime.errors import SpeccError
 ArtifactPath = Annotated[Path, typer.Argument(metavar="ARTIFACT", help="A folder written by specc compile.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="CPU threads. By default, every core.")]
+Gpu = Annotated[
+    int | None, typer.Option(metavar="N", min=0, help="Which of the visible GPUs to use. By default, 0.")
+]
 Raw = Annotated[bool, typer.Option("--raw", help="Do not apply the chat template.")]
 IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Keep going past end ids.")]
 Temperature = Annotated[

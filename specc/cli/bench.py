@@ -33,6 +33,7 @@ def bench(
     ignore_eos: arguments.IgnoreEos = False,
     chat_template_kwargs: arguments.TemplateKwargs = None,
     threads: arguments.Threads = None,
+    gpu: arguments.Gpu = None,
     as_json: arguments.AsJson = False,
     draft: DraftName = None,
     **compile_options: Any,
@@ -53,7 +54,7 @@ def bench(
     artifact = artifact_for(name, draft, compile_options, options)
     with (
         progress_bar("Loading", animate=False) as progress,
-        api.open_model(artifact, threads, prefix_cache=False) as model,
+        api.open_model(artifact, threads, prefix_cache=False, gpu=gpu) as model,
     ):
         report = benchmark.bench(model, entries, progress=progress, **options)
     if as_json:

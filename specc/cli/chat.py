@@ -72,7 +72,7 @@ class Conversation:
 
     def _fit(self, turn: dict[str, str]) -> tuple[list[dict[str, str]], list[int]]:
         """The latest exchanges that leave room for an answer, and the prompt that they make."""
-        context = self._model.artifact.manifest["options"]["context"]
+        context = self._model.artifact.metadata.options.context
         room = min(self._options["max_tokens"] or context, context // 4)
         for start in range(0, len(self._history), 2):
             with suppress(PromptTooLongError):

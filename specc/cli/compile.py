@@ -38,7 +38,7 @@ def compile_(
         artifact, is_new = compile_artifact(model, draft, output, settings, progress)
     write_fields(summary_fields(artifact))
     warn_of_poor_drafter(artifact)
-    example = '"Why is the sky blue?"' if "tokenizer.json" in artifact.manifest["files"] else "--ids 1,2,3"
+    example = '"Why is the sky blue?"' if "tokenizer.json" in artifact.metadata.files else "--ids 1,2,3"
     outcome = f"Compiled in {time.monotonic() - started:.0f} s" if is_new else "Already up to date"
     note(f"{outcome}. Try: specc run {shlex.quote(str(output))} {example}")
 

@@ -9,6 +9,7 @@ from specc.api import checked_threads
 from specc.cli.arguments import ArtifactPath, AsJson, Threads
 from specc.cli.terminal import write, write_fields, write_json, write_table
 from specc.runtime.artifact import Artifact, open_artifact
+from specc.runtime.artifact.manifest import CheckReport, ProbeReport
 from specc.runtime.errors import SpeccError
 
 
@@ -43,8 +44,8 @@ def _write_drawing(artifact: Artifact) -> None:
 
     if sys.stdout.isatty():
         raise SpeccError("the drawing is an SVG; send it to a file, as in `--graph > round.svg`")
-    manifest, kinds = artifact.manifest, schedules(artifact)
-    title = f"{manifest['target']['name']} with {manifest['drafter']['name']}"
+    manifest, kinds = artifact.metadata, schedules(artifact)
+    title = f"{manifest.target.name} with {manifest.drafter.name}"
     write(draw(title, kinds.get("loop", kinds["round"])).encode("ascii", "xmlcharrefreplace").decode())
 
 
@@ -66,18 +67,16 @@ def _write_profile(profile: dict[str, Any]) -> None:
 
 
 def _write_contents(artifact: Artifact) -> None:
-    manifest = artifact.manifest
-    made_by = f"specc {manifest['specc_version']}, artifact format {manifest['format_version']}"
+    manifest = artifact.metadata
+    made_by = f"specc {manifest.specc_version}, artifact format {manifest.format_version}"
     write_fields([*summary_fields(artifact), ("Made by", made_by)])
     entries = [
-        (name, str(entry["launches"]), size_text(entry["weight_bytes"]))
-        for name, entry in manifest["entries"].items()
+        (name, str(entry.launches), size_text(entry.weight_bytes)) for name, entry in manifest.entries.items()
     ]
     passes = [
-        (each["name"], str(each["matches"]), "yes" if each["preserves_bits"] else "no")
-        for each in manifest["passes"]
+        (each.name, str(each.matches), "yes" if each.preserves_bits else "no") for each in manifest.passes
     ]
-    files = [(name, size_text(record["size"])) for name, record in manifest["files"].items()]
+    files = [(name, size_text(record.size)) for name, record in manifest.files.items()]
     write("\n")
     write_table(("Entry point", "Launches", "Weights read"), entries)
     write("\n")
@@ -87,61 +86,61 @@ def _write_contents(artifact: Artifact) -> None:
 
 
 def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
-    manifest = artifact.manifest
-    target, drafter, options = manifest["target"], manifest["drafter"], manifest["options"]
-    memory, check, files = manifest["memory"], manifest["check"], manifest["files"]
-    cache = memory["cache_per_token"] * options["context"]
+    manifest = artifact.metadata
+    target, drafter, options = manifest.target, manifest.drafter, manifest.options
+    memory, check, files = manifest.memory, manifest.check, manifest.files
+    cache = memory.cache_per_token * options.context
     return [
         ("Artifact", str(artifact.path)),
         (
             "Target",
             _listed(
-                target["name"],
-                _parameters(target["parameters"], options["weights"]),
-                f"{target['layers']} layers",
-                f"vocabulary of {target['vocabulary']}",
+                target.name,
+                _parameters(target.parameters, options.weights),
+                f"{target.layers} layers",
+                f"vocabulary of {target.vocabulary}",
             ),
         ),
         (
             "Drafter",
             _listed(
-                drafter["name"]
-                if drafter["name"] == drafter["kind"]
-                else f"{drafter['name']} ({drafter['kind']})",
-                _parameters(drafter["parameters"], options["draft_weights"]),
-                f"up to {options['max_draft_tokens']} drafts a round",
-                f"taps {drafter['taps']}" if drafter["taps"] else None,
-                f"{drafter['slot_layout']} slots" if drafter["slot_layout"] else None,
-                f"window of {options['draft_window']}" if options["draft_window"] else None,
+                drafter.name if drafter.name == drafter.kind else f"{drafter.name} ({drafter.kind})",
+                _parameters(drafter.parameters, options.draft_weights),
+                f"up to {options.max_draft_tokens} drafts a round",
+                f"taps {list(drafter.taps)}" if drafter.taps else None,
+                f"{drafter.slot_layout} slots" if drafter.slot_layout else None,
+                f"window of {options.draft_window}" if options.draft_window else None,
             ),
         ),
         (
             "Code",
-            _listed(
-                options["device"], options["backend"], options["isa"], options["arch"], options["fusion"]
-            ),
+            _listed(options.device, options.backend, options.isa, options.arch, options.fusion),
         ),
-        ("Context", f"{options['context']} tokens"),
+        ("Context", f"{options.context} tokens"),
         (
             "Text",
             _listed(
                 "tokenizer" if "tokenizer.json" in files else "no tokenizer",
                 "chat template" if "chat_template.jinja" in files else "no chat template",
-                f"end ids {manifest['end_ids']}",
+                f"EOS ids {list(manifest.end_ids)}",
             ),
         ),
-        ("Check", f"logits within {check['max_logit_error']:.1e} of the source on {check['tokens']} tokens"),
-        *([("Acceptance", _acceptance(manifest["probe"]))] if manifest["probe"] else []),
-        ("Memory", f"{size_text(memory['weights'] + memory['workspace'] + cache)} with one full context"),
-        ("  weights", size_text(memory["weights"])),
-        ("  workspace", size_text(memory["workspace"])),
-        ("  cache", f"{size_text(cache)}, at {size_text(memory['cache_per_token'])} a token"),
+        *([("Check", _agreement(check))] if check else []),
+        *([("Acceptance", _acceptance(manifest.probe))] if manifest.probe else []),
+        ("Memory", f"{size_text(memory.weights + memory.workspace + cache)} with one full context"),
+        ("  weights", size_text(memory.weights)),
+        ("  workspace", size_text(memory.workspace)),
+        ("  KV cache", f"{size_text(cache)}, at {size_text(memory.cache_per_token)} a token"),
     ]
 
 
-def _acceptance(probe: dict[str, Any]) -> str:
-    shares = " ".join(f"{share:.0%}" for share in probe["acceptance"])
-    return f"{shares} by position, in {probe['rounds']} greedy rounds on {probe['prompts']}"
+def _agreement(check: CheckReport) -> str:
+    return f"logits within {check.max_logit_error:.1e} of the source on {check.tokens} tokens"
+
+
+def _acceptance(probe: ProbeReport) -> str:
+    shares = " ".join(f"{share:.0%}" for share in probe.acceptance)
+    return f"{shares} by position, in {probe.rounds} greedy rounds on {probe.prompts}"
 
 
 def _listed(*parts: str | None) -> str:

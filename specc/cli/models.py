@@ -67,8 +67,8 @@ def artifact_for(
 
 
 def warn_of_poor_drafter(artifact: Artifact) -> None:
-    if warning := (artifact.manifest["probe"] or {}).get("warning"):
-        note(f"specc: warning: {warning}")
+    if (probe := artifact.metadata.probe) and probe.warning:
+        note(f"specc: warning: {probe.warning}")
 
 
 def is_source(name: str) -> bool:

@@ -63,6 +63,7 @@ def run(
     draft_tokens: arguments.DraftTokens = "auto",
     tree: arguments.Tree = None,
     threads: arguments.Threads = None,
+    gpu: arguments.Gpu = None,
     cache_gb: arguments.CacheGb = None,
     as_json: arguments.AsJson = False,
     draft: DraftName = None,
@@ -99,7 +100,7 @@ def run(
     }
     api.check_resources(threads, cache_gb)
     artifact = artifact_for(name, draft, compile_options, options)
-    with api.open_model(artifact, threads, cache_gb=cache_gb) as model:
+    with api.open_model(artifact, threads, cache_gb=cache_gb, gpu=gpu) as model:
         chat = Conversation(model, options, system=system, as_json=as_json)
         if first is None:
             chat.converse()

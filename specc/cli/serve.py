@@ -42,6 +42,7 @@ def serve(
         bool, typer.Option(help="Keep the pages of prefixes that may come again.")
     ] = True,
     threads: arguments.Threads = None,
+    gpu: arguments.Gpu = None,
     drain_seconds: Annotated[
         int, typer.Option(metavar="S", min=0, help="How long SIGTERM waits for open requests.")
     ] = 120,
@@ -60,6 +61,8 @@ def serve(
         raise SpeccError(f"--tool-format must be hermes or llama, not {tool_format!r}")
     if api_key is not None and not api_key.strip():
         raise SpeccError("--api-key is empty, which would let anyone in; give a key, or leave it out")
+    if gpu is not None and replicas:
+        raise SpeccError("Ray gives each replica its GPU; leave --gpu out, or set CUDA_VISIBLE_DEVICES")
     if ray_address and not replicas:
         raise SpeccError("--ray-address is for replicas; add --replicas")
     for extra in ["serve", "ray"] if replicas else ["serve"]:
@@ -74,7 +77,7 @@ def serve(
     check_resources(threads, cache_gb)
     name = name or (public_name(model) if is_source(model) else None)
     options = ServerOptions(name, api_key, max_queue, tool_format, arguments.parse_draft_tokens(draft_tokens))
-    loading = threads, cache_gb, prefix_cache
+    loading = threads, cache_gb, prefix_cache, gpu
     with ExitStack() as resources:
         listener = resources.enter_context(bind(host, port))
         artifact = artifact_for(model, draft, compile_options, {"draft_tokens": options.draft_tokens})

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specc.drafters.protocol import FILL_IN, NEXT_TOKEN
-from specc.runtime.artifact.manifest import ProbeReport
+from specc.runtime.artifact.metadata import ProbeReport
 from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model
 from specc.runtime.result import Result
@@ -52,11 +52,11 @@ def probe(model: Model, trained_for: str | None) -> ProbeReport | None:
 
 
 def _trial(model: Model, **options: Any) -> _Trial | None:
-    manifest, chooser = model.artifact.manifest, random.Random(0)
+    manifest, chooser = model.artifact.metadata, random.Random(0)
     prompts: list[Any] = list(PROMPTS)
     if not model.has_tokenizer:
-        prompts = [[chooser.randrange(manifest["target"]["vocabulary"]) for _ in range(8)] for _ in prompts]
-    drafts = manifest["options"]["max_draft_tokens"]
+        prompts = [[chooser.randrange(manifest.target.vocabulary) for _ in range(8)] for _ in prompts]
+    drafts = manifest.options.max_draft_tokens
     try:
         trial = _count(model.generate(prompts, max_tokens=_TOKENS, draft_tokens=drafts, **options))
     except SpeccError:  # a prompt is too long, or the chat template rejects it
@@ -80,10 +80,10 @@ def _count(results: Sequence[Result]) -> _Trial:
 
 def _diagnosis(model: Model, trial: _Trial, trained_for: str | None) -> str:
     """Causes with evidence come first."""
-    manifest = model.artifact.manifest
-    drafter, target = manifest["drafter"], manifest["target"]["name"]
+    manifest = model.artifact.metadata
+    drafter, target = manifest.drafter, manifest.target.name
     causes: list[tuple[float, str]] = []
-    if layout := drafter["slot_layout"]:
+    if layout := drafter.slot_layout:
         other, shifted = (NEXT_TOKEN, trial.early) if layout == FILL_IN else (FILL_IN, trial.late)
         causes.append(
             (4 if trial.share(shifted) >= _TELLING else 0, f"the slot layout (--slot-layout {other})")
@@ -95,7 +95,7 @@ def _diagnosis(model: Model, trial: _Trial, trained_for: str | None) -> str:
         else "compile the one that it was trained for"
     )
     causes.append((2 if is_other else 1, f"the wrong target ({own})"))
-    if taps := drafter["taps"]:
+    if taps := drafter.taps:
         lower, higher = (",".join(str(max(tap + shift, 0)) for tap in taps) for shift in (-1, 1))
         causes.append(
             (1.5 if trained_for and not is_other else 0.5, f"the tap ids (--taps {lower} or {higher})")

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from specc.runtime.errors import SpeccError
@@ -54,14 +54,14 @@ def bench(
         turns = [("plain", plain), ("speculative", options)][:: -1 if index % 2 else 1]
         pairs.append(_Pair(entry.category, **{name: model.generate(ids, **mode) for name, mode in turns}))
 
-    manifest = model.artifact.manifest
+    manifest = model.artifact.metadata
     categories = dict.fromkeys(pair.category for pair in pairs)
     return {
         "format_version": FORMAT_VERSION,
         "specc_version": __version__,
-        "target": manifest["target"]["name"],
-        "drafter": manifest["drafter"]["name"],
-        "compile_options": manifest["options"],
+        "target": manifest.target.name,
+        "drafter": manifest.drafter.name,
+        "compile_options": asdict(manifest.options),
         "options": options,
         **_summary(pairs),
         "categories": {name: _summary([p for p in pairs if p.category == name]) for name in categories},

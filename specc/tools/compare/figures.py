@@ -79,7 +79,7 @@ def _acceptance(results: Sequence[Result]) -> dict[str, Any]:
 
 def _costs(variant: Variant, laps: Sequence[Lap], bandwidth: float | None) -> dict[str, Any]:
     """Means over rounds."""
-    kinds, loops = schedules(variant.program.model.artifact), variant.program.options["fusion"] == "looped"
+    kinds, loops = schedules(variant.program.model.artifact), variant.program.options.fusion == "looped"
     kind = ("loop" if loops else "round") if variant.draft_tokens else "plain"
 
     @cache
@@ -102,11 +102,9 @@ def _costs(variant: Variant, laps: Sequence[Lap], bandwidth: float | None) -> di
 
 
 def _memory(variant: Variant, pages: int) -> int:
-    memory = variant.program.model.artifact.manifest["memory"]
+    memory = variant.program.model.artifact.metadata.memory
     return (
-        memory["weights"]
-        + memory["workspace"]
-        + pages * variant.program.meter.page_size * memory["cache_per_token"]
+        memory.weights + memory.workspace + pages * variant.program.meter.page_size * memory.cache_per_token
     )
 
 

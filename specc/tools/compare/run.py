@@ -6,6 +6,7 @@ import statistics
 import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ def compare(
         "format": reports.FORMAT,
         "format_version": reports.FORMAT_VERSION,
         "specc_version": __version__,
-        "target": first.artifact.manifest["target"]["name"],
+        "target": first.artifact.metadata.target.name,
         "machine": f"{machine_name()}, {options.device}, {options.threads or usable_cores()} threads",
         "caveats": options.caveats,
         "max_tokens": options.max_tokens,
@@ -83,20 +84,18 @@ def compare(
 def _own_prompts(model: Model) -> list[list[int]]:
     if model.has_tokenizer:
         return [model.encode(each) for each in PROMPTS]
-    manifest, chooser = model.artifact.manifest, random.Random(0)
-    length = min(_RANDOM_IDS, manifest["options"]["context"] // 2)
-    return [chooser.choices(range(manifest["target"]["vocabulary"]), k=length) for _ in PROMPTS]
+    manifest, chooser = model.artifact.metadata, random.Random(0)
+    length = min(_RANDOM_IDS, manifest.options.context // 2)
+    return [chooser.choices(range(manifest.target.vocabulary), k=length) for _ in PROMPTS]
 
 
 def _described(variant: Variant) -> dict[str, Any]:
     return {
         "name": variant.name,
-        "drafter": variant.program.model.artifact.manifest["drafter"]["name"]
-        if variant.draft_tokens
-        else None,
+        "drafter": variant.program.model.artifact.metadata.drafter.name if variant.draft_tokens else None,
         "draft_tokens": variant.draft_tokens,
         "without": variant.program.recipe.without,
-        "compile_options": variant.program.options,
+        "compile_options": asdict(variant.program.options),
     }
 
 
@@ -104,7 +103,7 @@ def _command(model: Any, winner: Variant, options: CompareOptions) -> str:
     recipe, chosen = winner.program.recipe, winner.program.options
     flags = {
         "draft": recipe.drafter if winner.draft_tokens else None,
-        "fusion": chosen["fusion"],
+        "fusion": chosen.fusion,
         "weights": recipe.settings.weights,
         "backend": recipe.settings.backend,
         "device": None if options.device == "cpu" else options.device,

@@ -33,7 +33,7 @@ class Trial:
         self.variants, self.case, self._options = variants, case, options
         self._groups = _groups(prompts, case)
         self.prompts = [prompt for group in self._groups for prompt in group]
-        context = variants[0].program.options["context"]
+        context = variants[0].program.options.context
         if (needed := max(map(len, self.prompts)) + 2) > context:
             raise SpeccError(
                 f"a prompt needs {needed} positions, and the model has {context}; lower --context"

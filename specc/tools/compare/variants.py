@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
+from specc.runtime.artifact.manifest import ChosenOptions
 from specc.runtime.engine.engine import Engine
 from specc.runtime.errors import SpeccError
 from specc.runtime.loading import open_rounds
@@ -20,8 +20,8 @@ class Loaded:
     meter: Meter
 
     @property
-    def options(self) -> dict[str, Any]:
-        return self.model.artifact.manifest["options"]
+    def options(self) -> ChosenOptions:
+        return self.model.artifact.metadata.options
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,13 +35,13 @@ class Variant:
 def load_variants(programs: Sequence[Compiled], threads: int | None, resources: ExitStack) -> list[Variant]:
     """A name says only what differs among the variants."""
     loaded = [_load(each, threads, resources) for each in programs]
-    axes = [key for key in ("weights", "backend") if len({each.options[key] for each in loaded}) > 1]
-    drafters = {each.recipe.drafter: each.model.artifact.manifest["drafter"]["name"] for each in loaded}
+    axes = [key for key in ("weights", "backend") if len({getattr(each.options, key) for each in loaded}) > 1]
+    drafters = {each.recipe.drafter: each.model.artifact.metadata.drafter.name for each in loaded}
     if len(set(drafters.values())) < len(drafters):
         drafters = {given: f"{name} #{number}" for number, (given, name) in enumerate(drafters.items(), 1)}
     plains, variants = dict[tuple[str, ...], Variant](), list[Variant]()
     for compiled, each in zip(programs, loaded, strict=True):
-        shared, recipe = tuple(each.options[key] for key in axes), each.recipe
+        shared, recipe = tuple(getattr(each.options, key) for key in axes), each.recipe
         plain = plains.setdefault(shared, Variant(", ".join(["plain", *shared]), each, 0, None))
         parts = [*[drafters[recipe.drafter]] * (len(drafters) > 1), recipe.settings.fusion, *shared]
         parts += [f"without {recipe.without}"] * bool(recipe.without)

@@ -29,19 +29,19 @@ class _Stopwatch:
 
 def profile(artifact: Artifact, threads: int | None) -> dict[str, Any]:
     """Medians over greedy rounds at the longest draft, after a prompt of random ids."""
-    options, chooser = artifact.manifest["options"], random.Random(0)
-    if (options["device"], options["backend"]) != ("cpu", "tvm"):
+    options, chooser = artifact.metadata.options, random.Random(0)
+    if (options.device, options.backend) != ("cpu", "tvm"):
         raise SpeccError(
             "--profile times CPU kernels; compile with --device cpu --backend tvm, or use Nsight"
         )
-    length = min(_PROMPT_TOKENS, options["context"] // 2)
-    prompt = [chooser.randrange(artifact.manifest["target"]["vocabulary"]) for _ in range(length)]
+    length = min(_PROMPT_TOKENS, options.context // 2)
+    prompt = [chooser.randrange(artifact.metadata.target.vocabulary) for _ in range(length)]
     engine = open_engine(artifact, threads)
     try:
         assert isinstance(engine.rounds.executor, NativeExecutor)
         watch = engine.rounds.executor = _Stopwatch(engine.rounds.executor)
         engine.rounds.looped_rounds = 1
-        engine.submit(Request(prompt, options["context"] - length, draft_tokens=options["max_draft_tokens"]))
+        engine.submit(Request(prompt, options.context - length, draft_tokens=options.max_draft_tokens))
         while len(watch.laps) <= _ROUNDS and engine.step():
             pass
     finally:
