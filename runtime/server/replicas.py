@@ -19,17 +19,19 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specc.runtime.artifact import Artifact, open_artifact
 from specc.runtime.errors import SpeccError
+from specc.runtime.executors.gpu.driver import Device, NoGpuError
 from specc.runtime.executors.machine import usable_cores
-from specc.runtime.loading import open_engine
+from specc.runtime.loading import checked_gpu, open_engine
 from specc.runtime.server.app import Server, ServerOptions, until_disconnect
 from specc.runtime.server.bodies import authorise, parse_json, read_body
 from specc.runtime.server.errors import ApiError, event
 
 _PREFIX_CHARACTERS = 512
 _ATTEMPTS = 3
+_VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string", "headers")
 
-Loading = tuple[int | None, float | None, bool]  # the last arguments of `open_engine`
+Loading = tuple[int | None, float | None, bool, int | None]  # the last arguments of `open_engine`
 
 
 def prefix_of(body: bytes) -> str:
@@ -125,7 +127,10 @@ class _Front:
 def replicated(
     artifact: Artifact, loading: Loading, options: ServerOptions, count: int, address: str | None
 ) -> Iterator[ASGIApp]:
-    """Every node must have the artifact at the same path."""
+    """Every node must have the artifact at the same path. On a local cluster, a chosen GPU is the first replica's."""
+    if loading[3] is not None:
+        # Ray shares out the visible GPUs, and each replica sees its own as number 0.
+        os.environ[_VISIBLE_GPUS] = gpus_from(checked_gpu(artifact, loading[3]), count)
     threads = loading[0] or max(usable_cores() // (1 if address else count), 1)
     needs = {"num_cpus": threads, "num_gpus": int(artifact.metadata.options.device == "cuda")}
     name = f"specc-{xxhash.xxh3_64_hexdigest(f'{artifact.path} {options.name}'.encode())}"
@@ -145,7 +150,7 @@ def replicated(
         try:
             ray.init(address or "local", logging_level=logging.ERROR, log_to_driver=False, **local)
             serve.start(proxy_location="Disabled")
-            bound = deployment.bind(str(artifact.path.resolve()), (threads, *loading[1:]), options)
+            bound = deployment.bind(str(artifact.path.resolve()), (threads, *loading[1:3], None), options)
             handle = serve.run(bound, name=name, route_prefix=None)
         except (OSError, RuntimeError, ValueError) as error:
             cause = str(error).strip().rpartition("\n")[2][:300]
@@ -158,6 +163,17 @@ def replicated(
             serve.delete(name)
     finally:
         ray.shutdown()
+
+
+def gpus_from(first: int, count: int) -> str:
+    """A value for CUDA_VISIBLE_DEVICES that leaves those of this process's GPUs."""
+    try:
+        Device(first + count - 1).close()  # or Ray would wait for ever for one that is missing
+    except NoGpuError as error:
+        raise SpeccError(f"the replicas need GPUs, but {error}") from error
+    visible = os.environ.get(_VISIBLE_GPUS)
+    names = visible.split(",") if visible else [str(each) for each in range(first + count)]
+    return ",".join(names[first : first + count])
 
 
 def _local_cluster(cpus: int) -> dict[str, Any]:

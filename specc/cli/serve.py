@@ -61,8 +61,8 @@ def serve(
         raise SpeccError(f"--tool-format must be hermes or llama, not {tool_format!r}")
     if api_key is not None and not api_key.strip():
         raise SpeccError("--api-key is empty, which would let anyone in; give a key, or leave it out")
-    if gpu is not None and replicas:
-        raise SpeccError("Ray gives each replica its GPU; leave --gpu out, or set CUDA_VISIBLE_DEVICES")
+    if gpu is not None and ray_address:
+        raise SpeccError("a Ray cluster assigns its own GPUs; leave out --gpu or --ray-address")
     if ray_address and not replicas:
         raise SpeccError("--ray-address is for replicas; add --replicas")
     for extra in ["serve", "ray"] if replicas else ["serve"]:

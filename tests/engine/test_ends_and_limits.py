@@ -58,7 +58,7 @@ def test_a_prompt_that_fills_the_context_is_refused(half_right):
         half_right.generate(tokens(160))
 
 
-def test_a_prompt_of_several_chunks_and_a_drafter_that_catches_up(target, capture_once):
+def test_a_prompt_of_several_chunks_and_a_drafter_that_catches_up(target):
     prompt = tokens(700)
     with specc.compile(target, draft=target, context=800, max_draft_tokens=2) as model:
         expected = generated(target, prompt, 19)
@@ -77,7 +77,7 @@ def test_a_prompt_of_several_chunks_and_a_drafter_that_catches_up(target, captur
         assert [each.accepted for each in request.verifications][:7] == [0, 0, 0, 0, 2, 2, 2]
 
 
-def test_bench_reports_acceptance_by_prompt_length(target, capture_once):
+def test_bench_reports_acceptance_by_prompt_length(target):
     entries = [PromptEntry(tokens(length), "any", "here") for length in (500, 4000, 16000)]
     with specc.compile(target, draft=target, context=16100, max_draft_tokens=2, draft_window=600) as model:
         report = bench(model, entries, max_tokens=13, draft_tokens=2)

@@ -11,10 +11,8 @@ PROMPT = tokens(9)
 
 
 @pytest.fixture(scope="module")
-def looped(target, near_miss, sharing_captures):
-    with sharing_captures():
-        model = specc.compile(target, draft=near_miss, max_draft_tokens=5, fusion="looped")
-    with model:
+def looped(target, near_miss):
+    with specc.compile(target, draft=near_miss, max_draft_tokens=5, fusion="looped") as model:
         yield model
 
 

@@ -14,30 +14,21 @@ from specc.runtime.executors.machine import cpu_features
 
 TEXT = tokens(128)
 PAGES = (0, 1, 2, 3, 4)
-BUILDS = [
-    ("avx512_bf16", "bf16"),
-    ("avx512", "f32"),
-    ("avx512_vnni", "int8"),
-    ("avx512_vnni", "int4"),
-    ("avx512", "bf16"),
-    ("avx512", "int8"),
-    ("avx2", "int4"),
-    ("avx2", "bf16"),
-    ("avx2", "f16"),
-    ("portable", "f32"),
-]
+# The quick tier has one build that sums floats, and one that sums integers.
+QUICK = [("avx2", "bf16"), ("avx2", "int4")]
+OTHERS = [("avx512_bf16", "bf16"), ("avx512", "f32"), ("avx512_vnni", "int8"), ("avx512_vnni", "int4")]
+OTHERS += [("avx512", "bf16"), ("avx512", "int8"), ("avx2", "f16"), ("portable", "f32")]
+BUILDS = [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)]
 
 
 @pytest.fixture(scope="module", params=BUILDS, ids="-".join)
-def model(request, sharing_captures):
+def model(request):
     isa, weights = request.param
     if not cpu_features().issuperset(ISAS[isa].features):
         pytest.skip(f"this CPU lacks {isa}")
     # One layer sees everything, and the other a window.
     source = tiny("Qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1)
-    with sharing_captures():
-        compiled = specc.compile(source, isa=isa, weights=weights)
-    with compiled:
+    with specc.compile(source, isa=isa, weights=weights) as compiled:
         yield compiled
 
 

@@ -81,7 +81,7 @@ def test_requests_wait_for_pages_and_differ_in_their_options(half_right, monkeyp
 
 
 @pytest.mark.parametrize("variant", [{"fusion": "separate"}, {"backend": "torch"}])
-def test_other_builds_give_the_same_rounds(half_right, target, near_miss, variant, capture_once):
+def test_other_builds_give_the_same_rounds(half_right, target, near_miss, variant):
     prompts = [PROMPT, tokens(40)]
     with specc.compile(target, draft=near_miss, max_draft_tokens=5, **variant) as other:
         for options in OPTIONS:
@@ -94,6 +94,25 @@ def test_other_builds_give_the_same_rounds(half_right, target, near_miss, varian
             ]
 
 
+@pytest.mark.parametrize(
+    ("sequences", "rows"), [(3, 64), (48, 400), pytest.param(1, 64, marks=pytest.mark.slow)]
+)
+def test_batch_limits_change_no_token(half_right, target, near_miss, sequences, rows, no_probe, monkeypatch):
+    limits, sizes = {"max_sequences": sequences, "max_batch_tokens": rows}, []
+    prompts = [tokens(130), *(tokens(1 + i % 12, seed=i) for i in range(50))]
+    with specc.compile(target, draft=near_miss, max_draft_tokens=5, **limits) as model:
+        run = rounds_of(model).run
+        monkeypatch.setattr(rounds_of(model), "run", lambda blocks: sizes.append(blocks) or run(blocks))
+        for drafts, options in zip((0, 5, "auto"), OPTIONS, strict=False):
+            ours, theirs = (
+                each.generate(prompts, max_tokens=12, logprobs=True, draft_tokens=drafts, **options)
+                for each in (model, half_right)
+            )
+            assert [each.logprobs for each in ours] == [each.logprobs for each in theirs]
+    assert max(map(len, sizes)) == sequences
+    assert max(sum(len(block.tokens) for block in each) for each in sizes) == rows
+
+
 def test_a_fused_round_is_one_call(half_right, monkeypatch):
     library, calls = rounds_of(half_right).executor._library, []
     replay = library.specc_replay
@@ -103,7 +122,7 @@ def test_a_fused_round_is_one_call(half_right, monkeypatch):
 
 
 @pytest.mark.parametrize("vocabulary", [VOCABULARY - 20, VOCABULARY + 27])
-def test_a_drafter_with_other_padding_and_fewer_positions(half_right, target, vocabulary, capture_once):
+def test_a_drafter_with_other_padding_and_fewer_positions(half_right, target, vocabulary):
     drafter = tiny("GPT2", vocab_size=vocabulary, max_position_embeddings=16, num_hidden_layers=1)
     with specc.compile(target, draft=drafter, draft_weights="bf16", max_draft_tokens=2) as model:
         for options in OPTIONS:

@@ -13,14 +13,14 @@ from specc.runtime.engine.engine import Engine
 from specc.runtime.engine.request import Request, SamplingParams
 
 
-@pytest.fixture(scope="module", params=["small model", "eagle3", "dspark"])
-def model(request, half_right, sharing_captures):
+@pytest.fixture(
+    scope="module", params=["small model", "eagle3", pytest.param("dspark", marks=pytest.mark.slow)]
+)
+def model(request, half_right):
     if request.param == "small model":
         yield half_right
     else:
-        with sharing_captures():
-            compiled = specc.compile(small_target(), draft=drafter_of(request.param))
-        with compiled:
+        with specc.compile(small_target(), draft=drafter_of(request.param)) as compiled:
             yield compiled
 
 

@@ -8,9 +8,23 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from server_kit import eventually, serving
 
+from specc import SpeccError
+
 pytest.importorskip("ray")
 
 
+@pytest.mark.parametrize(("visible", "chosen"), [("", "1,2"), ("7,5,3", "5,3")])
+def test_replicas_take_the_gpus_from_the_chosen_one_on(emulator, monkeypatch, visible, chosen):
+    from specc.runtime.server.replicas import gpus_from
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    emulator.device_count.value = 3
+    assert gpus_from(1, 2) == chosen
+    with pytest.raises(SpeccError, match="there is no cuda:3"):
+        gpus_from(2, 2)
+
+
+@pytest.mark.slow
 def test_prefixes_stay_together_and_a_killed_replica_loses_no_request(artifact, local):
     def ask(topic, turns=0):
         messages = [{"role": "user", "content": f"Topic {topic}. " * 8}]
