@@ -18,14 +18,11 @@ from specc.runtime.engine.rounds import Block
 from specc.runtime.speculation.drafts import CHAIN, EVEN_ODDS, Drafts
 from specc.runtime.speculation.policy import DraftPolicy
 
-_FIRST, _ASIDE, _BESIDE, _ALONE = map(
-    int, (Origin.FIRST, Origin.ASIDE, Origin.COPY_BESIDE, Origin.COPY_ALONE)
-)
+_FIRST, _BESIDE, _ALONE = map(int, (Origin.FIRST, Origin.COPY_BESIDE, Origin.COPY_ALONE))
 
 
 @dataclass
 class Trace:
-    temperature: float
     answer: list[int]
     trees: list[Drafts]  # the drafter's own, uncalibrated, after each token of the answer
     lookups: list[
@@ -69,7 +66,6 @@ def record(artifact: Path, prompts: list, max_tokens: int) -> list[Trace]:
             pass
     return [
         Trace(
-            each.sampling.temperature,
             each.token_ids,
             recorder.trees[each],
             [_lookup(each.prompt + each.token_ids[: i + 1], most) for i in range(len(each.token_ids))],
@@ -114,8 +110,7 @@ def replay(trace: Trace, place: int, block: Block, is_useless: bool) -> tuple[in
             stated[parent] = chance, (chance := weight / (weight + 1 - chance))
         else:
             before, after = stated.get(parent, (0.0, 0.0))
-            chance = (1 - after) * min(chance / (1 - before) * odds["rival_odds"], 1)
-        chance *= min(odds["aside_odds"], 1) if origin & _ASIDE else 1
+            chance = (1 - after) * min(chance / (1 - before), 1)
         children.setdefault(parent, []).append([chance, -1 - token if is_useless else token, origin, node])
         if origin & CHAIN and (survival := survival * chance) >= block.min_survival:
             steps = min(steps + 1, block.draft_steps)

@@ -21,7 +21,7 @@ from report import print_table, ratios
 from specc.runtime.artifact.plan import DrafterTraits
 from specc.runtime.engine import sequences
 from specc.runtime.engine.engine import Engine
-from specc.runtime.engine.request import Request, SamplingParams
+from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import Block, BlockResult
 from specc.runtime.speculation import backoff, drafts, pacing
 from specc.runtime.speculation.backoff import Backoff
@@ -150,8 +150,8 @@ def simulated_seconds(scenario: Scenario, traces: list[Trace], seed: int, draft_
             trace = unsent.pop()
             if not scenario.repeats:
                 trace = replace(trace, lookups=[(n, [-1] * len(tokens)) for n, tokens in trace.lookups])
-            length, sampling = min(len(trace.answer), scenario.max_tokens), SamplingParams(trace.temperature)
-            request = Request([0] * scenario.context, length, sampling, draft_tokens=draft_tokens)
+            length = min(len(trace.answer), scenario.max_tokens)
+            request = Request([0] * scenario.context, length, draft_tokens=draft_tokens)
             request.tree, rounds.traces[request] = scenario.tree, (trace, chooser.random() < scenario.useless)
             engine.submit(request)
         engine.step()
@@ -179,13 +179,8 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager]] = {
     "measured throughput": lambda: _fixed(Pacer, "_gain", 1.0),
     "all calibration": lambda: _uncalibrated(*drafts.EVEN_ODDS),
     "- of first choices": lambda: _uncalibrated("first_odds"),
-    "- of siblings": lambda: _uncalibrated("rival_odds"),
-    "- of siblings' children": lambda: _uncalibrated("aside_odds"),
     "- of lookup beside drafts": lambda: _uncalibrated("beside_odds"),
     "- of lookup alone": lambda: _uncalibrated("alone_odds"),
-    "- apart for sampling": lambda: patch.object(
-        DraftPolicy, "_calibration", lambda x, _: x._calibrations[0]
-    ),
     "early stop": lambda: patch.object(Pacer, "min_survival", lambda _: 0.0),
     "- learned next chance": lambda: _fixed(Pacer, "_next_chance", 0.5),
     "- learned row price": lambda: _fixed(Pacer, "_edge", 0.0),

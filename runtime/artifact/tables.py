@@ -58,7 +58,7 @@ class Sampling(IntEnum):
     FREQUENCY_PENALTY = 4
     PRESENCE_PENALTY = 5
     MIN_SURVIVAL = 6  # drafting stops once the product of confidences is below this
-    # Calibration: factors on the odds of a draft, by its origin.
+    # Calibration: factors on the odds of a draft, by its origin. Those not in `ODDS_COLUMNS` stay 1.
     FIRST_ODDS = 7
     RIVAL_ODDS = 8
     BESIDE_ODDS = 9
@@ -87,13 +87,11 @@ class Origin(IntFlag):
     ASIDE = 32  # after a rival, which a block drafter did not foresee
 
 
-# The column of `Sampling` that holds each origin's factor.
+# The origins whose odds are calibrated, and the column of `Sampling` that holds each one's factor.
 ODDS_COLUMNS = {
     Origin.FIRST: Sampling.FIRST_ODDS,
-    Origin.RIVAL: Sampling.RIVAL_ODDS,
     Origin.COPY_BESIDE: Sampling.BESIDE_ODDS,
     Origin.COPY_ALONE: Sampling.ALONE_ODDS,
-    Origin.ASIDE: Sampling.ASIDE_ODDS,
 }
 
 

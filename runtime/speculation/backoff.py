@@ -1,4 +1,4 @@
-"""Whether the drafter pays for itself, and how long it rests when it does not."""
+"""Whether the drafter pays for itself, and how long drafting pauses when it does not."""
 
 from dataclasses import dataclass
 
@@ -10,9 +10,9 @@ _BLOCK_GROWTH = 3
 
 @dataclass
 class Backoff:
-    """A record with the drafter, in plain rounds gained.
+    """`balance` is the time that drafting has saved, in plain rounds.
 
-    The engine keeps one for each size of batch, so that a request need not learn what earlier ones did.
+    Each request has one. So has each size of batch, so that a request need not relearn what others found.
     """
 
     balance: float = 0.0

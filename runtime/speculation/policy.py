@@ -22,8 +22,7 @@ class DraftPolicy:
 
     def __init__(self, drafter: DrafterTraits, max_drafts: int) -> None:
         self._drafter, self._max_drafts, self._pacer = drafter, max_drafts, Pacer(Costs(GUESS))
-        self._calibrations = Calibration(), Calibration()  # of greedy and of sampled requests
-        self._backoffs = defaultdict[int, Backoff](Backoff)
+        self._calibration, self._backoffs = Calibration(), defaultdict[int, Backoff](Backoff)
         self._running, self._is_saturated = 0, False
 
     def use_costs(self, table: Table) -> None:
@@ -56,7 +55,7 @@ class DraftPolicy:
         elif request.draft_tokens:
             block.draft_steps = min(request.draft_tokens, self._drafter.max_steps)
             block.tree_size = request.draft_tokens if request.tree else 0
-        block.odds = self._calibration(sequence).odds
+        block.odds = self._calibration.odds
 
     def observe(self, batch: Batch, results: list[BlockResult], seconds: float, drafting: float) -> None:
         """Call it before the results are committed. `drafting` is part of `seconds`."""
@@ -91,7 +90,7 @@ class DraftPolicy:
     def _judge(self, sequence: Sequence, block: Block, result: BlockResult) -> tuple[int, int]:
         """Counts the drafts accepted and verified, leaving out prompt lookup's, which need no drafter."""
         drafts, verdicts = sequence.drafts, sequence.drafts.judged(result.committed)
-        self._calibration(sequence).learn(drafts, verdicts)
+        self._calibration.learn(drafts, verdicts)
         for draft, is_right in verdicts:
             if drafts.origins[draft] & CHAIN:
                 self._pacer.note_first_choice(is_right)
@@ -117,6 +116,3 @@ class DraftPolicy:
 
     def _backoff(self, sequences: int) -> Backoff:
         return self._backoffs[sequences.bit_length()]
-
-    def _calibration(self, sequence: Sequence) -> Calibration:
-        return self._calibrations[sequence.request.sampling.temperature > 0]
