@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specc.drafters.protocol import FILL_IN, NEXT_TOKEN
-from specc.runtime.artifact.metadata import ProbeReport
+from specc.runtime.artifact.manifest import ProbeReport
 from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model
 from specc.runtime.result import Result
