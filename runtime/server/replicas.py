@@ -127,7 +127,7 @@ class _Front:
 def replicated(
     artifact: Artifact, loading: Loading, options: ServerOptions, count: int, address: str | None
 ) -> Iterator[ASGIApp]:
-    """Every node must have the artifact at the same path. On a local cluster, a chosen GPU is the first replica's."""
+    """Every node must have the artifact at the same path. A chosen GPU is the first local replica's."""
     if loading[3] is not None:
         # Ray shares out the visible GPUs, and each replica sees its own as number 0.
         os.environ[_VISIBLE_GPUS] = gpus_from(checked_gpu(artifact, loading[3]), count)
