@@ -110,7 +110,7 @@ def replay(trace: Trace, place: int, block: Block, is_useless: bool) -> tuple[in
             stated[parent] = chance, (chance := weight / (weight + 1 - chance))
         else:
             before, after = stated.get(parent, (0.0, 0.0))
-            chance = (1 - after) * min(chance / (1 - before), 1)
+            chance = (1 - after) * min(chance / (1 - before) * odds["rival_odds"], 1)
         children.setdefault(parent, []).append([chance, -1 - token if is_useless else token, origin, node])
         if origin & CHAIN and (survival := survival * chance) >= block.min_survival:
             steps = min(steps + 1, block.draft_steps)

@@ -179,6 +179,7 @@ WITHOUT: dict[str, Callable[[], AbstractContextManager]] = {
     "measured throughput": lambda: _fixed(Pacer, "_gain", 1.0),
     "all calibration": lambda: _uncalibrated(*drafts.EVEN_ODDS),
     "- of first choices": lambda: _uncalibrated("first_odds"),
+    "- of siblings": lambda: _uncalibrated("rival_odds"),
     "- of lookup beside drafts": lambda: _uncalibrated("beside_odds"),
     "- of lookup alone": lambda: _uncalibrated("alone_odds"),
     "early stop": lambda: patch.object(Pacer, "min_survival", lambda _: 0.0),

@@ -58,7 +58,7 @@ class Sampling(IntEnum):
     FREQUENCY_PENALTY = 4
     PRESENCE_PENALTY = 5
     MIN_SURVIVAL = 6  # drafting stops once the product of confidences is below this
-    # Calibration: factors on the odds of a draft, by its origin. Those not in `ODDS_COLUMNS` stay 1.
+    # Calibration: factors on the odds of a draft, by its origin. ASIDE_ODDS is always 1.
     FIRST_ODDS = 7
     RIVAL_ODDS = 8
     BESIDE_ODDS = 9
@@ -90,6 +90,7 @@ class Origin(IntFlag):
 # The origins whose odds are calibrated, and the column of `Sampling` that holds each one's factor.
 ODDS_COLUMNS = {
     Origin.FIRST: Sampling.FIRST_ODDS,
+    Origin.RIVAL: Sampling.RIVAL_ODDS,
     Origin.COPY_BESIDE: Sampling.BESIDE_ODDS,
     Origin.COPY_ALONE: Sampling.ALONE_ODDS,
 }

@@ -160,7 +160,6 @@ class Rounds:
         values = {
             **vars(sampling),
             **block.odds,
-            "rival_odds": 1.0,
             "aside_odds": 1.0,
             "first_row": first_row,
             "row_count": len(block.tokens),
