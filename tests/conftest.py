@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import importlib.util
 import os
@@ -86,16 +85,6 @@ def half_right(target, near_miss):
 
     with specc.compile(target, draft=near_miss, max_draft_tokens=5) as model:
         yield model
-
-
-@pytest.fixture(scope="session")
-def sharing_captures():
-    return contextlib.nullcontext
-
-
-@pytest.fixture
-def capture_once():
-    pass
 
 
 @pytest.fixture

@@ -8,10 +8,14 @@ import specc
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({"weights": "int8"}, "int8"), ({"weights": "int4"}, "int4"), ({"backend": "torch"}, "f32")],
+    [
+        pytest.param({"weights": "int8"}, "int8", marks=pytest.mark.slow),
+        ({"weights": "int4"}, "int4"),
+        ({"backend": "torch"}, "f32"),
+    ],
 )
 def test_a_language_model_drafts_in_4_bits_only_for_a_4_bit_target(
-    target, options, expected, monkeypatch, capture_once, no_probe
+    target, options, expected, monkeypatch, no_probe
 ):
     monkeypatch.setattr("specc.compiler.defaults._LEAST_QUANTIZED_DRAFTER", 0)
     drafter = tiny(num_hidden_layers=1)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers
-from kit import generated, tiny, tokens
+from kit import generated, quick_only, tiny, tokens
 
 import specc
 
@@ -23,7 +23,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", quick_only(FAMILIES, "Qwen2", "GPT2"))
 def test_a_family_generates_what_hugging_face_does(family, tmp_path):
     source = tiny(family, **FAMILIES[family])
     source.save_pretrained(tmp_path, max_shard_size="60KB")
@@ -36,10 +36,8 @@ def test_a_family_generates_what_hugging_face_does(family, tmp_path):
                 assert model.generate(prompt, max_tokens=24, draft_tokens=drafts).token_ids == expected
 
 
-@pytest.mark.parametrize(
-    "name",
-    ["HuggingFaceTB/SmolLM2-135M-Instruct", pytest.param("openai-community/gpt2", marks=pytest.mark.slow)],
-)
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.slow
 def test_a_real_model_generates_what_hugging_face_does(name):
     try:
         source = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -5,7 +5,7 @@ import pytest
 import torch
 import transformers
 from graphs import Runner
-from kit import generated, logits_through, tiny, tokens
+from kit import generated, logits_through, quick_only, tiny, tokens
 
 import specc
 from specc.compiler.phases import target as target_phases
@@ -50,13 +50,13 @@ def build(name):
     return model
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+@pytest.fixture(scope="module", params=quick_only(FAMILIES, "Gemma4 with experts"))
 def saved(request, tmp_path_factory):
     build(request.param).save_pretrained(folder := tmp_path_factory.mktemp("family"))
     return request.param, folder
 
 
-def test_ids_and_logits_match(saved, capture_once):
+def test_ids_and_logits_match(saved):
     name, folder = saved
     source, text = build(name), tokens(70)
     with specc.compile(folder) as model:
@@ -66,7 +66,7 @@ def test_ids_and_logits_match(saved, capture_once):
         assert len([key for key in model._engine.rounds.memory.state if key.startswith("target")]) == 2
 
 
-def test_taps_are_the_inputs_of_its_layers(saved, capture_once):
+def test_taps_are_the_inputs_of_its_layers(saved):
     name, folder = saved
     source, loaded, text, seen = build(name), load_source(folder), tokens(6), []
     readers = [*source.model.layers, source.model.norm]
@@ -81,7 +81,7 @@ def test_taps_are_the_inputs_of_its_layers(saved, capture_once):
         np.testing.assert_allclose(found[f"tap{i}"], state, atol=2e-4)
 
 
-@pytest.mark.parametrize("family", ["Gemma3", "Gemma4"])
+@pytest.mark.parametrize("family", quick_only(["Gemma3", "Gemma4"], "Gemma3"))
 def test_the_text_model_is_taken_from_a_multimodal_checkpoint(family, tmp_path):
     text = build("Gemma3" if family == "Gemma3" else "Gemma4 with experts").config
     text.pad_token_id = 0
@@ -101,6 +101,7 @@ def test_the_text_model_is_taken_from_a_multimodal_checkpoint(family, tmp_path):
         np.testing.assert_allclose(logits_through(model, tokens(20), [20]), expected, atol=5e-4)
 
 
+@pytest.mark.slow
 def test_experts_keep_their_bits_in_any_batch():
     source, text = build("Qwen3Moe").bfloat16(), tokens(100)
     implementation = source.config._experts_implementation

@@ -20,7 +20,7 @@ print(peak() - before)
 """
 
 
-@pytest.mark.usefixtures("capture_once")
+@pytest.mark.slow
 def test_the_workspace_follows_the_draft_length_and_the_plan_is_near_the_peak(tmp_path):
     source, workspaces = tiny(vocab_size=100_000, hidden_size=64, num_hidden_layers=1), {}
     for drafts in (4, 16):

@@ -4,12 +4,14 @@ import decoders
 import pytest
 import torch
 from decoders import POSITIONS, Decoder, export
-from kit import greedy, tokens
+from kit import greedy, quick_only, tokens
 
 import specc
 
 
-@pytest.mark.parametrize("name", ["Decoder", "Sinusoidal", "Windowed", "ComplexRotary", "Stock"])
+@pytest.mark.parametrize(
+    "name", quick_only(["Decoder", "Sinusoidal", "Windowed", "ComplexRotary", "Stock"], "Windowed")
+)
 def test_an_archive_generates_what_its_module_does(name, tmp_path):
     module = getattr(decoders, name)()
     with specc.compile(export(module, tmp_path / "model.pt")) as model:

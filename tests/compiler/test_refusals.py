@@ -104,6 +104,7 @@ def test_a_wrong_rewrite_is_caught_and_the_last_artifact_kept(tmp_path, monkeypa
     assert specc.load(tmp_path / "out").generate([1], max_tokens=5).token_ids == before.token_ids
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_is_caught(monkeypatch, tmp_path):
     monkeypatch.setitem(formulas._FUNCTIONS, "erf", formulas._FUNCTIONS["tanh"])
     # Past the cache, which would hide the fault or hand it on to later tests.
@@ -126,7 +127,7 @@ def test_weights_too_large_for_f16_are_refused():
         ({"isa": "sse"}, "isa 'sse'"),
         ({"max_draft_tokens": 64}, "from 1 to 63"),
         ({"context": 0}, "context must be"),
-        ({"end_ids": [5000]}, "an end id must be"),
+        ({"end_ids": [5000]}, "an EOS id must be"),
     ],
 )
 def test_a_bad_option_is_named(options, cause):

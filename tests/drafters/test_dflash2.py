@@ -8,11 +8,9 @@ import pytest
 import torch
 import transformers
 from drafter_kit import draft_logits, observed
-from kit import VOCABULARY, rounds_of, tiny, tokens
+from kit import VOCABULARY, quick_only, rounds_of, tiny, tokens
 
 from specc.runtime.engine.request import Request
-
-pytestmark = pytest.mark.usefixtures("capture_once")
 
 BLOCK, MASK, CANDIDATES = 6, 100, 7
 OPTIONS = {"block_size": BLOCK, "mask_token_id": MASK, "selector_rank": 10, "selector_top_k": CANDIDATES}
@@ -56,7 +54,7 @@ def assert_rounds_match(target, folder, upstream, backend):
             np.testing.assert_allclose(np.sort(draft_logits(model, BLOCK - 1)[0]), np.sort(scores), atol=2e-4)
 
 
-@pytest.mark.parametrize("backend", ["tvm", "torch"])
+@pytest.mark.parametrize("backend", quick_only(["tvm", "torch"], "torch"))
 @torch.no_grad()
 def test_z_lab_s_format(backend, tmp_path):
     package, target = pytest.importorskip("dflash.model"), tiny("Qwen3")
@@ -83,6 +81,7 @@ def test_z_lab_s_format(backend, tmp_path):
 
 @pytest.mark.parametrize(("backend", "from_anchor"), [("tvm", False), ("torch", True)])
 @torch.no_grad()
+@pytest.mark.slow
 def test_the_speculators_format(backend, from_anchor, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "speculators.train.data", MagicMock())  # it needs what is not installed
     package, target = pytest.importorskip("speculators.models.dflash2"), tiny("Qwen3")

@@ -109,7 +109,7 @@ def test_a_checkpoint_s_python_is_never_run(tmp_path, target):
     assert not (tmp_path / "ran").exists()
 
 
-def test_a_drafter_alone_finds_the_target_that_it_names(tmp_path, capsys, capture_once):
+def test_a_drafter_alone_finds_the_target_that_it_names(tmp_path, capsys):
     assert main(["compile", str(FIXTURES / "peagle_speculators"), "-o", str(tmp_path / "out")]) == 0
     output = capsys.readouterr()
     assert re.search(r"Target +target_qwen3", output.out) and re.search(
@@ -140,7 +140,7 @@ def test_a_drafter_alone_that_names_no_target_here_is_refused(tmp_path):
         ("eagle3_specforge", {"slot_layout": "fill-in"}, "no block of slots"),
     ],
 )
-def test_what_does_not_fit_the_target_is_refused(name, options, cause, capture_once):
+def test_what_does_not_fit_the_target_is_refused(name, options, cause):
     with pytest.raises(specc.SpeccError, match=cause):
         specc.compile(QWEN, draft=FIXTURES / name, **options)
 
@@ -152,7 +152,7 @@ def test_a_target_of_another_depth_or_width_is_refused():
         specc.compile(tiny(vocab_size=320), draft=FIXTURES / "peagle_speculators", taps=[0, 1, 2])
 
 
-def test_overrides_mend_a_wrong_config(tmp_path, capture_once):
+def test_overrides_mend_a_wrong_config(tmp_path):
     expected, target = expected_of("dspark_speculators")
     wrong = {"sample_from_anchor": False, "aux_hidden_state_layer_ids": [1, 3, 5]}
     drafter = changed_copy("dspark_speculators", tmp_path / "drafter", wrong)
@@ -171,7 +171,8 @@ def test_overrides_mend_a_wrong_config(tmp_path, capture_once):
     assert [each.drafted for each in result.stats.rounds][:4] == expected["draft_tokens"].tolist()
 
 
-def test_a_window_that_is_set_equals_one_that_is_declared(tmp_path, capture_once):
+@pytest.mark.slow
+def test_a_window_that_is_set_equals_one_that_is_declared(tmp_path):
     sliding = {"layer_types": ["sliding_attention"], "sliding_window": 6}
     builds = [
         (FIXTURES / "eagle3_specforge", 6),
@@ -187,7 +188,8 @@ def test_a_window_that_is_set_equals_one_that_is_declared(tmp_path, capture_once
     assert np.array_equal(logits[0], logits[1]) and np.abs(logits[0] - logits[2]).max() > 0.1
 
 
-def test_memory_follows_the_compiled_sizes_and_copies_are_stored_once(tmp_path, capture_once):
+@pytest.mark.slow
+def test_memory_follows_the_compiled_sizes_and_copies_are_stored_once(tmp_path):
     def compiled(drafter, **options):
         return specc.compile(QWEN, draft=drafter, context=64, **options).artifact.manifest["memory"]
 
@@ -206,7 +208,8 @@ def test_memory_follows_the_compiled_sizes_and_copies_are_stored_once(tmp_path, 
     )
 
 
-def test_a_bfloat16_checkpoint_keeps_its_precision(tmp_path, capture_once):
+@pytest.mark.slow
+def test_a_bfloat16_checkpoint_keeps_its_precision(tmp_path):
     expected, target = expected_of("dspark_speculators")
     tensors = load_file(FIXTURES / "dspark_speculators" / "model.safetensors")
     rounded = {key: value.bfloat16() for key, value in tensors.items() if value.is_floating_point()}

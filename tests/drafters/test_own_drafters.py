@@ -123,6 +123,7 @@ def test_a_drafter_that_breaks_the_protocol_is_told_how(propose, cause):
         specc.compile(Decoder(layers=1), draft=drafter, max_draft_tokens=2)
 
 
+@pytest.mark.slow
 def test_the_example_is_short_and_runs(target, tmp_path):
     target.save_pretrained(tmp_path)
     done = subprocess.run([sys.executable, EXAMPLE, tmp_path], capture_output=True, text=True, check=True)

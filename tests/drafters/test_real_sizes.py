@@ -25,9 +25,8 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-@pytest.mark.parametrize(
-    ("size", "parameters"), [("4b", 4.02e9), pytest.param("8b", 8.19e9, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("size", "parameters"), [("4b", 4.02e9), ("8b", 8.19e9)])
+@pytest.mark.slow
 def test_qwen3_with_each_drafter(size, parameters):
     before = resident_bytes()
     source = load_source(stand_in_model(CONFIGS / f"qwen3_{size}"))

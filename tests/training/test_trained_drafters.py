@@ -15,7 +15,6 @@ from specc.training.ranks import Ranks
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:only .* of first drafts"),
-    pytest.mark.usefixtures("capture_once"),
 ]
 
 
