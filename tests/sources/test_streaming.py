@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from kit import generated, tiny
 from safetensors.torch import load_file, save_file
 from source_kit import assert_same_logits, edit_json, tiny_model
 from transformers import AutoModelForCausalLM
@@ -105,3 +106,14 @@ def test_every_stored_dtype_is_mapped_as_the_library_reads_it(tmp_path):
     torch.testing.assert_close(
         read_tensors(tmp_path), load_file(tmp_path / "model.safetensors"), atol=0, rtol=0
     )
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_mixed_dtypes_compiles_to_the_model_that_transformers_loads(tmp_path):
+    model = tiny("GPT2", num_hidden_layers=1)
+    for layer in (model.transformer.wpe, model.transformer.wte, model.transformer.h[0].attn.c_proj):
+        layer.half()
+    model.save_pretrained(tmp_path / "mixed")
+    expected = generated(AutoModelForCausalLM.from_pretrained(tmp_path / "mixed", dtype="float32"), [1, 2], 8)
+    with specc.compile(tmp_path / "mixed", backend="torch") as compiled:
+        assert compiled.generate([1, 2], max_tokens=8).token_ids == expected

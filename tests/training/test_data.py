@@ -74,6 +74,13 @@ def test_the_teacher_s_logits_are_the_model_s(family, config):
     torch.testing.assert_close(teacher.logits(teacher.read(ids, [0])[1], teacher.head), model(ids).logits)
 
 
+def test_stacked_experts_are_read_once_and_keep_the_fingerprint(tmp_path):
+    (model := tiny("Mixtral", num_local_experts=3)).save_pretrained(tmp_path)
+    teacher = teacher_of(tmp_path)
+    assert {type(each) for each in teacher.model.parameters()} == {torch.nn.Parameter}
+    assert teacher.fingerprint() == teacher_of(model).fingerprint()
+
+
 def test_invented_prompts_are_varied_chats_of_the_target_s_own_text():
     writer = Echo()
     prompts = [bytes(each[1:]).decode() for each in invent(200, chat_text(), writer, 100, 0)]

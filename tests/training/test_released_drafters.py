@@ -7,6 +7,7 @@ import pytest
 import torch
 from drafter_kit import NAMES, expected_of
 from kit import FIXTURES, needs_fixtures, tiny
+from tiers import first_quick
 from training_kit import drafts_of, teacher_of, trained
 
 from specc import SpeccError
@@ -15,6 +16,7 @@ from specc.drafters.reading import read_released
 pytestmark = needs_fixtures
 # The speculators format cannot say their own tables, or their moving window and soft cap.
 INEXACT = {"dspark_deepspec_gated", "dspark_deepspec_rnn", "dflash_zlab_sliding"}
+ONE_OF_EACH_KIND = {"dflash_zlab", "dspark_deepspec", "eagle3_original", "peagle_amazon"}
 cached_teacher = functools.cache(teacher_of)
 
 
@@ -41,13 +43,19 @@ def test_many_anchors_in_a_pass_give_upstream_s_logits(name):
     assert_drafts_as_upstream(FIXTURES / name, name)
 
 
-@pytest.mark.parametrize("name", sorted(set(NAMES) - INEXACT))
+@pytest.mark.parametrize(
+    "name",
+    [
+        each if each in ONE_OF_EACH_KIND else pytest.param(each, marks=pytest.mark.slow)
+        for each in sorted(set(NAMES) - INEXACT)
+    ],
+)
 def test_init_starts_from_the_released_drafter(name, tmp_path):
     trained(expected_of(name)[1], tmp_path, init=str(FIXTURES / name), steps=1, learning_rate=1e-9, invent=3)
     assert_drafts_as_upstream(tmp_path, name)
 
 
-@pytest.mark.parametrize("name", [*sorted(INEXACT), "eagle3_original", "peagle_amazon"])
+@pytest.mark.parametrize("name", first_quick(*sorted(INEXACT), "eagle3_original", "peagle_amazon"))
 def test_init_adapts_to_a_fine_tune(name, tmp_path):
     fine_tune = teacher_of(expected_of(name)[1]).model
     torch.manual_seed(0)

@@ -8,12 +8,12 @@ import pytest
 import torch
 from decoders import Decoder
 from kit import tiny
+from tiers import first_quick
 from training_kit import assert_same_weights, prompt_file, samples_in, trained, weights_in
 
 from specc import SpeccError
 from specc.cli import main
 from specc.training import folder, run, writers
-from specc.training.options import KINDS
 
 
 class Killed(BaseException):
@@ -37,7 +37,7 @@ def dying_at(label, count):
     return run.Reporter(bar=bar)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["dflash", *first_quick("peagle", "dspark", "eagle3")])
 def test_resuming_equals_not_stopping(target, kind, tmp_path, monkeypatch):
     monkeypatch.setattr(writers, "CHUNK", 4)
     options = {"kind": kind, "steps": 12, "optimizer": "adamw" if kind == "dflash" else "muon"}
@@ -182,6 +182,7 @@ def test_bad_input_gets_one_line_and_blocks_no_later_run(
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_two_processes_share_the_answers_and_the_steps(saved_target, tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--standalone"]
     options = (
