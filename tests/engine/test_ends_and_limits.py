@@ -77,6 +77,7 @@ def test_a_prompt_of_several_chunks_and_a_drafter_that_catches_up(target):
         assert [each.accepted for each in request.verifications][:7] == [0, 0, 0, 0, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_bench_reports_acceptance_by_prompt_length(target):
     entries = [PromptEntry(tokens(length), "any", "here") for length in (500, 4000, 16000)]
     with specc.compile(target, draft=target, context=16100, max_draft_tokens=2, draft_window=600) as model:

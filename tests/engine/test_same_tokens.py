@@ -95,7 +95,8 @@ def test_other_builds_give_the_same_rounds(half_right, target, near_miss, varian
 
 
 @pytest.mark.parametrize(
-    ("sequences", "rows"), [(3, 64), (48, 400), pytest.param(1, 64, marks=pytest.mark.slow)]
+    ("sequences", "rows"),
+    [(3, 64), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(48, 400), (1, 64)])],
 )
 def test_batch_limits_change_no_token(half_right, target, near_miss, sequences, rows, no_probe, monkeypatch):
     limits, sizes = {"max_sequences": sequences, "max_batch_tokens": rows}, []
@@ -121,7 +122,9 @@ def test_a_fused_round_is_one_call(half_right, monkeypatch):
     assert len(calls) == 1 + len(result.stats.rounds)
 
 
-@pytest.mark.parametrize("vocabulary", [VOCABULARY - 20, VOCABULARY + 27])
+@pytest.mark.parametrize(
+    "vocabulary", [VOCABULARY + 27, pytest.param(VOCABULARY - 20, marks=pytest.mark.slow)]
+)
 def test_a_drafter_with_other_padding_and_fewer_positions(half_right, target, vocabulary):
     drafter = tiny("GPT2", vocab_size=vocabulary, max_position_embeddings=16, num_hidden_layers=1)
     with specc.compile(target, draft=drafter, draft_weights="bf16", max_draft_tokens=2) as model:
