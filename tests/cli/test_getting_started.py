@@ -157,7 +157,7 @@ BAD_ARGUMENTS = {
     "run target Hi --threads 0": "threads must be",
     "bench target --prompts gone.jsonl": "gone.jsonl",
     "serve target --port 0 --draft-tokens many": "draft_tokens must be",
-    "serve target --replicas 2 --gpu 1": "leave --gpu out",
+    "run target Hi --gpu -1": "--gpu",
     "compare target -o report --weights int3": "int3",
     "compare gone.pt -o report": "does not exist",
     "train target -o run --kind best": "best",
