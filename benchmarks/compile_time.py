@@ -7,6 +7,7 @@ the cache and is not timed. The checkouts take turns, and swap places at each re
 import argparse
 import os
 import resource
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -52,11 +53,15 @@ def compile_once(checkout: Path, arguments: tuple[str, ...], scratch: Path) -> t
     return time.perf_counter() - wall, cpu_seconds() - cpu
 
 
-def measure(checkout: Path, case: Case) -> tuple[float, float]:
+def measure(checkout: Path, case: Case, keep: Path | None) -> tuple[float, float]:
     with tempfile.TemporaryDirectory(prefix="specc-") as scratch:
         if case.first:
             compile_once(checkout, case.first, Path(scratch))
-        return compile_once(checkout, case.timed, Path(scratch))
+        seconds = compile_once(checkout, case.timed, Path(scratch))
+        if keep and not keep.exists():
+            keep.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(Path(scratch, "artifact"), keep)
+        return seconds
 
 
 def prepare(checkouts: list[Path], cases: list[Case]) -> None:
@@ -78,6 +83,9 @@ def main() -> None:
     parser.add_argument("--against", type=Path, metavar="DIR", help="an older checkout")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument(
+        "--keep", type=Path, metavar="DIR", help="for the artifacts, as this/CASE and other/CASE"
+    )
     options = parser.parse_args()
     if options.repeats < 1:
         parser.error("--repeats must be at least 1")
@@ -90,7 +98,8 @@ def main() -> None:
         times: list[list[tuple[float, float]]] = [[] for _ in checkouts]
         for repeat in range(options.repeats):
             for checkout, found in list(zip(checkouts, times, strict=True))[:: -1 if repeat % 2 else 1]:
-                found.append(measure(checkout, CASES[name]))
+                keep = options.keep and options.keep / ("this" if checkout == ROOT else "other") / name
+                found.append(measure(checkout, CASES[name], keep))
                 print(f"{name}, {checkout}: {found[-1][0]:.1f} s, {found[-1][1]:.1f} CPU", file=sys.stderr)
         for column, clock in enumerate(("wall", "CPU")):
             ours, *theirs = ([each[column] for each in found] for found in times)

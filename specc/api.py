@@ -11,7 +11,6 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from specc.compiler.artifacts import compile_artifact
 from specc.compiler.settings import Settings
 from specc.runtime.artifact import Artifact, open_artifact
 from specc.runtime.errors import SpeccError
@@ -57,6 +56,8 @@ def compile(
     """
     check_resources(threads)
     settings = Settings(**options)
+    from specc.compiler.artifacts import compile_artifact
+
     with ExitStack() as temporary:
         if output is None:
             output = Path(temporary.enter_context(tempfile.TemporaryDirectory(prefix="specc-"))) / "artifact"

@@ -7,6 +7,7 @@ import pytest
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
 
+os.environ["HF_HUB_OFFLINE"] = "1"  # a test that needs a Hub fakes one
 gc.set_threshold(50_000)  # with torch and transformers loaded, each full collection is slow
 
 ON_A_GPU = os.environ.get("SPECC_TEST_GPU") == "1"
@@ -20,6 +21,15 @@ def _own_cache(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     os.environ["SPECC_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
     os.environ.pop("SPECC_CACHE_GB", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _one_thread_by_default():
+    """Each worker has one core. A test of threads asks for them."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "PYTEST_XDIST_WORKER" in os.environ:
+            patch.setattr("specc.runtime.loading.usable_cores", lambda: 1)
+        yield
 
 
 @pytest.fixture(scope="session")

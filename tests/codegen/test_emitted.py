@@ -165,7 +165,7 @@ def test_the_noise_is_the_kernels():
 
 def test_another_format_and_a_missing_package_are_named(monkeypatch):
     with pytest.raises(specc.SpeccError, match="emit 'gguf' is not supported; choose mlir or onnx"):
-        specc.compile("no/such-model", emit="gguf")
+        specc.compile(object(), emit="gguf")
     monkeypatch.setitem(emit.FORMATS, "mlir", ("no_such_module", "torch-mlir"))
     with pytest.raises(specc.SpeccError, match="pip install torch-mlir"):
-        specc.compile("no/such-model", emit="mlir")
+        specc.compile(object(), emit="mlir")

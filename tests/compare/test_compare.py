@@ -166,13 +166,13 @@ def test_precisions_that_part_ways_show_where_and_by_how_little(folder, tmp_path
     ],
 )
 def test_bad_options_are_refused_before_the_model_is_read(options, message, tmp_path, capsys):
-    assert main(["compare", "no/such-model", "-o", str(tmp_path), *options.split()]) == 1
+    assert main(["compare", str(tmp_path), "-o", str(tmp_path), *options.split()]) == 1
     assert message in capsys.readouterr().err
 
 
 def test_a_report_of_another_program_is_kept(tmp_path, capsys):
     (tmp_path / "report.csv").write_text("mine")
-    assert main(["compare", "no/such-model", "-o", str(tmp_path)]) == 1
+    assert main(["compare", str(tmp_path), "-o", str(tmp_path)]) == 1
     assert "is not from specc compare" in capsys.readouterr().err
     assert (tmp_path / "report.csv").read_text() == "mine"
 

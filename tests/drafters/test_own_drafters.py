@@ -72,17 +72,17 @@ def stub(is_accepted, has_chat_template=True):
         each = Round(drafted=[1], accepted=1) if is_accepted(options) else Round(drafted=[2], accepted=0)
         return [SimpleNamespace(token_ids=[1] * 20, stats=SimpleNamespace(rounds=[each] * 9))]
 
-    manifest = {
-        "target": {"name": "owner/Model-8B"},
-        "drafter": {"taps": [2, 9], "slot_layout": None},
-        "options": {"max_draft_tokens": 1},
-    }
+    metadata = SimpleNamespace(
+        target=SimpleNamespace(name="owner/Model-8B"),
+        drafter=SimpleNamespace(taps=(2, 9), slot_layout=None),
+        options=SimpleNamespace(max_draft_tokens=1),
+    )
     text = {
         "has_tokenizer": True,
         "has_chat_template": has_chat_template,
         "encode": lambda _, **options: options,
     }
-    return SimpleNamespace(artifact=SimpleNamespace(manifest=manifest), generate=generate, **text)
+    return SimpleNamespace(artifact=SimpleNamespace(metadata=metadata), generate=generate, **text)
 
 
 @pytest.mark.parametrize(

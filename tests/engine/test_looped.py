@@ -26,6 +26,8 @@ def looped(target, near_miss):
 )
 def test_a_ragged_batch_takes_the_same_rounds(looped, half_right, options):
     prompts = [tokens(1 + 8 * i, seed=i) for i in range(19)]
+    for each in (looped, half_right):
+        each._engine.state.forget_prefixes()  # a cached prefix changes when the drafter catches up
     ours, theirs = (each.generate(prompts, **{"max_tokens": 30} | options) for each in (looped, half_right))
     assert [(x.token_ids, drafted(x), x.logprobs) for x in ours] == [
         (x.token_ids, drafted(x), x.logprobs) for x in theirs

@@ -50,7 +50,7 @@ def test_a_pipeline_is_spelled_as_text(text, names):
 )
 def test_a_bad_pipeline_is_refused_before_the_model_is_read(passes, message):
     with pytest.raises(specc.SpeccError, match=message):
-        specc.compile("no/such-model", passes=passes)
+        specc.compile(object(), passes=passes)
 
 
 def test_the_example_adds_a_pass_and_the_dumps_show_it(tmp_path):
