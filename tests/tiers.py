@@ -4,7 +4,7 @@ import pytest
 
 
 def first_quick(first, *others):
-    """`make test` runs the first, and `make test-all` the others too."""
+    """`make test` runs the first, and `make test-slow` the others."""
     return [
         first,
         *(

@@ -115,6 +115,7 @@ def test_no_c_compiler_is_one_line(tmp_path):
     assert done.returncode == 1 and done.stderr.count("\n") == 1 and "no C compiler" in done.stderr
 
 
+@pytest.mark.slow
 def test_the_examples_run(artifact):
     plain, speculative = python(EXAMPLES / "own_model.py", check=True).stdout.splitlines()
     assert plain == speculative and len(json.loads(plain)) == 16

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from kit import drafted, rounds_of, tokens
 from random_drafters import drafter_of, small_target
+from tiers import first_quick
 
 import specc
 from specc.runtime.engine.engine import Engine
@@ -44,7 +45,7 @@ def any_request(chooser):
     return Request(prompt, chooser.randint(1, 80), sampling, (7,), 0, 1, drafts, tree)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", first_quick(0, 1, 2))
 def test_any_history_gives_each_request_its_own_output(model, seed, monkeypatch):
     chooser, rounds, requests = random.Random(seed), rounds_of(model), []
     monkeypatch.setattr(rounds.memory, "pages", 9)
