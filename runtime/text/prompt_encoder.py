@@ -1,5 +1,6 @@
 """From any form of prompt to token ids that the artifact can run."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from specc.runtime.text.chat_template import ChatTemplate, Message
 from specc.runtime.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
+
+_PIECE = re.compile(r".{1,8192}(?=\s|\Z)|.{1,8192}", re.DOTALL)  # ends between words if it can
+_TOKENS_A_CUT_MAY_ADD = 32
 
 
 class PromptTooLongError(SpeccError):
@@ -46,10 +50,7 @@ class PromptEncoder:
         if not ids:
             raise SpeccError("the prompt is empty; give at least one token")
         if len(ids) >= self.limits.context:
-            raise PromptTooLongError(
-                f"the prompt is too long: its {len(ids)} tokens leave no room in the context of "
-                f"{self.limits.context}; shorten it, or allow more with --context and --cache-gb"
-            )
+            raise self._too_long(f"its {len(ids)} tokens")
         return self.checked(ids, "the prompt")
 
     def checked(self, ids: Sequence[Any], where: str) -> list[int]:
@@ -73,10 +74,31 @@ class PromptEncoder:
             if options.raw or self.template is None:
                 if options.chat_template_kwargs:
                     raise SpeccError("chat_template_kwargs is set, but no chat template is in use; drop it")
-                return self.tokenizer.encode(prompt, add_special_tokens=True)
+                return self.tokenizer.encode(self._unless_huge(prompt), add_special_tokens=True)
             prompt = [{"role": "user", "content": prompt}]
         # The template writes any BOS itself.
-        return self.tokenizer.encode(self._render(prompt, options), add_special_tokens=False)
+        text = self._unless_huge(self._render(prompt, options))
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def _unless_huge(self, text: str) -> str:
+        """Counts a long text in pieces, so that refusing it costs no more than a text that fits."""
+        assert self.tokenizer
+        if len(text) > 4 * self.limits.context:
+            at_least = 0
+            for piece in _PIECE.finditer(text):
+                valid = piece[0].encode(errors="replace").decode()
+                at_least += (
+                    len(self.tokenizer.encode(valid, add_special_tokens=False)) - _TOKENS_A_CUT_MAY_ADD
+                )
+                if at_least >= self.limits.context and piece.end() < len(text):
+                    raise self._too_long(f"the first {piece.end()} of its {len(text)} characters")
+        return text
+
+    def _too_long(self, part: str) -> PromptTooLongError:
+        return PromptTooLongError(
+            f"the prompt is too long: {part} leave no room in the context of "
+            f"{self.limits.context}; shorten it, or allow more with --context and --cache-gb"
+        )
 
     def _render(self, messages: Sequence[Any], options: Options) -> str:
         if self.template is None:

@@ -1,0 +1,41 @@
+"""Refusing a huge request costs little."""
+
+from dataclasses import replace
+
+import pytest
+from scripted import byte_tokenizer
+from tokenizers import normalizers
+
+from specc.runtime.options import Limits, parse_options
+from specc.runtime.text.chat_template import ChatTemplate
+from specc.runtime.text.prompt_encoder import PromptEncoder, PromptTooLongError
+from specc.runtime.text.tokenizer import Tokenizer
+
+LIMITS = Limits(
+    vocabulary=264, context=4096, max_draft_tokens=7, max_tree_tokens=15, end_ids=(), has_tokenizer=True
+)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+@pytest.mark.parametrize("unit", ["word ", "x", "\n", "語"])
+def test_a_huge_prompt_is_refused_from_its_start(monkeypatch, raw, unit):
+    tokenizer, lengths = Tokenizer(byte_tokenizer()), []
+    encode = tokenizer.encode
+    monkeypatch.setattr(tokenizer, "encode", lambda x, **rest: (lengths.append(len(x)), encode(x, **rest))[1])
+    encoder = PromptEncoder(tokenizer, ChatTemplate("{{ messages[0].content }}", {}), LIMITS)
+    with pytest.raises(PromptTooLongError):
+        encoder.encode(unit * 800_000, parse_options({"raw": raw}, LIMITS))
+    assert 0 < sum(lengths) < 4 * LIMITS.context
+
+
+def test_a_long_text_of_few_tokens_fits_to_the_last_one():
+    backend, word = byte_tokenizer(), "<a-token-of-many-letters>"
+    backend.add_tokens([word])
+    backend.normalizer = normalizers.Replace("_", "")
+    text, options = word * 4000 + "_" * 50_000, parse_options({}, LIMITS)
+    assert (
+        len(PromptEncoder(Tokenizer(backend), None, replace(LIMITS, context=4002)).encode(text, options))
+        == 4001
+    )
+    with pytest.raises(PromptTooLongError, match="its 4001 tokens"):
+        PromptEncoder(Tokenizer(backend), None, replace(LIMITS, context=4001)).encode(text, options)
