@@ -3,10 +3,11 @@
 import math
 import os
 import platform
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_CGROUP = Path("/sys/fs/cgroup")
+_PROCESS = Path("/proc/self")
 
 
 def cpu_features() -> frozenset[str]:
@@ -32,14 +33,39 @@ def usable_cores() -> int:
     with suppress(OSError):
         siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         cores = len({Path(siblings.format(cpu)).read_text() for cpu in cpus})
-    with suppress(OSError, ValueError):
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
+    quotas = [*_limits("cpu", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
+    return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
 
 
 def memory_bytes() -> int:
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with suppress(OSError, ValueError):
-        return min(total, int((_CGROUP / "memory.max").read_text()))
-    return total
+    limits = [*_limits("memory", "memory.max"), *_limits("memory", "memory.limit_in_bytes")]
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *(size for (size,) in limits)])
+
+
+def _limits(controller: str, *files: str) -> Iterator[list[int]]:
+    """The numbers in these files, for each cgroup that sets them. No limit reads "max" or -1."""
+    for group in _cgroups(controller):
+        with suppress(OSError):
+            words = " ".join((group / name).read_text() for name in files).split()
+            if words and all(map(str.isdigit, words)):
+                yield list(map(int, words))
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's cgroup and of its visible ancestors, in v1 and v2."""
+    try:
+        memberships, mounts = (
+            os.fsdecode((_PROCESS / name).read_bytes()).splitlines() for name in ("cgroup", "mountinfo")
+        )
+    except OSError:
+        return
+    # v2 has one hierarchy, whose list of controllers is empty.
+    paths = {
+        name: path for _, names, path in (x.split(":", 2) for x in memberships) for name in names.split(",")
+    }
+    for mount in mounts:
+        _, _, _, root, folder, *_, kind, _, options = mount.split(" ")
+        if kind == "cgroup2" or (kind == "cgroup" and controller in options.split(",")):
+            with suppress(KeyError, ValueError):  # a mount of some other group
+                own = Path(paths[controller if kind == "cgroup" else ""]).relative_to(root)
+                yield from (folder / each for each in (own, *own.parents))

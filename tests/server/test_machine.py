@@ -1,0 +1,45 @@
+"""The limits of cgroups."""
+
+import os
+
+import pytest
+
+from specc.runtime.executors import machine
+
+V2 = ["/ {}/all rw shared:4 - cgroup2 cgroup2 rw"]
+V1 = ["{root} {{}}/cpu rw - cgroup cgroup rw,cpu,cpuacct", "{root} {{}}/memory rw - cgroup cgroup rw,memory"]
+IN_V1 = "4:memory:/jobs/7\n2:cpu,cpuacct:/jobs/7\n0::/"
+
+
+def v1_files(group, quota=250_000, size=1 << 20):
+    cpu = {f"cpu/{group}/cpu.cfs_quota_us": quota, f"cpu/{group}/cpu.cfs_period_us": 100_000}
+    return cpu | {f"memory/{group}/memory.limit_in_bytes": size}
+
+
+def v2_files(group, quota=250_000, size=1 << 20):
+    return {f"all/{group}/cpu.max": f"{quota} 100000", f"all/{group}/memory.max": size}
+
+
+@pytest.mark.parametrize(
+    ("membership", "mounts", "files"),
+    [
+        ("0::/", V2, v2_files(".")),
+        ("0::/jobs/7", V2, v2_files("jobs/7") | v2_files("jobs/8", 1, 1)),
+        ("0::/jobs/7", V2, v2_files("jobs") | v2_files("jobs/7", "max", "max")),
+        (
+            IN_V1,
+            [x.format(root="/") for x in V1] + V2,
+            v1_files("jobs") | v1_files("jobs/7", -1, 2**63 - 4096),
+        ),
+        (IN_V1, [x.format(root=root) for x in V1 for root in ("/other", "/jobs/7")], v1_files(".")),
+    ],
+    ids=["v2 container", "v2 nested", "v2 parent", "v1 parent", "v1 container"],
+)
+def test_the_tightest_limit_holds(tmp_path, monkeypatch, membership, mounts, files):
+    mountinfo = "".join(f"1 2 0:3 {each.format(tmp_path)}\n" for each in mounts)
+    for name, value in (files | {"cgroup": membership, "mountinfo": mountinfo.strip()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{value}\n")
+    monkeypatch.setattr(machine, "_PROCESS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(100_000, 100_064)))
+    assert (machine.usable_cores(), machine.memory_bytes()) == (3, 1 << 20)
