@@ -3,11 +3,14 @@
 import ctypes
 import mmap
 import os
+import re
 import time
+import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from specc.runtime.artifact import WEIGHTS_FILE
@@ -24,7 +27,7 @@ class NativeExecutor:
     def __init__(self, folder: Path, plan: CpuPlan, memory: Memory, threads: int) -> None:
         _require_this_machine(folder, plan)
         self._library = _open_library(folder / plan.library)
-        self._memory, self._weights = memory, _map_weights(folder / WEIGHTS_FILE)
+        self._memory, self._weights = memory, _LoadedWeights(folder / WEIGHTS_FILE)
         self._threads, self._private_bytes = threads, plan.private_bytes
         self._scratch = allocate(threads * self._private_bytes + plan.shared_bytes)
         self._entries = {name: self._resolve(launches) for name, launches in plan.entries.items()}
@@ -46,21 +49,25 @@ class NativeExecutor:
 
     def bandwidth(self) -> float:
         """Bytes a second, as these threads read the weights once and do nothing else."""
-        words = np.array([self._weights.ctypes.data, len(self._weights), 1], np.int64)
+        words = np.array([self._weights.data.ctypes.data, len(self._weights.data), 1], np.int64)
         kernel = ctypes.cast(self._library.specc_stream, _ADDRESS).value
         launch = np.array([[kernel, words.ctypes.data, words[2:].ctypes.data, True]], np.int64)
-        return len(self._weights) / self._replay(launch.ctypes.data, 1)
+        return len(self._weights.data) / self._replay(launch.ctypes.data, 1)
 
     def close(self) -> None:
         if self._entries and self._process == os.getpid():
             self._library.specc_stop(self._team)
         self._entries, self._spans = {}, {}
-        self._weights = self._scratch = np.empty(0, np.uint8)
+        self._weights.close()
+        self._scratch = np.empty(0, np.uint8)
 
     def _replay(self, launches: int, count: int, rounds: int = 1) -> float:
         if self._process != os.getpid():
             self._start()  # threads do not survive a fork
-        return self._library.specc_replay(self._team, launches, count, rounds, self._rows)
+        self._weights.require_unchanged()
+        seconds = self._library.specc_replay(self._team, launches, count, rounds, self._rows)
+        self._weights.require_unchanged()
+        return seconds
 
     def _start(self) -> None:
         self._process = os.getpid()
@@ -74,7 +81,7 @@ class NativeExecutor:
         arena = memory.arena.ctypes.data
         spaces = {
             "arena": (arena, 1),
-            "weights": (self._weights.ctypes.data, 1),
+            "weights": (self._weights.data.ctypes.data, 1),
             "pool": (memory.pool.ctypes.data, memory.pages),
         }
         operands = (operand for launch in launches for operand in launch.operands)
@@ -106,12 +113,17 @@ def _require_this_machine(folder: Path, plan: CpuPlan) -> None:
 
 
 def _open_library(path: Path) -> ctypes.CDLL:
-    # The loader would take a recompiled file for the one it loaded from the same path, so spell each apart.
-    detour = "".join("./" if bit == "1" else ".//" for bit in f"{path.stat().st_ino:b}")
+    """Loads a private copy, since overwriting the file of a loaded library crashes the process."""
+    code = path.read_bytes()
+    # The loader takes a path that it has seen for the same library, so the path spells out the contents.
+    detour = "".join("./" if bit == "1" else ".//" for bit in f"{xxhash.xxh3_64_intdigest(code):b}")
     try:
-        library = ctypes.CDLL(f"{path.parent}/{detour}{path.name}")
+        with os.fdopen(os.memfd_create(path.name), "wb") as copy:
+            copy.write(code)
+            copy.flush()
+            library = ctypes.CDLL(f"/proc/self/fd/{detour}{copy.fileno()}")
     except OSError as error:
-        cause = str(error).replace(detour, "")
+        cause = re.sub(r"/proc/self/fd/[./]+\d+", path.name, str(error))
         raise SpeccError(f"cannot load the kernels: {cause}; compile the artifact on this machine") from error
     library.specc_start.argtypes, library.specc_start.restype = (_WORD, _ADDRESS, _WORD), _ADDRESS
     library.specc_replay.argtypes = _ADDRESS, _ADDRESS, _WORD, _WORD, _ADDRESS
@@ -120,11 +132,35 @@ def _open_library(path: Path) -> ctypes.CDLL:
     return library
 
 
-def _map_weights(path: Path) -> NDArray[np.uint8]:
+class _LoadedWeights:
     """A small file is copied to huge pages, which read faster. A large one loads sooner if it is mapped."""
-    with path.open("rb") as file:
-        if (size := path.stat().st_size) <= _MOST_COPIED_BYTES:
-            file.readinto((weights := allocate(size)[:size]).data)
-            return weights
-        flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, flags=flags, prot=mmap.PROT_READ), np.uint8)
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._mapped_file = path, None
+        with path.open("rb") as file:
+            self._version = _version_of(file.fileno())
+            if (size := self._version[0]) <= _MOST_COPIED_BYTES:
+                self.data = allocate(size)[:size]
+                file.readinto(self.data.data)
+                return
+            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+            self.data = np.frombuffer(mmap.mmap(file.fileno(), 0, flags=flags, prot=mmap.PROT_READ), np.uint8)
+            self._mapped_file = os.dup(file.fileno())
+            self._close_file = weakref.finalize(self, os.close, self._mapped_file)
+
+    def require_unchanged(self) -> None:
+        """A mapping follows writes to its file, and reading past a new end is SIGBUS."""
+        if self._mapped_file is not None and _version_of(self._mapped_file) != self._version:
+            raise SpeccError(
+                f"{self._path} was overwritten while in use; load it again, and replace artifacts by renaming"
+            )
+
+    def close(self) -> None:
+        if self._mapped_file is not None:
+            self._close_file()
+        self.data, self._mapped_file = np.empty(0, np.uint8), None
+
+
+def _version_of(descriptor: int) -> tuple[int, int]:
+    status = os.fstat(descriptor)
+    return status.st_size, status.st_mtime_ns
