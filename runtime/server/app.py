@@ -9,15 +9,14 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from specc.runtime.artifact import Artifact
 from specc.runtime.engine.engine import Engine
 from specc.runtime.errors import SpeccError
-from specc.runtime.server.bodies import authorise, parse_json, read_body
-from specc.runtime.server.errors import ApiError, event
+from specc.runtime.server.bodies import BodyReader, authorise, parse_json
+from specc.runtime.server.errors import EVENT_STREAM, ApiError, end_of_stream, event
 from specc.runtime.server.jobs import Job, JobMaker
 from specc.runtime.server.metrics import Metrics
 from specc.runtime.server.replies import Reply
@@ -43,6 +42,7 @@ class Server:
         self._card = {"id": self.name, "object": "model", "created": int(time.time()), "owned_by": "specc"}
         self._card["max_model_len"] = encoder.limits.context
         engine.know_costs()
+        self._bodies = BodyReader()
         self._metrics = Metrics(engine, self.name)
         self.scheduler = Scheduler(engine, self._metrics, options.max_queue)
 
@@ -76,21 +76,20 @@ class Server:
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _health(self) -> Response:
-        if not self.scheduler.thread.is_alive():
-            raise ApiError("the engine has stopped; restart the server", status=503)
+        self.scheduler.require_working()
         return _json({"status": "ok"})
 
     async def _answer(self, request: Request, kind: type[Body], make: Callable[[Body], Job]) -> Response:
         authorise(request, self._options.api_key)
         self.scheduler.require_room(1)
-        arrived, text = time.monotonic(), await read_body(request)
+        arrived = time.monotonic()
 
-        def prepare() -> Job:
+        def prepare(text: bytearray) -> Job:
             body = validated(kind, parse_json(text))
             self._require_served(body.model)
             return make(body)
 
-        job = await run_in_threadpool(prepare)
+        job = await self._bodies.read(request, prepare)
         self.scheduler.submit(job, arrived)
         return _Answer(job, Reply(job, self.name, self._maker.vocabulary), self.scheduler)
 
@@ -127,13 +126,12 @@ class _Answer(Response):
         )
 
     async def _stream(self, send: Send) -> None:
-        headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+        headers = [EVENT_STREAM, (b"cache-control", b"no-cache")]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         while self._reply.unfinished and not self._job.error:
             body = b"".join(map(event, await self._next_chunks()))
             await send({"type": "http.response.body", "body": body, "more_body": True})
-        failure = event(self._job.error.body()) if self._job.error else b""
-        await send({"type": "http.response.body", "body": failure + b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": end_of_stream(self._job.error)})
 
 
 async def until_disconnect(sending: Coroutine[Any, Any, None], receive: Receive) -> None:

@@ -3,15 +3,28 @@
 import asyncio
 import json
 import secrets
-from typing import Any, NoReturn
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext
+from itertools import accumulate
+from typing import Any, NoReturn, TypeVar
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 
-from specc.runtime.server.errors import ApiError
+from specc.runtime.errors import SpeccError
+from specc.runtime.server.errors import ApiError, queue_full
 
 MAX_BODY_BYTES = 4 << 20
 MAX_NESTING = 64
+MAX_BRACKETS_AND_KEYS = 1 << 18
 _SECONDS_TO_SEND = 60
+_SMALL_BODY_BYTES = 128 << 10
+_MOST_HELD_BYTES = 256 << 20
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{}:"))
+_DEPTH_CHANGE = dict(zip(b"[]{}:", (1, -1, 1, -1, 0), strict=True))
+
+_Parsed = TypeVar("_Parsed")
 
 
 def authorise(request: Request, key: str | None) -> None:
@@ -24,43 +37,66 @@ def authorise(request: Request, key: str | None) -> None:
         )
 
 
-async def read_body(request: Request) -> bytes:
-    body, declared = bytearray(), int(request.headers.get("content-length", 0))
-    too_large = ApiError(f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less", status=413)
-    if declared > MAX_BODY_BYTES:
-        raise too_large
-    try:
-        async with asyncio.timeout(_SECONDS_TO_SEND):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except (TimeoutError, ClientDisconnect):
-        raise ApiError(
-            f"the body did not arrive within {_SECONDS_TO_SEND} s; send it again", status=408
-        ) from None
-    return bytes(body)
+class BodyReader:
+    """Large bodies share a budget of memory and are parsed in turn. Small ones never wait for them."""
+
+    def __init__(self) -> None:
+        self._held, self._turn = 0, asyncio.Lock()
+
+    async def read(self, request: Request, parse: Callable[[bytearray], _Parsed]) -> _Parsed:
+        """`parse` runs on another thread."""
+        body = bytearray()
+        try:
+            await self._receive(request, body)
+            async with self._turn if len(body) > _SMALL_BODY_BYTES else nullcontext():
+                return await run_in_threadpool(parse, body)
+        except SpeccError as error:
+            # Its frames hold the parsed body, in a cycle that only the garbage collector would free.
+            traceback.clear_frames(error.__traceback__)
+            raise
+        finally:
+            self._held -= len(body)
+            body.clear()
+
+    async def _receive(self, request: Request, body: bytearray) -> None:
+        _require_small_body(int(request.headers.get("content-length", 0)))
+        try:
+            async with asyncio.timeout(_SECONDS_TO_SEND):
+                async for chunk in request.stream():
+                    body += chunk
+                    self._held += len(chunk)
+                    _require_small_body(len(body))
+                    if len(body) > _SMALL_BODY_BYTES and self._held > _MOST_HELD_BYTES:
+                        raise queue_full()
+        except (TimeoutError, ClientDisconnect):
+            raise ApiError(
+                f"the body did not arrive within {_SECONDS_TO_SEND} s; send it again", status=408
+            ) from None
 
 
-def parse_json(text: bytes | str, what: str = "the body") -> Any:
-    too_deep = ApiError(f"{what} is nested over {MAX_NESTING} deep; flatten it")
+def _require_small_body(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less", status=413)
+
+
+def parse_json(text: bytes | bytearray | str, what: str = "the body") -> Any:
     try:
-        value = json.loads(text, parse_constant=_refuse_constant)
-    except RecursionError:
-        raise too_deep from None
+        if not isinstance(text, str):
+            text = text.decode(json.detect_encoding(text), "surrogatepass")
+        _require_simple(text, what)
+        return json.loads(text, parse_constant=_refuse_constant)
     except ValueError as error:
         raise ApiError(f"{what} is not JSON: {error}") from None
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        groups = [
-            each.values() if isinstance(each, dict) else each
-            for each in level
-            if isinstance(each, dict | list)
-        ]
-        if not groups:
-            return value
-        level = [each for group in groups for each in group]
-    raise too_deep
+
+
+def _require_simple(text: str, what: str) -> None:
+    """Checked before parsing, which holds the GIL and takes long over many arrays and objects."""
+    outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
+    structure = outside_strings.encode(errors="replace").translate(None, _NOT_STRUCTURE)
+    if len(structure) > MAX_BRACKETS_AND_KEYS:
+        raise ApiError(f"{what} has over {MAX_BRACKETS_AND_KEYS} brackets and keys; send fewer")
+    if max(accumulate(map(_DEPTH_CHANGE.__getitem__, structure)), default=0) > MAX_NESTING:
+        raise ApiError(f"{what} is nested over {MAX_NESTING} deep; flatten it")
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -7,6 +7,7 @@ from starlette.responses import Response
 
 from specc.runtime.errors import SpeccError
 
+EVENT_STREAM = b"content-type", b"text/event-stream"
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _LONGEST_MESSAGE = 600
@@ -27,6 +28,14 @@ class ApiError(SpeccError):
         return Response(json.dumps(self.body()), self.status, _HEADERS.get(self.status), "application/json")
 
 
+def queue_full() -> ApiError:
+    return ApiError("the queue is full; try again shortly", status=429, code="rate_limit_exceeded")
+
+
 def event(data: Any) -> bytes:
     """A server-sent one. It is ASCII, so no text can end its line."""
     return b"data: " + json.dumps(data, separators=(",", ":")).encode() + b"\n\n"
+
+
+def end_of_stream(error: ApiError | None) -> bytes:
+    return (event(error.body()) if error else b"") + b"data: [DONE]\n\n"

@@ -1,13 +1,16 @@
 """Binding a port, and serving on it until a signal."""
 
+import asyncio
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.server.errors import EVENT_STREAM, ApiError, end_of_stream
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -28,13 +31,57 @@ def url_of(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def listen(app: ASGIApp, listener: socket.socket, drain_seconds: int, on_ready: Callable[[], None]) -> None:
-    """On SIGTERM it takes no more connections, and ends once those that are open have their answers."""
+def listen(
+    app: ASGIApp,
+    listener: socket.socket,
+    drain_seconds: int,
+    on_ready: Callable[[], None],
+    failure: Callable[[], str | None] = lambda: None,
+) -> None:
+    """On SIGTERM or a failure it takes no more connections, and ends once open ones have their answers."""
+
+    async def stop_if_failed() -> None:
+        if failure():
+            server.should_exit = True
+
     config = uvicorn.Config(
-        app, log_level="warning", lifespan="off", ws="none", timeout_graceful_shutdown=drain_seconds
+        _with_last_word(app),
+        log_level="warning",
+        lifespan="off",
+        ws="none",
+        timeout_graceful_shutdown=drain_seconds,
+        callback_notify=stop_if_failed,
+        timeout_notify=0,
     )
     server = uvicorn.Server(config)
     # uvicorn raises the signal again after draining, and a clean end should have status 0.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     on_ready()
     server.run([listener])
+    if cause := failure():
+        raise SpeccError(f"the engine has stopped: {cause}")
+
+
+def _with_last_word(app: ASGIApp) -> ASGIApp:
+    """uvicorn cancels the requests that outlast the drain. Each then gets the protocol's error."""
+
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
+        last: Message = {}
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal last
+            await send(message)
+            last = message
+
+        try:
+            await app(scope, receive, send_and_note)
+        except asyncio.CancelledError:
+            error = ApiError("the server is shutting down; send the request again", status=503)
+            with suppress(TimeoutError, asyncio.CancelledError):
+                async with asyncio.timeout(1):  # the client may not be reading
+                    if not last:
+                        await error.response()(scope, receive, send)
+                    elif last.get("more_body") or EVENT_STREAM in last.get("headers", ()):
+                        await send({"type": "http.response.body", "body": end_of_stream(error)})
+
+    return answer

@@ -23,8 +23,8 @@ from specc.runtime.executors.gpu.driver import Device, NoGpuError
 from specc.runtime.executors.machine import usable_cores
 from specc.runtime.loading import checked_gpu, open_engine
 from specc.runtime.server.app import Server, ServerOptions, until_disconnect
-from specc.runtime.server.bodies import authorise, parse_json, read_body
-from specc.runtime.server.errors import ApiError, event
+from specc.runtime.server.bodies import BodyReader, authorise, parse_json
+from specc.runtime.server.errors import ApiError, end_of_stream, queue_full
 
 _PREFIX_CHARACTERS = 512
 _ATTEMPTS = 3
@@ -34,7 +34,7 @@ _SCOPE_KEYS = ("type", "http_version", "method", "scheme", "path", "query_string
 Loading = tuple[int | None, float | None, bool, int | None]  # the last arguments of `open_engine`
 
 
-def prefix_of(body: bytes) -> str:
+def prefix_of(body: bytes | bytearray) -> str:
     """The start of a prompt, or of a chat up to its first question, which its later turns repeat."""
     with suppress(ApiError, LookupError, TypeError, AttributeError):
         request = parse_json(body)
@@ -63,7 +63,7 @@ class Replica:
         self._header = b"x-specc-replica", f"{serve.get_replica_context().replica_tag}:{os.getpid()}".encode()
 
     def check_health(self) -> None:
-        if not self._server.scheduler.thread.is_alive():
+        if self._server.scheduler.failure:
             raise RuntimeError("the engine has stopped")
 
     async def answer(self, prefix: str, scope: Scope, body: bytes) -> AsyncIterator[Message]:
@@ -87,20 +87,23 @@ class _Front:
 
     def __init__(self, handle: Any, api_key: str | None) -> None:
         self._answer, self._api_key = handle.options(stream=True).answer, api_key
+        self._bodies = BodyReader()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["path"] != "/health":
                 authorise(Request(scope), self._api_key)
-            body = await read_body(Request(scope, receive))
+            prefix, body = await self._bodies.read(
+                Request(scope, receive), lambda x: (prefix_of(x), bytes(x))
+            )
             await until_disconnect(
-                self._forward({key: scope[key] for key in _SCOPE_KEYS}, body, send), receive
+                self._forward({key: scope[key] for key in _SCOPE_KEYS}, prefix, body, send), receive
             )
         except ApiError as error:
             await error.response()(scope, receive, send)
 
-    async def _forward(self, scope: Scope, body: bytes, send: Send) -> None:
-        prefix, lost = prefix_of(body), ApiError("the replica died; send the request again", status=503)
+    async def _forward(self, scope: Scope, prefix: str, body: bytes, send: Send) -> None:
+        lost = ApiError("the replica died; send the request again", status=503)
         for _ in range(_ATTEMPTS):
             messages, held, has_begun = self._answer.remote(prefix, scope, body), [], False
             try:
@@ -111,12 +114,10 @@ class _Front:
                         await send(held.pop(0))
                 return
             except BackPressureError:
-                raise ApiError(
-                    "the queue is full; try again shortly", None, 429, "rate_limit_exceeded"
-                ) from None
+                raise queue_full() from None
             except RayActorError:
                 if has_begun:
-                    return await send({"type": "http.response.body", "body": event(lost.body())})
+                    return await send({"type": "http.response.body", "body": end_of_stream(lost)})
             except asyncio.CancelledError:
                 messages.cancel()
                 raise

@@ -3,6 +3,7 @@
 import importlib.util
 import ipaddress
 from contextlib import ExitStack
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -83,13 +84,13 @@ def serve(
         artifact = artifact_for(model, draft, compile_options, {"draft_tokens": options.draft_tokens})
         if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             note("specc: warning: anyone who can reach this port can use the model; consider --api-key")
+        announce = partial(note, f"Serving {name or artifact.path.name} at {url_of(listener)}/v1")
         if replicas:
             from specc.runtime.server.replicas import replicated
 
             app = resources.enter_context(replicated(artifact, loading, options, replicas, ray_address))
+            listen(app, listener, drain_seconds, announce)
         else:
             resources.callback((engine := open_engine(artifact, *loading)).close)
             resources.callback((server := Server(artifact, engine, options)).scheduler.close)
-            app = server.app
-        ready = f"Serving {name or artifact.path.name} at {url_of(listener)}/v1"
-        listen(app, listener, drain_seconds, lambda: note(ready))
+            listen(server.app, listener, drain_seconds, announce, lambda: server.scheduler.failure)

@@ -51,6 +51,7 @@ class Running:
     url: str
     client: openai.OpenAI
     http: httpx.Client
+    log: str = ""  # once it has ended
 
     def chat(self, messages=HELLO, extra=None, **options):
         options = {"model": "tiny", "max_tokens": 40, "seed": 1} | options
@@ -78,7 +79,7 @@ def eventually(holds):
 
 
 @contextmanager
-def serving(artifact, *flags, key="none", start=("-m", "specc")):
+def serving(artifact, *flags, key="none", start=("-m", "specc"), status=0):
     command = [sys.executable, *start, "serve", artifact, "--port", "0", "--threads", "1", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
@@ -91,8 +92,9 @@ def serving(artifact, *flags, key="none", start=("-m", "specc")):
                 httpx.Client(base_url=found[1], headers=headers, timeout=120, trust_env=False) as http,
                 openai.OpenAI(base_url=f"{found[1]}/v1", api_key=key, max_retries=0, timeout=120) as client,
             ):
-                yield Running(process, found[1], client, http)
+                yield (running := Running(process, found[1], client, http))
         finally:
             process.terminate()
             log = process.communicate()[1]
-    assert process.returncode == 0 and "Traceback" not in log, log
+    assert process.returncode == status and "Traceback" not in log, log
+    running.log = log

@@ -1,12 +1,17 @@
 """Refusing a huge request costs little."""
 
+import asyncio
+import json
 from dataclasses import replace
 
 import pytest
 from scripted import byte_tokenizer
+from starlette.requests import Request
 from tokenizers import normalizers
 
 from specc.runtime.options import Limits, parse_options
+from specc.runtime.server import bodies
+from specc.runtime.server.errors import ApiError
 from specc.runtime.text.chat_template import ChatTemplate
 from specc.runtime.text.prompt_encoder import PromptEncoder, PromptTooLongError
 from specc.runtime.text.tokenizer import Tokenizer
@@ -39,3 +44,34 @@ def test_a_long_text_of_few_tokens_fits_to_the_last_one():
     )
     with pytest.raises(PromptTooLongError, match="its 4001 tokens"):
         PromptEncoder(Tokenizer(backend), None, replace(LIMITS, context=4001)).encode(text, options)
+
+
+@pytest.mark.parametrize("text", ["[{:" * 100_000, '"[' * 100, "\\", '\\"[' * 100], ids=range(4))
+def test_only_brackets_outside_strings_count(text):
+    def nested(depth):
+        return f"[{json.dumps(text)}," + "[" * (depth - 1) + "]" * depth
+
+    assert bodies.parse_json(nested(bodies.MAX_NESTING))[0] == text
+    with pytest.raises(ApiError, match="64 deep"):
+        bodies.parse_json(nested(bodies.MAX_NESTING + 1))
+
+
+def test_large_bodies_share_a_budget_that_small_ones_do_not_need(monkeypatch):
+    monkeypatch.setattr(bodies, "_MOST_HELD_BYTES", 1 << 20)
+    reader = bodies.BodyReader()
+
+    def send(size, more_body=False):
+        inbox = asyncio.Queue()
+        inbox.put_nowait({"type": "http.request", "body": b" " * size, "more_body": more_body})
+        return asyncio.ensure_future(reader.read(Request({"type": "http", "headers": []}, inbox.get), len))
+
+    async def crowd():
+        unfinished = send(1 << 20, more_body=True)
+        with pytest.raises(ApiError, match="queue is full"):
+            await send(1 << 19)
+        assert await send(100) == 100
+        unfinished.cancel()
+        await asyncio.wait([unfinished])
+        assert await send(1 << 20) == 1 << 20
+
+    asyncio.run(crowd())

@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import shutil
 import socket
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
@@ -72,6 +74,8 @@ def test_what_cannot_be_done_is_refused_by_name(server, extra, named):
         (json.dumps({"prompt": ["a"] * 129}).encode(), 400, "128"),
         (b"[" * 65 + b"]" * 65, 400, "64 deep"),
         (b"[" * 100_000, 400, "64 deep"),
+        (b'{"prompt": [' + b"[]," * 1_300_000 + b"[]]}", 400, "brackets and keys"),
+        (json.dumps({"prompt": "word " * 800_000}).encode(), 400, "too long"),
         (b" " * (MAX_BODY_BYTES + 1), 413, "4 MiB"),
         ([b" " * MAX_BODY_BYTES, b" "], 413, "4 MiB"),
     ],
@@ -169,7 +173,7 @@ def inside(artifact):
     engine = open_engine(opened := open_artifact(artifact), 1)
     server = Server(opened, engine, ServerOptions())
 
-    async def ask(body, on_chunk=lambda inbox: None):
+    async def ask(body, on_chunk=lambda inbox: None, method="POST", path="/v1/completions"):
         inbox, sent = asyncio.Queue(), []
         inbox.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
 
@@ -179,8 +183,8 @@ def inside(artifact):
 
         scope = {
             "type": "http",
-            "method": "POST",
-            "path": "/v1/completions",
+            "method": method,
+            "path": path,
             "headers": [],
             "query_string": b"",
         }
@@ -207,6 +211,14 @@ def test_at_most_one_round_follows_a_disconnect(inside, monkeypatch):
     assert len(rounds) == 1
 
 
+def fail_once(owner, name):
+    def fail(*_):
+        delattr(owner, name)
+        raise ZeroDivisionError
+
+    setattr(owner, name, fail)
+
+
 def test_a_request_that_fails_harms_no_other(inside, monkeypatch):
     from specc.runtime.errors import SpeccError
     from specc.runtime.text.grammar import Constraint
@@ -222,8 +234,66 @@ def test_a_request_that_fails_harms_no_other(inside, monkeypatch):
     monkeypatch.setattr(Constraint, "masks", fail)
     (_, good), (status, bad) = asyncio.run(together())
     assert status == 400 and b"could not be followed" in bad
-    with monkeypatch.context() as broken:
-        broken.setattr(engine.rounds, "run", lambda _: 1 / 0)
+    for owner, name in ((engine.rounds, "run"), (engine, "submit")):
+        fail_once(owner, name)
         assert asyncio.run(ask(body))[0] == 500
     assert json.loads(good)["choices"] == json.loads(asyncio.run(ask(body))[1])["choices"]
     assert engine.state.free_positions == engine.state.max_positions
+
+
+def test_a_failure_leaves_the_answers_of_running_requests_alone(inside):
+    (engine, ask), body = inside, {"prompt": "a", "max_tokens": 600, "ignore_eos": True, "seed": 1}
+
+    async def together():
+        first = asyncio.ensure_future(ask(body))
+        while not engine.totals.generated_tokens:
+            await asyncio.sleep(0.001)
+        fail_once(engine, "submit")
+        assert (await ask(body))[0] == 500
+        return await first
+
+    during, after = (json.loads(asyncio.run(each)[1])["choices"] for each in (together(), ask(body)))
+    assert during == after
+
+
+def test_an_engine_that_cannot_recover_fails_every_request_and_its_health(inside, monkeypatch):
+    engine, ask = inside
+    monkeypatch.setattr(engine.rounds, "run", lambda _: 1 / 0)
+
+    async def crowd():
+        return await asyncio.gather(*(ask(LONG) for _ in range(4)))
+
+    assert {status for status, _ in asyncio.run(crowd())} <= {500, 503}
+    assert asyncio.run(ask(LONG))[0] in (500, 503)
+    eventually(lambda: asyncio.run(ask({}, method="GET", path="/health"))[0] == 503)
+    assert asyncio.run(ask(LONG))[0] == 503
+
+
+@pytest.mark.slow
+def test_overwritten_files_end_the_server_with_a_message(artifact, tmp_path):
+    mapped = "import sys, specc.runtime.executors.cpu as cpu; cpu._MOST_COPIED_BYTES = 0"
+    start = "-c", f"{mapped}; from specc.cli import main; sys.exit(main())"
+    copy = shutil.copytree(artifact, tmp_path / "tiny")
+    with serving(copy, start=start, status=1) as server:
+        expected = server.complete().choices
+        (copy / "kernels.so").write_bytes(b"")
+        assert server.complete().choices == expected
+        (copy / "weights.bin").write_bytes(b"")
+        with pytest.raises(openai.InternalServerError):
+            server.complete()
+        server.process.wait(60)
+    assert "weights.bin was overwritten" in server.log.partition("the engine has stopped")[2]
+
+
+@pytest.mark.slow
+def test_requests_that_outlast_the_drain_get_the_protocols_error(artifact):
+    body = LONG | {"prompt": ["a"] * 4}
+    with serving(artifact, "--drain-seconds", "0") as server, ThreadPoolExecutor(1) as pool:
+        whole = pool.submit(server.http.post, "/v1/completions", json=body)
+        eventually(lambda: server.metric("num_requests_running"))
+        with server.http.stream("POST", "/v1/completions", json=body | {"stream": True}) as stream:
+            server.process.terminate()
+            *_, error, done = filter(None, stream.iter_lines())
+        assert (whole.result().status_code, done) == (503, "data: [DONE]")
+        assert json.loads(error.removeprefix("data: ")) == whole.result().json()
+        server.process.wait(60)
