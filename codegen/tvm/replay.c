@@ -15,6 +15,13 @@
 #include <xmmintrin.h>
 #endif
 
+/* glibc 2.32 and 2.34 gave these new versions, which would keep the artifact from loading on older systems. */
+#if defined(__GLIBC__) && defined(__x86_64__)
+__asm__(".symver pthread_create, pthread_create@GLIBC_2.2.5");
+__asm__(".symver pthread_join, pthread_join@GLIBC_2.2.5");
+__asm__(".symver pthread_sigmask, pthread_sigmask@GLIBC_2.2.5");
+#endif
+
 enum { LINE = 64, SPINS_BEFORE_YIELD = 256 };
 static const double SECONDS_BEFORE_SLEEP = 0.002; /* longer than the host takes between rounds */
 

@@ -2,6 +2,8 @@
 
 import json
 import os
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -120,3 +122,11 @@ def test_the_examples_run(artifact):
     plain, speculative = python(EXAMPLES / "own_model.py", check=True).stdout.splitlines()
     assert plain == speculative and len(json.loads(plain)) == 16
     assert "a round" in python(EXAMPLES / "generate.py", artifact, check=True).stdout
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or platform.libc_ver()[0] != "glibc", reason="needs x86 glibc"
+)
+def test_the_kernels_need_no_glibc_after_2_17(artifact):
+    minors = re.findall(rb"GLIBC_2\.(\d+)", (artifact / "kernels.so").read_bytes())
+    assert max(map(int, minors)) <= 17
