@@ -179,3 +179,23 @@ def test_a_pass_that_breaks_the_graph_is_named():
     g = Builder()
     with pytest.raises(CompileError, match="the pass widen failed on a graph, after share_duplicates"):
         Driver().run([share_duplicates, widen], g.finish(y=g(ops.pointwise, X, [g.input("x", 8)])))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "extra", "message"),
+    [
+        ([(6, 5)], 6, "multiplies 4 columns by weights of width"),
+        ([(6, 4), (7, 4)], 6, "operands of the widths"),
+        ([(6, 4)], 4, "operands of the widths"),
+    ],
+)
+def test_the_verifier_compares_the_widths_of_a_linear(shapes, extra, message):
+    g = Builder()
+    x, extras = g.input("x", 4), [g.input("extra", extra)]
+    weights = [g.weight(torch.randn(shape)) for shape in shapes]
+    node = g(ops.linear, x, [g.weight(torch.randn(6, 4))], operand(0), [])
+    graph = g.finish(out=node)
+    verify(graph)
+    node.args = (x, weights, operand(0), extras)
+    with pytest.raises(ValueError, match=message):
+        verify(graph)

@@ -22,7 +22,16 @@ def pointwise(formula: Formula, operands: Sequence[Tensor]) -> Tensor:
     return formulas.evaluate(formula, operands)
 
 
-@op(lambda x, weights, *_: x.floats(weights[0].capacity), row_wise=True, matrix=MatrixArgument(1))
+def _linear_type(x: Type, weights: Sequence[Type], epilogue: Formula, extras: Sequence[Type]) -> Type:
+    if (widths := {each.width for each in weights}) != {x.width}:
+        raise ValueError(f"linear multiplies {x.width} columns by weights of width {sorted(widths)}")
+    outputs = {each.capacity for each in weights} | {each.width for each in extras}
+    if outputs - {1, weights[0].capacity}:
+        raise ValueError(f"linear's epilogue has operands of the widths {sorted(outputs)}")
+    return x.floats(weights[0].capacity)
+
+
+@op(_linear_type, row_wise=True, matrix=MatrixArgument(1))
 def linear(x: Tensor, weights: Sequence[Tensor], epilogue: Formula, extras: Sequence[Tensor]) -> Tensor:
     """The epilogue's operands are `x @ w.T` for each weight, then the extras."""
     return formulas.evaluate(epilogue, [*(project(x, each) for each in weights), *extras])
