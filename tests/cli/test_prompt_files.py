@@ -133,6 +133,25 @@ def test_a_bad_table_is_refused_with_its_line(read, data, message):
         read(data, "prompts.csv")
 
 
+@pytest.mark.parametrize("opening", ["", "```\n", "```csv\n"])
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("p.csv", "question\na\nb"),
+        ("p.csv", "id,prompt\n1,a\n2,b"),
+        ("p.txt", "a\nb"),
+        ("p.jsonl", '"a"\n"b"'),
+    ],
+)
+def test_a_markdown_fence_is_no_prompt(read, opening, name, data):
+    assert [each.prompt for each in read(f"{opening}{data}\n```\n", name)] == ["a", "b"]
+
+
+def test_a_fence_inside_a_prompt_is_kept(read):
+    prompt = "Explain:\n```\nx\n```"
+    assert read(f'prompt\n"{prompt}"', "p.csv")[0].prompt == read(json.dumps(prompt))[0].prompt == prompt
+
+
 def test_a_folder_gives_its_prompt_files(tmp_path):
     with pytest.raises(SpeccError, match="has no prompt files"):
         prompt_files(tmp_path)

@@ -9,7 +9,7 @@ from typing import Any
 
 from specc.runtime.errors import SpeccError
 from specc.tools.prompts.entries import PromptEntry, entry_of
-from specc.tools.prompts.tables import table_rows
+from specc.tools.prompts.tables import FENCE, table_rows
 
 MAX_FILE_BYTES = 64 << 20
 MAX_PROMPTS = 100_000
@@ -18,7 +18,7 @@ _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv"}
 _BINARY_SUFFIXES = {".xls", ".xlsx", ".ods", ".parquet"}
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?s:.*)"\s*\]\s*\Z')
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+_BETWEEN_VALUES = re.compile(rf"(?:[\s,\ufeff]+|{FENCE.pattern})*")
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _BYTE_ORDER_MARKS = [
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -97,7 +97,7 @@ def _read_text(path: Path) -> str:
 def _lines(text: str, path: Path) -> Iterator[tuple[Any, str]]:
     # Not splitlines(), which also splits at form feeds and Unicode separators inside a prompt.
     for number, line in enumerate(text.split("\n"), 1):
-        if prompt := line.lstrip("\ufeff").strip():
+        if (prompt := line.lstrip("\ufeff").strip()) and not FENCE.fullmatch(prompt):
             yield prompt, f"{path}, line {number}"
 
 

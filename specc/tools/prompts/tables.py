@@ -13,6 +13,7 @@ _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # with one column, a comma is part of the prompt
 _PROMPT_COLUMNS = ("prompt", "prompts", "question", "instruction")
 _TITLE_LINES = 20
+FENCE = re.compile(r"```+[\w-]*")  # of Markdown, around a file that was copied from a page or a chat
 _EMPTY = re.compile(r'[\s,;|"]*(sep=.?"?)?', re.IGNORECASE)  # as a spreadsheet saves a row with nothing in it
 
 
@@ -37,13 +38,15 @@ def table_rows(text: str, path: Path) -> Iterator[tuple[Any, str]]:
             raise SpeccError(
                 f"{origin}: {len(cells)} cells under {len(names)} columns; quote any that hold {delimiter!r}"
             )
-        if not is_header and any(cell.strip() for cell in cells):
+        if not is_header and (row := "".join(cells).strip()) and not FENCE.fullmatch(row):
             yield {"prompt": ""} | dict(zip(names, map(str.strip, cells), strict=False)), origin
 
 
 def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
     """Its line, the delimiter and the names. Under a title it must say "prompt": others could be data."""
-    filled = [number for number, line in enumerate(lines) if not _EMPTY.fullmatch(line)] or [0]
+    filled = [
+        number for number, line in enumerate(lines) if not (_EMPTY.fullmatch(line) or FENCE.match(line))
+    ] or [0]
     for number in filled:
         known = _PROMPT_COLUMNS if number == filled[0] else _PROMPT_COLUMNS[:1]
         for delimiter in [each for each in _DELIMITERS if each in lines[number]] or [_NO_DELIMITER]:
@@ -55,4 +58,7 @@ def _header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
                         f'{path}, line {number + 1}: two columns are named "{column}"; rename one'
                     )
                 return number, delimiter, ["prompt" if name == column else name for name in names]
-    raise SpeccError(f'{path}, line {filled[0] + 1}: no column is named "prompt"; add a row that names them')
+    raise SpeccError(
+        f'{path}, line {filled[0] + 1}: no column is named "prompt" in {lines[filled[0]][:60]!r}; '
+        "rename the one that holds the prompts, or add a header if this row is data"
+    )
