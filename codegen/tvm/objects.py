@@ -1,7 +1,6 @@
 """Each function's machine code, kept on disk for later compiles."""
 
 import json
-import os
 import tempfile
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -12,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import tvm
 import xxhash
 
@@ -50,7 +50,7 @@ class Object:
 
 def kernel_objects(calls: Iterable[tuple[Op, tuple[Hashable, ...]]], isa: Isa) -> list[Object]:
     """One for each call. LLVM runs outside Python's lock, so threads share the work."""
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
+    pool = ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS))
     try:
         builds = _ObjectBuilds(isa, pool)
         return [each.result() for each in [builds.kernel(op, shapes) for op, shapes in calls]]

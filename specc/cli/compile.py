@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from specc.api import checked_threads
+from specc.cli.arguments import Threads
 from specc.cli.compile_options import settings_of, with_compile_options
 from specc.cli.inspect import summary_fields
 from specc.cli.models import warn_of_poor_drafter
@@ -30,12 +32,15 @@ def compile_(
         Path | None,
         typer.Option("--output", "-o", metavar="OUT", help="The folder to write. By default, NAME.specc."),
     ] = None,
+    threads: Threads = None,
     **options: Any,
 ) -> None:
     """Compile a model and its drafter into an artifact."""
     started, settings, output = time.monotonic(), settings_of(options), output or default_output(model)
     with progress_bar("Finding the models") as progress:
-        artifact, is_new = compile_artifact(model, draft, output, settings, progress)
+        artifact, is_new = compile_artifact(
+            model, draft, output, settings, progress, threads=checked_threads(threads)
+        )
     write_fields(summary_fields(artifact))
     warn_of_poor_drafter(artifact)
     example = '"Why is the sky blue?"' if "tokenizer.json" in artifact.metadata.files else "--ids 1,2,3"

@@ -10,6 +10,7 @@ import typer
 from specc.cli import arguments
 from specc.cli.arguments import in_panel
 from specc.cli.terminal import note, progress_bar, write_json
+from specc.frontend.sources.kinds import refuse_non_model
 from specc.frontend.sources.location import locate
 from specc.training.options import TrainingOptions
 
@@ -32,6 +33,7 @@ def train(
     device: Annotated[
         str | None, typer.Option(metavar="cpu|cuda", help="By default, a GPU if there is one.")
     ] = None,
+    threads: arguments.Threads = None,
     seed: Annotated[
         int, typer.Option(metavar="S", help="Of the answers, the first weights and the batches.")
     ] = 0,
@@ -127,11 +129,24 @@ def train(
     }
     options = TrainingOptions(**given)
     locate(target, weights=False)
+    refuse_non_model(target)
+    entries = options.read_prompts()
     with progress_bar("Reading the target", shown=os.environ.get("RANK", "0") == "0") as progress:
         from specc.training import run  # imports torch
 
-        summary = run.train(target, output, options, run.Reporter(note, progress))
+        summary = run.train(target, output, options, run.Reporter(note, progress), entries)
     if summary is not None:
         if as_json:
             write_json(summary)
-        note(f"Try: specc compile {shlex.quote(target)} --draft {shlex.quote(str(output))}")
+        note(_next_step(summary["history"][-1]["acceptance"][0], target, output))
+
+
+def _next_step(first_accepted: float, target: str, output: Path) -> str:
+    from specc.compiler.probe import NEAR_ZERO  # imports torch
+
+    if first_accepted < NEAR_ZERO:
+        return (
+            f"specc: warning: only {first_accepted:.0%} of held-out first drafts were accepted, "
+            "too few to make decoding faster; train with more --minutes or --steps, or on more prompts"
+        )
+    return f"Try: specc compile {shlex.quote(target)} --draft {shlex.quote(str(output))}"

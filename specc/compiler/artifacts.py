@@ -8,6 +8,7 @@ from typing import Any
 from specc import cache
 from specc.compiler.cache import inputs_key
 from specc.compiler.settings import Settings
+from specc.frontend.sources.kinds import refuse_non_model
 from specc.frontend.sources.location import public_name
 from specc.runtime.artifact import Artifact, open_artifact, staged
 from specc.runtime.errors import SpeccError
@@ -22,6 +23,7 @@ def compile_artifact(
     settings: Settings,
     progress: Progress | None = None,
     observed: bool = False,
+    threads: int | None = None,
 ) -> tuple[Artifact, bool]:
     """Also returns whether it had to compile. With `observed`, the host can read the drafter's logits."""
     if settings.dump_ir and Path(settings.dump_ir).resolve().is_relative_to(output.expanduser().resolve()):
@@ -31,7 +33,7 @@ def compile_artifact(
         if key and (artifact := open_artifact(output)).metadata.inputs_key == key:
             return artifact, False
     with staged(output) as folder:
-        _compile(model, draft, folder, settings, progress, key, observed)
+        _compile(model, draft, folder, settings, progress, key, observed, threads)
     return open_artifact(output), True
 
 
@@ -60,9 +62,13 @@ def _compile(
     progress: Progress | None,
     key: str | None,
     observed: bool = False,
+    threads: int | None = None,
 ) -> None:
+    for each in (model, None if isinstance(draft, str) and draft == "ngram" else draft):
+        refuse_non_model(each)
     if progress:
         progress("Starting the compiler", 0.0)
     from specc.compiler.pipeline import Compilation, run
 
-    run(Compilation(model, draft, settings, folder, observed=observed, inputs_key=key), progress=progress)
+    job = Compilation(model, draft, settings, folder, observed=observed, inputs_key=key, threads=threads)
+    run(job, progress=progress)

@@ -69,7 +69,10 @@ def _stamp(
     folder = path if path.is_dir() else path.parent
     own: object = folder.name
     if not is_hub_id(name):
-        files = _model_files(folder) if path.is_dir() else [path, *(folder / x for x in layout.SMALL_FILES)]
+        files = [
+            *(_model_files(folder) if path.is_dir() else [path]),
+            *(folder / x for x in layout.SMALL_FILES),
+        ]
         own = {each.name: _file_stamp(each) for each in files}
     others = []
     for file, keys in _REFERENCES if depth else ():

@@ -63,6 +63,7 @@ class Compilation:
     shared: SharedWork = field(default_factory=SharedWork)
     observed: bool = False  # whether the host can read the drafter's logits
     inputs_key: str | None = None
+    threads: int | None = None  # not a setting, since it does not change the artifact
     progress: Callable[[float], None] = lambda fraction: None  # within a phase
 
     # In the order in which the phases fill them.

@@ -10,7 +10,7 @@ from specc.compiler.settings import PRECISIONS, QUANTIZED, Settings
 from specc.drafters.protocol import Drafter
 from specc.drafters.small_model import SmallModel
 from specc.frontend.exported import Exported
-from specc.frontend.incremental import longest_length
+from specc.frontend.incremental import longest_length, refuse_sequence_ops
 from specc.frontend.sources.source import Source
 from specc.ir.errors import CompileError
 from specc.ir.lazy import identity
@@ -68,6 +68,7 @@ def _context(source: Source, exported: Exported, settings: Settings) -> int:
     wanted = settings.context or min(declared or _LONGEST_DEFAULT_CONTEXT, _LONGEST_DEFAULT_CONTEXT)
     possible = longest_length(exported, wanted)
     if possible < (settings.context or 4):
+        refuse_sequence_ops(exported)  # a scan in chunks is captured for one chunk's length only
         way_out = (
             "give a smaller --context" if possible >= 4 else "re-export it with a wider range of lengths"
         )

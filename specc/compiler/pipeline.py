@@ -8,6 +8,8 @@ from specc.compiler.artifacts import Progress
 from specc.compiler.compilation import Compilation, SharedWork
 from specc.compiler.phases import artifact, round, target
 from specc.compiler.settings import Settings
+from specc.compiler.threads import limited_threads
+from specc.frontend.sources.messages import unforeseen
 from specc.ir.errors import CompileError
 from specc.ir.program import Program
 from specc.runtime.errors import SpeccError
@@ -47,14 +49,29 @@ TO_A_PROGRAM = PHASES[_STEPS.index(target.choose_passes) : _STEPS.index(round.st
 
 def run(job: Compilation, phases: Sequence[Phase] = PHASES, progress: Progress | None = None) -> Compilation:
     report, done, total = progress or (lambda label, fraction: None), 0, sum(each.share for each in phases)
-    job.progress = lambda fraction: report(phase.label, (done + fraction * phase.share) / total)
+    is_reporting = False
+
+    def report_within_phase(fraction: float) -> None:
+        nonlocal is_reporting
+        is_reporting = True
+        report(phase.label, (done + fraction * phase.share) / total)
+        is_reporting = False
+
+    job.progress = report_within_phase
     try:
-        for phase in phases:
-            job.progress(0)
-            phase.run(job)
-            done += phase.share
+        with limited_threads(job.threads):
+            for phase in phases:
+                job.progress(0)
+                phase.run(job)
+                done += phase.share
     except CompileError as error:
         raise SpeccError(str(error)) from error
+    except (SpeccError, OSError, MemoryError, ModuleNotFoundError):  # these explain themselves
+        raise
+    except Exception as error:
+        if is_reporting:  # the caller's own, which may be how it cancels
+            raise
+        raise SpeccError(f"{phase.label.lower()} {unforeseen(error)}") from error
     finally:
         del job.progress  # its cycle would keep the models in memory
     return job

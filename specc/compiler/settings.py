@@ -82,7 +82,7 @@ class Settings:
         choices=("fill-in", "next-token"),
     )
     draft_window: int | None = _option(
-        "How far back the drafter attends, in place of its own windows.", "N", span=(1, MAX_CONTEXT)
+        "The furthest back that the drafter attends. Its narrower windows stay.", "N", span=(1, MAX_CONTEXT)
     )
     passes: str | Sequence[Any] | None = _option(
         "Passes in order: NAME, default, -NAME, or FILE.py:NAME, which runs that file.", "LIST"

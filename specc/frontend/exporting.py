@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from specc.frontend.exported import Exported, is_kept
-from specc.frontend.sources.messages import one_line
+from specc.frontend.sources.messages import one_line, shortage, unforeseen
 from specc.ir.errors import CompileError
 
 REEXPORT = (
@@ -85,6 +85,8 @@ def _refusing(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
+        if shortage(error):
+            raise CompileError(f"capturing {name} {unforeseen(error)}") from error
         text = str(error).strip() or type(error).__name__
         if re.search(r"data.dependent", text):
             cause = "its Python code branches on a tensor's values"
@@ -116,7 +118,8 @@ def _results(program: ExportedProgram, name: str) -> list[Node]:
     for node, spec in zip(returned, program.graph_signature.output_specs, strict=True):
         if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.USER_INPUT_MUTATION):
             raise CompileError(
-                f"{name} keeps state between calls, in {spec.target}; export it in eval mode, with no cache"
+                f"{name} keeps state between calls, in {spec.target}; "
+                "its forward pass must write to no buffer, as a cache or a layer in training mode does"
             )
         if spec.kind is OutputKind.USER_OUTPUT and isinstance(node, Node):
             results.append(node)

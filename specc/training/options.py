@@ -6,8 +6,10 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from specc.api import MAX_THREADS
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import whole_number
+from specc.tools.prompts import PromptEntry, prompt_files, read_prompts
 
 KINDS = ("dflash", "dspark", "peagle", "eagle3")
 DEFAULT_MINUTES = 60.0
@@ -34,6 +36,7 @@ _WHOLE_RANGES = {
     "window": (1, 1 << 24),
     "anchors": (1, 4096),
     "batch": (1, 1 << 20),
+    "threads": (1, MAX_THREADS),
     "seed": (0, 2**32 - 1),
 }
 _REAL_RANGES = {
@@ -55,7 +58,7 @@ STEP_OPTIONS = (
     "batch",
 )
 # These may change when a run resumes. The prompts are compared by their content.
-_FREE = ("minutes", "steps", "device", "writer", "cache_gb", "prompts", "trust_code", "slim")
+_FREE = ("minutes", "steps", "device", "threads", "writer", "cache_gb", "prompts", "trust_code", "slim")
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,7 @@ class TrainingOptions:
     minutes: float | None = None
     steps: int | None = None
     device: str | None = None
+    threads: int | None = None
     seed: int = 0
     tokenizer: str | None = None
     trust_code: bool = False
@@ -121,6 +125,9 @@ class TrainingOptions:
     def seconds(self) -> float:
         """The time budget."""
         return 60 * (self.minutes or (math.inf if self.steps else DEFAULT_MINUTES))
+
+    def read_prompts(self) -> list[PromptEntry]:
+        return [entry for path in self.prompts for file in prompt_files(path) for entry in read_prompts(file)]
 
     def fixed(self) -> dict[str, Any]:
         """Those that a resumed run must share with the one it continues."""

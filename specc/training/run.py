@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from specc.compiler.threads import limited_threads
 from specc.frontend.sources.load import load_source
 from specc.frontend.sources.location import public_name
 from specc.runtime.errors import SpeccError
 from specc.runtime.version import __version__
-from specc.tools.prompts import PromptEntry, prompt_files, read_prompts
+from specc.tools.prompts import PromptEntry
 from specc.training import designs
 from specc.training.batches import Readings
 from specc.training.corpus import Corpus, Plan, Sample, extend, split
@@ -44,13 +45,19 @@ class Reporter:
 
 
 def train(
-    target: Any, output: Path, options: TrainingOptions, reporter: Reporter | None = None
+    target: Any,
+    output: Path,
+    options: TrainingOptions,
+    reporter: Reporter | None = None,
+    entries: Sequence[PromptEntry] | None = None,
 ) -> dict[str, Any] | None:
-    """Returns what `training.json` holds, in the first process of a run."""
-    entries = [
-        entry for path in options.prompts for file in prompt_files(path) for entry in read_prompts(file)
-    ]
+    """Returns what `training.json` holds, in the first process of a run.
+
+    `entries` are the options' prompts, if the caller has read them.
+    """
+    entries = options.read_prompts() if entries is None else entries
     with ExitStack() as stack:
+        stack.enter_context(limited_threads(options.threads))
         ranks = stack.enter_context(joined(options.device))
         stack.enter_context(sdpa_kernel(_ATTENTION))
         stack.callback((folder := RunFolder(output)).release)

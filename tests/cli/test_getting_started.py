@@ -25,7 +25,9 @@ def compiles(tmp_path, monkeypatch):
     for name in ("target", "small", "words"):
         Path(name).mkdir()
         Path(name, "config.json").write_text("{}")
-        Path(name, "model.safetensors").write_text("1")
+        Path(name, "model.safetensors").write_bytes(b"\2\0\0\0\0\0\0\0{}")
+    Path("model.py").write_text("import torch")
+    Path("text.csv").write_text("text\nHi")
     Path("p.jsonl").write_text('"Hi"')
     return calls
 
@@ -110,6 +112,21 @@ def test_what_runs_the_user_s_code_or_watches_the_compile_is_never_skipped(specc
     assert len(compiles) == 2
 
 
+def test_a_tool_template_compiles_again_and_a_thread_count_does_not(specc, compiles):
+    specc("compile target --threads 3")
+    specc("compile target --threads 1")
+    assert [each.threads for each in compiles] == [3]
+    Path("target/additional_chat_templates").mkdir()
+    Path("target/additional_chat_templates/tool_use.jinja").write_text("tools")
+    specc("compile target")
+    assert len(compiles) == 2
+
+
+def test_a_drafter_may_be_named_by_its_config(specc, compiles):
+    specc("compile target --draft small/config.json")
+    assert [each.draft for each in compiles] == ["small/config.json"]
+
+
 def test_a_damaged_artifact_is_rebuilt(specc, compiles):
     for _ in range(2):
         specc("compile target -o out")
@@ -162,6 +179,12 @@ BAD_ARGUMENTS = {
     "compare gone.pt -o report": "does not exist",
     "train target -o run --kind best": "best",
     "train gone.pt -o run --kind peagle --invent 4": "does not exist",
+    "compile model.py": "is Python code",
+    "run target Hi --draft text.csv": "not a PyTorch or safetensors file",
+    "compile target --threads 0": "threads must be",
+    "train model.py -o run --kind peagle": "is Python code",
+    "train target -o run --kind peagle --prompts text.csv": "in 'text'; rename",
+    "train target -o run --kind peagle --threads 0": "--threads must be",
     "cache forget": "forget",
     "run target Hi": "needs torch",
 }

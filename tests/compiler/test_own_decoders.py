@@ -12,6 +12,7 @@ import specc
 @pytest.mark.parametrize(
     "name", quick_only(["Decoder", "Sinusoidal", "Windowed", "ComplexRotary", "Stock"], "Windowed")
 )
+@pytest.mark.filterwarnings("error:Casting complex values")
 def test_an_archive_generates_what_its_module_does(name, tmp_path):
     module = getattr(decoders, name)()
     with specc.compile(export(module, tmp_path / "model.pt")) as model:

@@ -1,6 +1,7 @@
 """What cannot be served is refused in one line that names it."""
 
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -142,6 +143,38 @@ def test_a_missing_or_broken_c_compiler_is_named(compiler, cause, monkeypatch):
 
 def test_an_architecture_with_no_lowering_is_named():
     assert re.search(r"Bloom.* cannot be served: the op \w+", refusal(tiny("Bloom", num_hidden_layers=1)))
+
+
+def test_attention_sinks_are_named():
+    model = tiny("GptOss", num_hidden_layers=1, num_local_experts=2, num_experts_per_tok=1, head_dim=12)
+    assert re.search(r"the op cat in \S+self_attn .* attention sinks", refusal(model))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "kind"), [("Phi3", "longrope"), ("Llama", "dynamic")])
+def test_rope_that_changes_with_the_length_is_named(family, kind):
+    factors = {"short_factor": [1.0] * 6, "long_factor": [2.0] * 6} if kind == "longrope" else {}
+    rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 2.0} | factors
+    assert f"has {kind} RoPE scaling" in refusal(tiny(family, num_hidden_layers=1, rope_parameters=rope))
+
+
+def test_a_scan_is_named_before_a_lack_of_positions():
+    model = changing_the_embeddings(lambda x: x.cumsum(1))(layers=1)
+    assert "cumsum mixes positions" in refusal(model, context=10_000)
+
+
+def test_an_unforeseen_exception_names_the_op(monkeypatch):
+    monkeypatch.setitem(elementwise.RULES, "gelu", Mock(side_effect=StopIteration))
+    assert re.match(
+        r"rewriting the op gelu.* of Decoder failed \(StopIteration\)", refusal(Decoder(layers=1))
+    )
+
+
+def test_an_unforeseen_exception_names_the_phase_unless_it_is_the_caller_s(monkeypatch):
+    monkeypatch.setattr("specc.compiler.phases.target.capture_model", Mock(side_effect=KeyError("x")))
+    assert refusal(Decoder(layers=1)).startswith("capturing the target failed (KeyError: 'x')")
+    with pytest.raises(LookupError, match="cancelled"):
+        specc.compile(Decoder(layers=1), progress=Mock(side_effect=[None, None, LookupError("cancelled")]))
 
 
 @pytest.mark.parametrize("highest", [3, 2])

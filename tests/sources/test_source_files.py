@@ -1,5 +1,8 @@
+import errno
+import os
 import pickle
 import zipfile
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -115,3 +118,21 @@ def test_other_things_that_torch_saves(tmp_path):
     with zipfile.ZipFile(path, "w") as archive:
         archive.writestr("notes.txt", "hello")
     assert_refused(path, "zip file that PyTorch did not write")
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (OSError(errno.ENOMEM, os.strerror(errno.ENOMEM)), "out of memory"),
+        (
+            RuntimeError(f"unable to mmap 9 bytes from file: {os.strerror(errno.ENOMEM)} (12)"),
+            "out of memory",
+        ),
+        (MemoryError(), "out of memory"),
+        (OSError(errno.EMFILE, os.strerror(errno.EMFILE)), "too many open files"),
+    ],
+)
+def test_a_shortage_is_not_blamed_on_the_file(tmp_path, monkeypatch, error, cause):
+    SAVERS["safetensors"](tiny_model().state_dict(), tmp_path / "model.pt")
+    monkeypatch.setattr("specc.frontend.sources.mapped.map_file", Mock(side_effect=error))
+    assert_refused(tmp_path / "model.pt", rf"model.pt failed \({cause}\)")

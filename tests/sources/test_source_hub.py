@@ -23,7 +23,7 @@ class FakeHub:
         self.asked.append(repo)
         if self.error:
             raise self.error
-        files = [SimpleNamespace(rfilename=path.name) for path in self.remote.iterdir()]
+        files = [SimpleNamespace(rfilename=str(x.relative_to(self.remote))) for x in self.remote.rglob("*")]
         return SimpleNamespace(sha=self.cache.name, siblings=files)
 
     def snapshot_download(self, repo, local_files_only, **_):
@@ -32,8 +32,8 @@ class FakeHub:
         return str(self.cache)
 
     def hf_hub_download(self, repo, name, **_):
-        self.cache.mkdir(exist_ok=True)
-        return shutil.copy(self.remote / name, self.cache)
+        (self.cache / name).parent.mkdir(parents=True, exist_ok=True)
+        return shutil.copy(self.remote / name, self.cache / name)
 
     def downloaded(self):
         return {path.name for path in self.cache.iterdir()}
@@ -66,6 +66,18 @@ def test_a_named_tokenizer_overrides_and_fetches_no_weights(hub, tmp_path):
     save_tokenizer(tmp_path / "local", "own")
     assert '"own"' not in load_source("local", tokenizer="owner/tiny").text.tokenizer_json
     assert not any("safetensors" in name for name in hub.downloaded())
+
+
+def test_offline_with_only_the_small_files_the_hub_is_blamed(hub):
+    locate("owner/tiny", weights=False)
+    hub.error = ConnectionError("no route")
+    assert_refused("owner/tiny", "cached without its weights.*no route")
+    assert locate("owner/tiny", weights=False) == hub.cache
+
+
+def test_the_template_for_tools_is_fetched(hub):
+    save_tokenizer(hub.remote, chat_template={"default": "plain", "tool_use": "with tools"})
+    assert "with tools" in load_source("owner/tiny").text.chat_template
 
 
 def test_a_quantized_model_is_refused_before_its_weights_are_fetched(hub):

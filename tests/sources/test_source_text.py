@@ -1,14 +1,16 @@
+import json
 from functools import partial
 
 import pytest
 from source_kit import LFS_POINTER, assert_refused, edit_json, save_tokenizer, word_tokenizer
 from tokenizers import Tokenizer, models
 from torch import nn
-from transformers import AutoTokenizer, GPT2Config, LlamaTokenizer
+from transformers import AutoTokenizer, GPT2Config, LlamaConfig, LlamaTokenizer
 
 from specc import SpeccError
 from specc.frontend.sources.load import load_source
 from specc.frontend.sources.vocabulary import check_same_tokenizer
+from specc.runtime.text.chat_template import ChatTemplate
 
 
 def with_tokenizer(tokenizer):
@@ -57,6 +59,51 @@ def test_chat_templates(tmp_path):
     assert with_tokenizer(tmp_path).text.chat_template == "default"
     (tmp_path / "chat_template.jinja").write_text("from the file")
     assert with_tokenizer(tmp_path / "tokenizer.json").text.chat_template == "from the file"
+
+
+def test_a_processor_s_template_is_read(tmp_path):
+    save_tokenizer(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "the processor's"}))
+    assert with_tokenizer(tmp_path).text.chat_template == "the processor's"
+
+
+@pytest.mark.parametrize("as_files", [False, True])
+@pytest.mark.parametrize(
+    ("start", "end"), [("", ""), ("\n", "\n"), ("  {% set x = 1 %}", "\n\n  "), (" ", "{#- -#}\n")]
+)
+def test_tools_choose_the_template_as_in_transformers(tmp_path, as_files, start, end):
+    save_tokenizer(tmp_path)
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    body = "{% macro say(x) %}{{ x }}{% endmacro %}{{ say(messages[0].content) }}"
+    theirs.chat_template = {name: f"{start}{name} {body}{end}" for name in ("default", "tool_use")}
+    theirs.save_pretrained(tmp_path, save_jinja_files=as_files)
+    ours = ChatTemplate(with_tokenizer(tmp_path).text.chat_template, {})
+    messages = [{"role": "user", "content": "Hi"}]
+    for tools in (None, [{"type": "function", "function": {"name": "f"}}]):
+        expected = theirs.apply_chat_template(messages, tools=tools, tokenize=False)
+        assert ours.render(messages, {"tools": tools}) == expected
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+def test_a_sentencepiece_model_is_converted(tmp_path, has_config):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    text, file = "the cat sat on the mat", tmp_path / "tokenizer.model"
+    with file.open("wb") as writer:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter([text]),
+            model_writer=writer,
+            model_type="bpe",
+            vocab_size=280,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            minloglevel=2,
+        )
+    if has_config:
+        LlamaConfig().save_pretrained(tmp_path)
+    ours = Tokenizer.from_str(with_tokenizer(tmp_path if has_config else file).text.tokenizer_json)
+    expected = sentencepiece.SentencePieceProcessor(str(file)).encode(text + " é")
+    assert ours.encode(text + " é", add_special_tokens=False).ids == expected
+    assert ours.decode(expected) == text + " é"
 
 
 def test_a_tokenizers_remote_code_is_not_run(tmp_path):

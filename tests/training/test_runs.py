@@ -205,3 +205,18 @@ def test_two_processes_share_the_answers_and_the_steps(saved_target, tmp_path):
     )
     assert (tmp_path / "training.png").read_bytes().startswith(b"\x89PNG")
     assert not any(str(tmp_path.parent) in path.read_text() for path in tmp_path.glob("*.json"))
+
+
+@pytest.mark.parametrize(
+    ("accepted", "line"), [(0.0, "specc: warning: only 0%"), (0.6, "Try: specc compile")]
+)
+def test_only_a_drafter_that_is_accepted_is_recommended(accepted, line, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(run, "train", lambda *_: {"history": [{"acceptance": [accepted, 0.0]}]})
+    assert main(["train", str(tmp_path), "-o", str(tmp_path / "run"), "--kind", "dflash"]) == 0
+    assert capsys.readouterr().err.splitlines()[-1].startswith(line)
+
+
+@pytest.mark.slow
+def test_a_run_resumes_on_another_number_of_threads(target, tmp_path):
+    assert trained(target, tmp_path, threads=1)["hardware"] == "1 CPU thread"
+    assert trained(target, tmp_path, threads=2, steps=3)["hardware"] == "2 CPU threads"

@@ -63,7 +63,7 @@ def check_kernels(job: Compilation) -> None:
     check, expected = _check_for(job), None
     if precision in QUANTIZED:  # which moves logits too far for the source's to tell of a fault
         expected = check.logits_with(job.program, job.lowered.weights.reader(job.folder))
-    rounds = open_rounds(job.folder, job.lowered.plan)
+    rounds = open_rounds(job.folder, job.lowered.plan, job.threads)
     try:
         check.run(rounds, tolerance, way_out, expected)
     finally:
@@ -73,7 +73,7 @@ def check_kernels(job: Compilation) -> None:
 def probe_drafter(job: Compilation) -> None:
     if job.drafter.is_learned and job.tools.runs_here:
         unsealed = Artifact.unsealed(job.folder, job.manifest)
-        with Model(unsealed, open_engine(unsealed)) as compiled:
+        with Model(unsealed, open_engine(unsealed, job.threads)) as compiled:
             job.manifest = replace(job.manifest, probe=probe(compiled, job.drafter.target_name))
 
 

@@ -3,6 +3,6 @@
 from specc.frontend.incremental.positions import longest_length
 from specc.frontend.incremental.residual import residual_stream
 from specc.frontend.incremental.site import Site
-from specc.frontend.incremental.translate import make_incremental
+from specc.frontend.incremental.translate import make_incremental, refuse_sequence_ops
 
-__all__ = ["Site", "longest_length", "make_incremental", "residual_stream"]
+__all__ = ["Site", "longest_length", "make_incremental", "refuse_sequence_ops", "residual_stream"]

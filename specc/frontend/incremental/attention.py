@@ -143,7 +143,7 @@ def attend(
     query, cache = columns.value(queries[order]), caches.holding(entries[shared], kv_heads, layer)
     where = site.signature.inputs(columns.graph, "rows", "page_table")
     spec = Attention(
-        kv_heads, scores.scale, replace(reach, window=site.window or reach.window), scores.softcap
+        kv_heads, scores.scale, replace(reach, window=site.narrowed(reach.window)), scores.softcap
     )
     mixed = call(columns.graph, ops.attention, query, cache, *where, spec)
     mixed_columns = columns.register(mixed).view(-1, value_width)[order.argsort()[heads]]

@@ -57,7 +57,8 @@ def tabulate(exported: Exported, node: Node, short: Evaluator, full: Evaluator) 
     if len(axes) != 1 or exported.shape_at(node, PROBE_LENGTH)[axes[0]] != PROBE_LENGTH:
         raise Unsupported("reads a value that does not have one entry for each position")
     table, start = (evaluate(node).movedim(axes[0], 0) for evaluate in (full, short))
-    if not torch.allclose(table[:PROBE_LENGTH].float(), start.float(), rtol=1e-4, atol=1e-5):
+    dtype = torch.promote_types(table.dtype, torch.float32)  # it may be complex
+    if not torch.allclose(table[:PROBE_LENGTH].to(dtype), start.to(dtype), rtol=1e-4, atol=1e-5):
         raise Unsupported("reads a value that changes with the length of the sequence")
     if axes[0] and torch.equal(table[:, :1].expand_as(table), table):
         table = table[:, :1]  # the same for a whole batch

@@ -22,6 +22,8 @@ from specc.frontend.incremental.masks import HIDDEN_BELOW, Mask
 def apply_to_scores(node: Node, values: Mapping[Node, Any], constants: Constants) -> Scores:
     name = op_name(node)
     args: Any = node.args
+    if name in ("cat", "stack"):
+        raise Unsupported("joins attention scores to other values, as attention sinks do")
     place = next(i for i, each in enumerate(args) if isinstance(values.get(_node(each)), Scores))
     scores, others = values[args[place]], [each for i, each in enumerate(args) if i != place]
     if name in LAYOUT_OPS and place == 0:

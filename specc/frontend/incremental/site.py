@@ -13,4 +13,8 @@ class Site:
     length: int  # positions to tabulate, and at which masks are read
     weights: WeightTable
     dtype: str  # of its matrices and caches
-    window: int = 0  # if not 0, the window of every layer
+    window: int = 0  # if not 0, the widest window of any layer
+
+    def narrowed(self, window: int) -> int:
+        """A layer's window here. 0 is none."""
+        return min(filter(None, (self.window, window)), default=0)

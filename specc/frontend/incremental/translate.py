@@ -31,9 +31,10 @@ from specc.frontend.incremental.cells import (
 )
 from specc.frontend.incremental.constants import Constants
 from specc.frontend.incremental.masks import Mask, MaskReader
-from specc.frontend.incremental.positions import tabulate
+from specc.frontend.incremental.positions import data_nodes, tabulate
 from specc.frontend.incremental.score_ops import apply_to_scores
 from specc.frontend.incremental.site import Site
+from specc.frontend.sources.messages import unforeseen
 from specc.ir import ops
 from specc.ir.attention import Reach
 from specc.ir.errors import CompileError
@@ -64,7 +65,18 @@ class _Complex:
 
 def make_incremental(exported: Exported, site: Site, input_types: Mapping[str, Type]) -> Graph:
     """The graph's outputs are `result0`, `result1`, ... and its caches. Each result has positions first."""
+    refuse_sequence_ops(exported)
     return _Translator(exported, site, input_types).run()
+
+
+def refuse_sequence_ops(exported: Exported) -> None:
+    """Such an op is the cause to name, whatever else the layers around it would run into."""
+    suspects = [node for node in exported.graph.nodes if op_name(node) in _RECURRENT + _ACROSS_POSITIONS]
+    data = data_nodes(exported) if suspects else ()
+    for node in suspects:
+        if node in data:
+            cause = Unsupported("is recurrent") if op_name(node) in _RECURRENT else MixesPositions()
+            raise _refusal(exported, node, cause)
 
 
 class _Translator:
@@ -89,10 +101,13 @@ class _Translator:
             for number, node in enumerate(self._exported.results):
                 results[f"result{number}"] = self._result(node)
         except Unsupported as cause:
+            raise _refusal(self._exported, node, cause) from None
+        except CompileError:
+            raise
+        except Exception as error:
             raise CompileError(
-                f"{self._exported.name} cannot be served: {_described(node)} {cause}; "
-                "specc takes causal models in which only softmax attention joins positions"
-            ) from None
+                f"rewriting {_described(node)} of {self._exported.name} {unforeseen(error)}"
+            ) from error
         self._graph.output({**results, **self._caches.newest})
         remove_dead_nodes(self._graph)
         return self._graph
@@ -113,10 +128,6 @@ class _Translator:
             cells = self._columns.cells(add_input(self._graph, role, self._input_types[role]))
             shape = self._exported.shape_at(node, PROBE_LENGTH)
             return (cells if node.meta["val"].is_floating_point() else cells[:, 0]).expand(shape)
-        if name in _RECURRENT:
-            raise Unsupported("is recurrent")
-        if name in _ACROSS_POSITIONS:
-            raise MixesPositions
         operands = [self._values.get(source) for source in sources(node)]
         if any(isinstance(each, Scores) for each in operands) and name not in ("bmm", "matmul", "mm"):
             return apply_to_scores(node, self._values, self._constants)
@@ -375,6 +386,13 @@ class _Translator:
 
     def _aten_native_dropout(self, node: Node, **_: Any) -> Tensor:
         raise Unsupported("is random, so call eval() before exporting")
+
+
+def _refusal(exported: Exported, node: Node, cause: Unsupported) -> CompileError:
+    return CompileError(
+        f"{exported.name} cannot be served: {_described(node)} {cause}; "
+        "specc takes causal models in which only softmax attention joins positions"
+    )
 
 
 def _described(node: Node) -> str:

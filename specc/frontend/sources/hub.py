@@ -17,15 +17,17 @@ def download(repo: str, *, weights: bool, revision: str | None) -> Path:
     try:
         info = huggingface_hub.model_info(repo, revision=revision, timeout=_LISTING_TIMEOUT_SECONDS)
     except Exception as error:  # The HTTP client, and so its exceptions, differ between Hub releases.
-        if cached := cached_snapshot(repo, revision):
-            return cached
-        raise _explain(repo, error) from error
+        if (cached := cached_snapshot(repo, revision)) is None:
+            raise _explain(repo, error) from error
+        if weights and not any(each.suffix in layout.WEIGHT_SUFFIXES for each in cached.iterdir()):
+            raise _explain(repo, error, "is cached without its weights") from error
+        return cached
 
-    names = [file.rfilename for file in info.siblings or () if "/" not in file.rfilename]
-    wanted = [name for name in layout.SMALL_FILES if name in names]
+    paths = [file.rfilename for file in info.siblings or ()]
+    wanted = [name for name in layout.SMALL_FILES if name in paths]
     # With nothing else to fetch, the weights say what kind of repository this is.
     if weights or not wanted:
-        wanted += _weight_files(repo, names)
+        wanted += _weight_files(repo, [name for name in paths if "/" not in name])
     folder = _fetch(repo, revision, wanted[0])
     commit = folder.name  # the branch may move while the others download
     for name in wanted[1:]:
@@ -60,12 +62,14 @@ def _fetch(repo: str, revision: str | None, name: str) -> Path:
     """Returns the snapshot's folder."""
     with refusing(repo, "could not be downloaded", "check the network and free disk space, then try again"):
         try:
-            return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision)).parent
+            return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision)).parents[
+                name.count("/")
+            ]
         except GatedRepoError as error:
             raise _explain(repo, error) from error
 
 
-def _explain(repo: str, error: Exception) -> SpeccError:
+def _explain(repo: str, error: Exception, state: str = "is not a local path, is not cached") -> SpeccError:
     if isinstance(error, GatedRepoError):
         return refusal(repo, "is gated", "accept its terms on the Hugging Face Hub, then run `hf auth login`")
     if isinstance(error, RepositoryNotFoundError):
@@ -78,6 +82,6 @@ def _explain(repo: str, error: Exception) -> SpeccError:
         return refusal(repo, "has no such revision", f"correct `revision` in {layout.ADAPTER_CONFIG}")
     return refusal(
         repo,
-        f"is not a local path, is not cached, and the Hugging Face Hub did not serve it ({one_line(error)})",
+        f"{state}, and the Hugging Face Hub did not serve it ({one_line(error)})",
         "check the name, the network and HF_HUB_OFFLINE, or name a local folder",
     )

@@ -1,11 +1,13 @@
 """Recognises a model file by its content, whatever its name."""
 
+import os
 import zipfile
 from enum import Enum, auto
 from pathlib import Path
 
 from specc.frontend.sources.files import FETCH_AGAIN, read_head
 from specc.frontend.sources.layout import USE_UNQUANTIZED
+from specc.frontend.sources.location import is_hub_id, locate
 from specc.frontend.sources.messages import refusal, refusing
 
 # The number that the first pickle of an old `torch.save` file holds.
@@ -19,6 +21,14 @@ class Kind(Enum):
     TORCH_ZIP = auto()
     TORCH_LEGACY = auto()
     PICKLE = auto()
+
+
+def refuse_non_model(model: object) -> None:
+    """Refuses a local file that holds no model, without the seconds that importing torch takes."""
+    if isinstance(model, str | os.PathLike) and not is_hub_id(model):
+        path = locate(model)
+        if not path.is_dir() and path.suffix != ".json":  # a drafter may be named by its config
+            recognise(path)
 
 
 def recognise(path: Path) -> Kind:
@@ -36,6 +46,12 @@ def recognise(path: Path) -> Kind:
         raise refusal(path, "is a JSON file, not a model", "name the model's folder")
     if head.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise refusal(path, "is a web page, not a model", "download the file that the page links to")
+    if path.suffix == ".py":
+        raise refusal(
+            path,
+            "is Python code, not a saved model",
+            "pass its module to specc.compile in Python, or save that with torch.export.save",
+        )
     raise refusal(path, "is not a PyTorch or safetensors file", _ACCEPTED)
 
 

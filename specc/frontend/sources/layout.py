@@ -10,10 +10,14 @@ GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+PROCESSOR_TEMPLATE = "chat_template.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+SENTENCEPIECE = "tokenizer.model"
 TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-VOCABULARIES = (TOKENIZER, "vocab.json", "tokenizer.model")
+VOCABULARIES = (TOKENIZER, "vocab.json", SENTENCEPIECE)
 TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", *TOKENIZER_SETTINGS)
-SMALL_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, CHAT_TEMPLATE, *TOKENIZER_FILES)
+TEMPLATE_FILES = (CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TOOL_TEMPLATE)
+SMALL_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, *TOKENIZER_FILES, *TEMPLATE_FILES)
 
 INDEX_SUFFIX = ".index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pt2", ".pth", ".ckpt")

@@ -1,6 +1,8 @@
 """Keeps what libraries print and raise down to one line of our own."""
 
+import errno
 import logging
+import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +12,11 @@ from specc.runtime.errors import SpeccError
 TRUST_CODE = "pass --trust-code (trust_code=True), which runs code from the file, only if you trust it"
 
 _NOISY_LOGGERS = ("transformers", "peft", "torch.export", "torch._export")
+_SHORTAGES = {
+    errno.ENOMEM: ("out of memory", "free some, or raise this process's limit (ulimit -v)"),
+    errno.EMFILE: ("too many open files", "raise this process's limit (ulimit -n)"),
+    errno.ENOSPC: ("the disk is full", "free some space"),
+}
 
 
 def one_line(text: object, limit: int = 200) -> str:
@@ -28,6 +35,22 @@ def some_of(names: Iterable[str], shown: int = 3) -> str:
     return listed if len(ordered) <= shown else f"{listed} and {len(ordered) - shown} more"
 
 
+def shortage(error: Exception) -> tuple[str, str] | None:
+    """The cause and way out, if the machine ran out of something. Native libraries say so only in words."""
+    if isinstance(error, MemoryError):
+        return _SHORTAGES[errno.ENOMEM]
+    return next((each for code, each in _SHORTAGES.items() if os.strerror(code) in str(error)), None)
+
+
+def unforeseen(error: Exception) -> str:
+    """The rest of a sentence about a step that raised something other than a refusal."""
+    cause, way_out = shortage(error) or (
+        f"{type(error).__name__}: {one_line(error)}".removesuffix(": "),
+        "unless your own code raised that, please report it with the model",
+    )
+    return f"failed ({cause}); {way_out}"
+
+
 @contextmanager
 def refusing(subject: object, cause: str, way_out: str) -> Iterator[None]:
     """Turns any failure into a refusal: parsers raise every kind of exception on a bad file."""
@@ -36,6 +59,8 @@ def refusing(subject: object, cause: str, way_out: str) -> Iterator[None]:
     except SpeccError:
         raise
     except Exception as error:
+        if shortage(error):  # the file may well be sound
+            raise SpeccError(one_line(f"reading {subject} {unforeseen(error)}", limit=2000)) from error
         raise refusal(subject, f"{cause} ({one_line(error) or type(error).__name__})", way_out) from error
 
 

@@ -29,7 +29,7 @@ def load_named_tokenizer(name: str | os.PathLike[str]) -> TextAssets:
     if not isinstance(name, str | os.PathLike):
         raise refusal(type(name).__name__, "is not a tokenizer's name", "save it, and give its folder")
     path = locate(name, weights=False)
-    if not path.is_dir() and path.name != layout.TOKENIZER:
+    if not path.is_dir() and path.name not in (layout.TOKENIZER, layout.SENTENCEPIECE):
         return _assets(_parse(path), None, {})
     text = read_text_assets(path if path.is_dir() else path.parent)
     if text is None:
@@ -81,17 +81,30 @@ def _auto_tokenizer(folder: Path, present: list[str]) -> Any:
 
 
 def _chat_template(folder: Path) -> str | None:
+    """One template, which turns to the model's `tool_use` template when it is given tools."""
     if is_present(folder / layout.CHAT_TEMPLATE):
-        return read_text(folder / layout.CHAT_TEMPLATE)
-    settings = folder / "tokenizer_config.json"
-    template = read_optional_json(settings).get("chat_template")
-    if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
-        template = next((entry.get("template") for entry in template if entry.get("name") == "default"), None)
-    elif isinstance(template, dict):
-        template = template.get("default")
-    if template is not None and not isinstance(template, str):
+        default, tools = read_text(folder / layout.CHAT_TEMPLATE), folder / layout.TOOL_TEMPLATE
+        for_tools = read_text(tools) if is_present(tools) else None
+    else:
+        named = _templates_in(folder / "tokenizer_config.json") or _templates_in(
+            folder / layout.PROCESSOR_TEMPLATE
+        )
+        default, for_tools = named.get("default", ""), named.get("tool_use")
+    if not (default and for_tools):
+        return default or None
+    # Jinja drops a template's last newline, and the one after a tag. `+` keeps the spaces before a tag.
+    first, second = (each.removesuffix("\n") for each in (for_tools, default))
+    return "{% if tools %}\n" + first + "{%+ else %}\n" + second + "{%+ endif %}"
+
+
+def _templates_in(settings: Path) -> dict[str, str]:
+    given = read_optional_json(settings).get("chat_template")
+    if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
+        given = {str(entry.get("name")): entry.get("template") for entry in given}
+    named = given if isinstance(given, dict) else {"default": given}
+    if not all(isinstance(each, str | None) for each in named.values()):
         raise refusal(settings, "has a chat_template that is not text", "correct or remove it")
-    return template or None
+    return {name: template for name, template in named.items() if template}
 
 
 def _assets(backend: Tokenizer, template: str | None, special: dict[str, str]) -> TextAssets:
