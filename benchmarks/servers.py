@@ -12,7 +12,13 @@ LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 @contextmanager
 def running(command: Sequence[object]) -> Iterator[str]:
-    """Adds a host and a port, waits for `/health`, and gives the address."""
+    with started(command) as (url, _):
+        yield url
+
+
+@contextmanager
+def started(command: Sequence[object]) -> Iterator[tuple[str, int]]:
+    """Adds a host and a port, waits for `/health`, and gives the address and the process id."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -23,7 +29,7 @@ def running(command: Sequence[object]) -> Iterator[str]:
             if process.poll() is not None:
                 raise SystemExit(f"this did not start: {' '.join(words)}")
             time.sleep(0.5)
-        yield url
+        yield url, process.pid
     finally:
         process.terminate()
         process.wait()
