@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Self, overload
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 
 from specc.runtime.artifact import Artifact
 from specc.runtime.engine.generation import Generation
+from specc.runtime.engine.request import Request
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Options, parse_options
 from specc.runtime.result import Result
@@ -33,8 +36,10 @@ class Model:
         self.artifact = artifact
         self._engine = engine
         self._encoder = PromptEncoder.of(artifact, engine.longest_text)
-        self._lock = threading.Lock()  # guards the engine and `_live`
-        self._live: list[Generation] = []
+        self._locks: dict[int, threading.Lock] = {}
+        self._live: dict[Request, Generation] = {}
+        self._abandoned: deque[Generation] = deque()
+        self._process, self._is_changing = os.getpid(), False
 
     @property
     def has_tokenizer(self) -> bool:
@@ -58,8 +63,8 @@ class Model:
 
         Options: max_tokens, min_tokens, temperature, top_k, top_p, min_p, repetition_penalty,
         frequency_penalty, presence_penalty, logit_bias, seed, stop, ignore_eos, logprobs, top_logprobs,
-        draft_tokens, tree, raw and chat_template_kwargs. Decoding is greedy unless one of the four from
-        temperature to min_p is given.
+        draft_tokens, tree, raw, chat_template_kwargs and parse_special_tokens. Decoding is greedy unless one
+        of the four from temperature to min_p is given.
         """
         parsed = parse_options(options, self._encoder.limits)
         batch = as_batch(prompt)
@@ -96,14 +101,23 @@ class Model:
     def __repr__(self) -> str:
         return f"<specc.Model {self.artifact.metadata.target.name} at {self.artifact.path}>"
 
+    def __copy__(self) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise SpeccError(
+            "a Model cannot be pickled or deep-copied; pass model.artifact.path, and call specc.load on it"
+        )
+
     def _prepare(self, prompt: Any, options: Options) -> Generation:
         self._require_open()
-        request = options.request(self._encoder.encode(prompt, options), self._encoder.limits.context)
-        return Generation(request, self._encoder.tokenizer, options)
+        encoder = self._encoder
+        request = options.request(encoder.encode(prompt, options), encoder.limits.context)
+        return Generation(request, encoder.tokenizer, options, encoder.is_chat(prompt, options))
 
     def _run(self, generations: list[Generation]) -> list[Result]:
         try:
-            self._submit(generations)
+            self._change(self._submit, generations)
             results = []
             for generation in generations:
                 while generation.result is None:
@@ -115,50 +129,87 @@ class Model:
 
     def _pieces(self, generation: Generation) -> Generator[str, None, None]:
         try:
-            self._submit([generation])
-            while generation.result is None or generation.unread:
-                if generation.unread:
-                    yield generation.unread.popleft()
+            self._change(self._submit, [generation])
+            taken = 0
+            while generation.result is None or taken < len(generation.pieces):
+                if taken < len(generation.pieces):
+                    yield generation.pieces[taken]
+                    taken += 1
                 else:
                     self._advance(generation)
         finally:
             self._abandon([generation])
 
-    def _submit(self, generations: list[Generation]) -> None:
-        with self._lock:
-            self._require_open()
-            for generation in generations:
-                self._engine.submit(generation.request)  # which may first measure what rounds cost
-                generation.start_clock()
-                self._live.append(generation)
-
     def _advance(self, awaited: Generation) -> None:
-        """One round for every caller's requests, unless another thread's round has ended the wait."""
-        with self._lock:
-            if awaited.result is not None:
-                return
-            self._require_open()
-            self._drop_ended()
-            self._engine.step()
-            for generation in self._live:
-                generation.catch_up()
-            self._drop_ended()
+        if awaited.request.error and awaited.request not in self._live and awaited.result is None:
+            raise SpeccError(awaited.request.error)
+        self._change(self._step, awaited)
 
     def _abandon(self, generations: list[Generation]) -> None:
-        for generation in generations:
-            generation.abandoned = True
+        self._abandoned.extend(generations)
         # The garbage collector can close a stream on the very thread that holds the lock, so never
-        # wait for it: a holder drops what is abandoned after its round.
-        if self._lock.acquire(blocking=False):
-            try:
-                self._drop_ended()
-            finally:
-                self._lock.release()
+        # wait for a holder: it drops what is abandoned after its round.
+        if not self._lock.locked():
+            with suppress(SpeccError):  # the model is closed
+                self._change(self._drop_abandoned)
 
-    def _drop_ended(self) -> None:
-        for generation in [each for each in self._live if each.result or each.abandoned]:
-            self._live.remove(generation)
-            self._engine.cancel(generation.request)
+    @property
+    def _lock(self) -> threading.Lock:
+        """Guards the engine and `_live`. A forked child needs its own, as the holder is not there."""
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def _change(self, work: Callable[..., None], *arguments: Any) -> None:
+        """Ctrl-C or a fork can cut work short at any line. The next caller sees that, and repairs it."""
+        with self._lock:
+            self._require_open()
+            was_cut_short, self._is_changing = self._is_changing, True
+            if self._process != os.getpid():  # the threads that called `generate` stayed in the parent
+                self._abandoned.extend([each for each in self._live.values() if not each.is_streamed])
+                self._process = os.getpid()
+            if was_cut_short:
+                self._resubmit()
+            self._drop_abandoned()
+            work(*arguments)
+            self._drop_abandoned()
+            self._is_changing = False
+
+    def _submit(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            self._live[generation.request] = generation
+            self._engine.submit(generation.request)  # which may first measure what rounds cost
+            generation.start_clock()
+
+    def _step(self, awaited: Generation) -> None:
+        """One round for every caller's requests, unless another thread's round has ended the wait."""
+        if awaited.request not in self._live:
+            return
+        for request in [block.request for block in self._engine.step()] + [awaited.request]:
+            if generation := self._live.get(request):
+                generation.catch_up()
+                if generation.result or request.error:
+                    self._drop(request)
+
+    def _resubmit(self) -> None:
+        for request in self._live:
+            self._engine.cancel(request)
+        self._drop_abandoned()
+        for request, generation in list(self._live.items()):
+            if generation.result is None:
+                generation.rewind()
+            if generation.result is None:
+                self._engine.submit(request)
+            else:
+                del self._live[request]
+
+    def _drop_abandoned(self) -> None:
+        while self._abandoned:
+            self._drop(self._abandoned[0].request)
+            self._abandoned.popleft()
+
+    def _drop(self, request: Request) -> None:
+        if request in self._live:
+            self._engine.cancel(request)
+            del self._live[request]
 
     def _require_open(self) -> None:
         if not self._release.alive:

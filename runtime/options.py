@@ -32,6 +32,7 @@ _NAMES = {
     *_REAL_RANGES,
     *("max_tokens", "min_tokens", "top_k", "logit_bias", "seed", "stop", "ignore_eos"),
     *("logprobs", "top_logprobs", "draft_tokens", "tree", "raw", "chat_template_kwargs"),
+    "parse_special_tokens",
 }
 
 
@@ -60,6 +61,7 @@ class Options:
     tree: bool
     raw: bool
     chat_template_kwargs: Mapping[str, Any]
+    parse_special_tokens: bool
 
     def request(self, prompt: list[int], context: int) -> Request:
         """Without a seed each request draws its own, short enough to survive any JSON reader."""
@@ -102,6 +104,7 @@ def parse_options(options: Mapping[str, Any], limits: Limits) -> Options:
         tree=tree,
         raw=_flag(given, "raw"),
         chat_template_kwargs=_template_variables(given.get("chat_template_kwargs", {})),
+        parse_special_tokens=_flag(given, "parse_special_tokens"),
     )
 
 

@@ -64,9 +64,10 @@ def ids_of(text):
     return list(text.encode())
 
 
-def seal_as(folder, name="tiny", context=128, **changes):
+def seal_as(folder, name="tiny", context=128, vocabulary=VOCABULARY, **changes):
     (folder / PLAN_FILE).write_text(to_json(EMPTY_PLAN))
-    target, options = replace(MANIFEST.target, name=name), replace(MANIFEST.options, context=context)
+    target = replace(MANIFEST.target, name=name, vocabulary=vocabulary)
+    options = replace(MANIFEST.options, context=context)
     seal(folder, replace(MANIFEST, target=target, options=options, **changes))
 
 
@@ -94,11 +95,12 @@ class ScriptedEngine:
 
     def submit(self, request):
         self.submitted.append(request)
-        self.live[request] = itertools.cycle(self.script)
+        self.live[request] = itertools.islice(itertools.cycle(self.script), len(request.token_ids), None)
 
     def step(self):
         self.batch_sizes.append(len(self.live))
-        for request, script in list(self.live.items()):
+        batch = list(itertools.islice(self.live.items(), MANIFEST.options.max_sequences))
+        for request, script in batch:
             drafts = 3 if request.draft_tokens is None else request.draft_tokens
             block = list(itertools.islice(script, drafts + 1 if request.token_ids else 1))
             if request.token_ids:
@@ -113,6 +115,7 @@ class ScriptedEngine:
                     request.finish_reason = "stop" if token in request.end_ids else "length"
                     self.cancel(request)
                     break
+        return [types.SimpleNamespace(request=request) for request, _ in batch]
 
     def cancel(self, request):
         self.live.pop(request, None)

@@ -7,23 +7,29 @@ from specc.runtime.engine.request import FinishReason, Request
 from specc.runtime.options import Options
 from specc.runtime.result import Result, Round, Stats
 from specc.runtime.text.detokenizer import Detokenizer
+from specc.runtime.text.parsing import THINK_END, THINK_START, Parser, prompt_ending
 from specc.runtime.text.stop_strings import StopStrings
 from specc.runtime.text.tokenizer import Tokenizer
 
 
 class Generation:
-    """Reads new ids one at a time, so that where a round happened to end changes nothing."""
+    """Reads new ids one at a time, so that where a round happened to end changes nothing.
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None, options: Options) -> None:
-        self.request, self._options = request, options
-        self.unread: deque[str] = deque()  # pieces that no stream has taken yet
+    In a chat, no stop string ends the reasoning.
+    """
+
+    def __init__(
+        self, request: Request, tokenizer: Tokenizer | None, options: Options, is_chat: bool = False
+    ) -> None:
+        self.request, self._tokenizer, self._options, self._is_chat = request, tokenizer, options, is_chat
+        self.pieces: list[str] = []  # of the text; it only grows
+        self.unread: deque[str] = deque()  # those that the server has not taken yet
         self.result: Result | None = None
         self.abandoned = self.is_streamed = self._has_token = False
-        self._detokenizer = Detokenizer(tokenizer) if tokenizer else None
-        self._stops = StopStrings(options.stop)
-        self._pieces: list[str] = []
-        self.count = 0
         self._started = self._first_token_at = 0.0
+        self._checkpoint = 0, 0  # the request's tokens and verifications after its last whole round
+        self._repeated = 0  # characters to come that were given out before a rewind
+        self._start_reading()
 
     def start_clock(self) -> None:
         self._started = time.perf_counter()
@@ -33,6 +39,8 @@ class Generation:
         request, now = self.request, time.perf_counter()
         if not self._has_token:
             self._first_token_at, self._has_token = now, bool(request.token_ids)
+        if not request.finish_reason:
+            self._checkpoint = len(request.token_ids), len(request.verifications)
         if not (self.is_streamed or self._options.stop or request.finish_reason):
             return  # between rounds the tokenizer is out of the caches, and nobody waits for the text
         text = ""
@@ -41,27 +49,53 @@ class Generation:
             self.count += 1
             text += self._release(self._text_of(token))
         if request.finish_reason and self._detokenizer and not self._stops.found:
-            text += self._release(self._detokenizer.flush()) + self._stops.flush()
+            text += self._release(self._detokenizer.flush(), is_last=True) + self._stops.flush()
+        text, self._repeated = text[self._repeated :], max(self._repeated - len(text), 0)
         if text:
-            self._pieces.append(text)
+            self.pieces.append(text)
             self.unread.append(text)
         if reason := ("stop" if self._stops.found else request.finish_reason):
             self.result = self._result(reason, now)
 
+    def rewind(self) -> None:
+        """Undo a round that was cut short. Submitted again, the request goes on as after a pre-emption."""
+        request, (tokens, verifications) = self.request, self._checkpoint
+        del request.token_ids[tokens:], request.logprobs[tokens:], request.verifications[verifications:]
+        request.finish_reason = request.error = None
+        self._repeated = sum(map(len, self.pieces))
+        self._start_reading()
+        self.catch_up()
+
+    def _start_reading(self) -> None:
+        tokenizer, prompt, stops = self._tokenizer, self.request.prompt, self._options.stop
+        self._detokenizer = Detokenizer(tokenizer) if tokenizer else None
+        self._stops, self._reasoning = StopStrings(stops), None
+        # A stop string that names the end of the reasoning is meant for it.
+        if tokenizer and self._is_chat and stops and not any(THINK_END in each for each in stops):
+            self._reasoning = Parser(prompt_ending(tokenizer, prompt).endswith(THINK_START))
+        self.count = self._decoded = 0  # tokens, and characters
+        self.offsets: list[int | None] = []  # where each token's text starts, if it has any
+
     def _text_of(self, token: int) -> str:
-        if self._detokenizer is None:
+        if self._tokenizer is None or self._detokenizer is None:
             return f",{token}" if self.count > 1 else str(token)
         is_end_id = self.request.finish_reason == "stop" and self.count == len(self.request.token_ids)
-        return "" if is_end_id else self._detokenizer.push(token)
+        if is_end_id or not self._tokenizer.has_text(token):
+            self.offsets.append(None)
+            return ""
+        self.offsets.append(self._decoded)
+        self._decoded += len(text := self._detokenizer.push(token))
+        return text
 
-    def _release(self, text: str) -> str:
-        return self._stops.push(text, may_stop=self.count > self.request.min_tokens)
+    def _release(self, text: str, is_last: bool = False) -> str:
+        reasoning, answer = self._reasoning.split(text, is_last) if self._reasoning else ("", text)
+        return reasoning + self._stops.push(answer, may_stop=self.count > self.request.min_tokens)
 
     def _result(self, reason: FinishReason, now: float) -> Result:
         request, rounds = self.request, self._rounds()
         decoded, seconds = self.count - 1, now - self._first_token_at
         return Result(
-            text="".join(self._pieces) if self._detokenizer else None,
+            text="".join(self.pieces) if self._detokenizer else None,
             token_ids=request.token_ids[: self.count],
             finish_reason=reason,
             stats=Stats(

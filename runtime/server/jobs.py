@@ -14,7 +14,7 @@ from specc.runtime.server import formats
 from specc.runtime.server.errors import ApiError
 from specc.runtime.server.schema import MAX_SEQUENCES, Chat, Common, Completion, Shared, Tool
 from specc.runtime.text.grammar import Constraint, Vocabulary
-from specc.runtime.text.parsing import MARKERS, THINK_END, THINK_START, Parser
+from specc.runtime.text.parsing import MARKERS, THINK_END, THINK_START, Parser, prompt_ending
 from specc.runtime.text.prompt_encoder import PromptEncoder, as_batch
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -64,11 +64,12 @@ class JobMaker:
             "logprobs": body.logprobs,
             "top_logprobs": body.top_logprobs,
             "chat_template_kwargs": variables,
+            "parse_special_tokens": body.parse_special_tokens,
         }
         options = self._options(body, next(each for each in asked if each is not None), own)
         prompt = self._encoder.encode(messages, options)
         assert self._chat_tokenizer
-        ending = self._chat_tokenizer.decode(prompt[-len(THINK_END) - 4 :]).rstrip()
+        ending = prompt_ending(self._chat_tokenizer, prompt)
         job = Job(body, self._generations(body, [prompt], options), len(prompt))
         is_reasoning, may_reason = ending.endswith(THINK_START), not ending.endswith((THINK_START, THINK_END))
         self._constrain(job, is_reasoning, may_reason and THINK_START in self._template)
@@ -119,7 +120,7 @@ class JobMaker:
             for choice in range(body.n):
                 request = options.request(prompt, self._encoder.limits.context)
                 request.sampling = replace(request.sampling, choice=choice)
-                generations.append(Generation(request, tokenizer, options))
+                generations.append(Generation(request, tokenizer, options, isinstance(body, Chat)))
                 generations[-1].is_streamed = body.stream
         return generations
 

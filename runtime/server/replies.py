@@ -2,6 +2,7 @@
 
 import time
 import uuid
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ class Reply:
         self._head = {"id": identity, "object": kind, "created": int(time.time()), "model": name}
         self._tokens, self._offsets, self.unfinished = [0] * count, [0] * count, count
         self._finals: list[dict[str, Any]] = []
+        self._unlisted = [deque[tuple[int, TokenLogprobs]]() for _ in range(count)]
 
     def take_updates(self) -> Iterator[dict[str, Any]]:
         """The chunks of a stream. With no stream, each choice has a single update, which `whole` gives."""
@@ -77,14 +79,23 @@ class Reply:
         entries = [
             self._entry(each.token_id, each.logprob)
             | {"top_logprobs": [self._entry(*other) for other in each.top]}
-            for each in update.logprobs
+            for each in self._shown(update)
         ]
         return {
             "index": update.choice,
             "delta" if is_streamed else "message": message,
-            "logprobs": {"content": entries} if entries else None,
+            "logprobs": {"content": entries} if entries or update.logprobs else None,
             "finish_reason": "tool_calls" if reason == "stop" and parser.calls else reason,
         }
+
+    def _shown(self, update: Update) -> Iterator[TokenLogprobs]:
+        """Those of the tokens whose text is now sent: never the EOS id's, nor a stop string's."""
+        choice, unlisted = update.choice, self._unlisted[update.choice]
+        offsets = self._job.generations[choice].offsets[update.tokens - len(update.logprobs) : update.tokens]
+        unlisted += ((at, each) for at, each in zip(offsets, update.logprobs, strict=True) if at is not None)
+        self._offsets[choice] += len(update.text)
+        while unlisted and unlisted[0][0] < self._offsets[choice]:
+            yield unlisted.popleft()[1]
 
     def _text_choice(self, update: Update, is_first: bool) -> dict[str, Any]:
         echo = self._job.echoes[update.choice] if is_first and self._job.echoes else ""
@@ -104,7 +115,11 @@ class Reply:
             "tokens": [self._spelling(each.token_id) for each in logprobs],
             "token_logprobs": [max(_LEAST_LOGPROB, each.logprob) for each in logprobs],
             "top_logprobs": [
-                {self._spelling(token): max(_LEAST_LOGPROB, x) for token, x in each.top} for each in logprobs
+                {
+                    self._spelling(token): max(_LEAST_LOGPROB, logprob)
+                    for token, logprob in (*each.top, (each.token_id, each.logprob))
+                }
+                for each in logprobs
             ],
             "text_offset": offsets,
         }

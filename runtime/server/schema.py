@@ -122,6 +122,7 @@ class Chat(Common):
     tool_choice: Tool | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    parse_special_tokens: bool = False
     store: Literal[False] = False
 
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -21,12 +20,15 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
         self.source = source
         self._special_tokens = {name: text for name, text in special_tokens.items() if text is not None}
+        self._compiled: jinja2.Template | None = None
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The conversation as the model reads it, up to where its answer begins."""
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
-            return self._template.render(
+            # Late, so that raw prompts work even if it is broken, and under no lock that a fork could strand.
+            self._compiled = self._compiled or self._compile()
+            return self._compiled.render(
                 {**defaults, **self._special_tokens, **variables, "messages": messages}
             )
         except Exception as error:  # a template is a program, and can fail in any way
@@ -35,9 +37,7 @@ class ChatTemplate:
                 f"the chat template failed: {cause}; mend the messages or use raw text"
             ) from error
 
-    # Compiled late, so that raw prompts work even if the template is broken.
-    @cached_property
-    def _template(self) -> jinja2.Template:
+    def _compile(self) -> jinja2.Template:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )

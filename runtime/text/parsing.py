@@ -1,16 +1,22 @@
 """Splits an answer, as it arrives in pieces of any size, into reasoning, content and tool calls."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from specc.runtime.text.stop_strings import partial_match
+from specc.runtime.text.tokenizer import Tokenizer
 
 THINK_START, THINK_END = "<think>", "</think>"
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 MARKERS = (THINK_START, THINK_END, CALL_START, CALL_END)
 
 Part = tuple[str, Any]  # "reasoning" or "content" and some text, or "call" and a function
+
+
+def prompt_ending(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
+    """Enough of it to show whether the template has opened or closed the reasoning."""
+    return tokenizer.decode(prompt[-len(THINK_END) - 4 :]).rstrip()
 
 
 class Parser:
@@ -32,6 +38,12 @@ class Parser:
                 self._strips = not self._held
             parts += getattr(self, f"_in_{state}")(is_last)
         return [each for each in parts if each[1]]
+
+    def split(self, text: str, is_last: bool = False) -> tuple[str, str]:
+        """With no functions: the newly settled text before the content, markers and all, and the content."""
+        whole = self._held + text
+        content = "".join(each for kind, each in self.push(text, is_last) if kind == "content")
+        return whole[: len(whole) - len(content) - len(self._held)], content
 
     def _in_start(self, is_last: bool) -> list[Part]:
         if (text := self._held.lstrip()).startswith(THINK_START):

@@ -8,6 +8,7 @@ from specc.runtime.artifact import Artifact
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Limits, Options, whole_number
 from specc.runtime.text.chat_template import ChatTemplate, Message
+from specc.runtime.text.control_tokens import ControlTokens
 from specc.runtime.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -23,6 +24,7 @@ class PromptTooLongError(SpeccError):
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer | None, template: ChatTemplate | None, limits: Limits) -> None:
         self.tokenizer, self.template, self.limits = tokenizer, template, limits
+        self._control_tokens = ControlTokens(tokenizer, template) if tokenizer and template else None
 
     @classmethod
     def of(cls, artifact: Artifact, longest_text: int) -> "PromptEncoder":
@@ -53,6 +55,12 @@ class PromptEncoder:
             raise self._too_long(f"its {len(ids)} tokens")
         return self.checked(ids, "the prompt")
 
+    def is_chat(self, prompt: Any, options: Options) -> bool:
+        """Whether a valid prompt goes through the chat template."""
+        if isinstance(prompt, str):
+            return not (options.raw or self.template is None)
+        return isinstance(prompt[0], Mapping)
+
     def checked(self, ids: Sequence[Any], where: str) -> list[int]:
         if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.limits.vocabulary:
             return list(ids)  # a training corpus has millions
@@ -71,14 +79,12 @@ class PromptEncoder:
                 "this artifact has no tokenizer; give token ids (--ids) or compile with --tokenizer"
             )
         if isinstance(prompt, str):
-            if options.raw or self.template is None:
+            if not self.is_chat(prompt, options):
                 if options.chat_template_kwargs:
                     raise SpeccError("chat_template_kwargs is set, but no chat template is in use; drop it")
                 return self.tokenizer.encode(self._unless_huge(prompt), add_special_tokens=True)
             prompt = [{"role": "user", "content": prompt}]
-        # The template writes any BOS itself.
-        text = self._unless_huge(self._render(prompt, options))
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self._chat_ids(prompt, options)
 
     def _unless_huge(self, text: str) -> str:
         """Counts a long text in pieces, so that refusing it costs no more than a text that fits."""
@@ -100,8 +106,8 @@ class PromptEncoder:
             f"{self.limits.context}; shorten it, or allow more with --context and --cache-gb"
         )
 
-    def _render(self, messages: Sequence[Any], options: Options) -> str:
-        if self.template is None:
+    def _chat_ids(self, messages: Sequence[Any], options: Options) -> list[int]:
+        if not (self.tokenizer and self.template and self._control_tokens):
             raise SpeccError("this model has no chat template, so it cannot take messages; give plain text")
         if options.raw:
             raise SpeccError("chat messages need the chat template; drop raw or give plain text")
@@ -110,7 +116,13 @@ class PromptEncoder:
                 raise SpeccError(
                     f'message {number} must look like {{"role": "user", "content": "some text"}}'
                 )
-        return self.template.render(messages, options.chat_template_kwargs)
+        # Templates ask whether a key is there, not whether it is None.
+        messages = [{key: value for key, value in each.items() if value is not None} for each in messages]
+        variables = options.chat_template_kwargs
+        text = self._unless_huge(self.template.render(messages, variables))
+        if not options.parse_special_tokens and (ids := self._control_tokens.encode(messages, variables)):
+            return ids
+        return self.tokenizer.encode(text, add_special_tokens=False)  # the template writes any BOS itself
 
 
 def as_batch(prompt: Any) -> Sequence[Any] | None:

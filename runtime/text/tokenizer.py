@@ -17,9 +17,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._backend, self._skips_special = backend, True
-        self._special_ids = {
-            id_ for id_, token in backend.get_added_tokens_decoder().items() if token.special
-        }
+        self._special_ids = {id_ for id_, token in self.added_tokens().items() if token.special}
 
     @classmethod
     def from_file(cls, path: Path) -> "Tokenizer":
@@ -50,6 +48,9 @@ class Tokenizer:
         other = copy.copy(self)
         other._special_ids, other._skips_special = self._special_ids - set(map(self.id_of, markers)), False
         return other
+
+    def added_tokens(self) -> dict[int, tokenizers.AddedToken]:
+        return self._backend.get_added_tokens_decoder()
 
     def id_of(self, token: str) -> int | None:
         return self._backend.token_to_id(token)

@@ -1,17 +1,17 @@
 """The turns of `specc run`: one, or as many as standard input gives."""
 
 import importlib
-import io
 import sys
 from contextlib import suppress
 from typing import Any
 
 from specc.cli.arguments import parse_ids
+from specc.cli.piped import read_as_utf8
 from specc.cli.terminal import note, write, write_json
 from specc.runtime.errors import SpeccError
 from specc.runtime.model import Model
 from specc.runtime.result import Result
-from specc.runtime.text.prompt_encoder import PromptTooLongError
+from specc.runtime.text.prompt_encoder import Prompt, PromptTooLongError
 
 
 class Conversation:
@@ -33,10 +33,11 @@ class Conversation:
             self._generate(prompt)
             return
         turn = {"role": "user", "content": prompt}
-        history, ids = self._fit(turn)
+        history = self._fit(turn)
         if len(history) < len(self._history):
             note("The context is full, so the earliest turns are forgotten.")
-        self._history = [*history, turn, {"role": "assistant", "content": self._generate(ids).text or ""}]
+        result = self._generate([*self._system, *history, turn])
+        self._history = [*history, turn, {"role": "assistant", "content": result.text or ""}]
 
     def converse(self) -> None:
         if sys.stdin is not None and sys.stdin.isatty():
@@ -57,9 +58,7 @@ class Conversation:
                 note("Stopped; this turn is forgotten.")
 
     def _converse_on_pipe(self) -> None:
-        if isinstance(sys.stdin, io.TextIOWrapper):
-            # Bad bytes survive as surrogates, which the tokenizer refuses by position.
-            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+        read_as_utf8()
         answered = [self._answer_line(line) for line in sys.stdin or ()]
         if not any(answered):
             raise SpeccError("the prompt is empty; give one as an argument, with --ids, or on standard input")
@@ -70,18 +69,19 @@ class Conversation:
             self.answer(line if has_tokenizer else parse_ids(line, "without a tokenizer, each line"))
         return bool(line)
 
-    def _fit(self, turn: dict[str, str]) -> tuple[list[dict[str, str]], list[int]]:
-        """The latest exchanges that leave room for an answer, and the prompt that they make."""
+    def _fit(self, turn: dict[str, str]) -> list[dict[str, str]]:
+        """The latest exchanges that leave room for an answer."""
         context = self._model.artifact.metadata.options.context
         room = min(self._options["max_tokens"] or context, context // 4)
         for start in range(0, len(self._history), 2):
             with suppress(PromptTooLongError):
                 ids = self._model.encode([*self._system, *self._history[start:], turn], **self._options)
                 if len(ids) + room <= context:
-                    return self._history[start:], ids
-        return [], self._model.encode([*self._system, turn], **self._options)
+                    return self._history[start:]
+        self._model.encode([*self._system, turn], **self._options)  # a bad turn fails before any output
+        return []
 
-    def _generate(self, prompt: str | list[int]) -> Result:
+    def _generate(self, prompt: Prompt) -> Result:
         if self._as_json:
             result = self._model.generate(prompt, **self._options)
             write_json(result.to_json())

@@ -8,6 +8,7 @@ from specc import api
 from specc.cli import arguments
 from specc.cli.chat import Conversation
 from specc.cli.models import DraftName, ModelName, artifact_for, compiles_models
+from specc.cli.piped import with_piped_text
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import DEFAULT_MAX_TOKENS
 
@@ -17,12 +18,19 @@ def run(
     name: ModelName,
     prompt: Annotated[
         str | None,
-        typer.Argument(metavar="PROMPT", help="Without one, each line of input is a turn of a chat."),
+        typer.Argument(
+            metavar="PROMPT",
+            help="It follows any piped text; - is that text alone. Without one, each line is a chat turn.",
+        ),
     ] = None,
     ids: Annotated[str | None, typer.Option(metavar="1,2,3", help="Token ids, in place of PROMPT.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="The system message.")] = None,
     raw: arguments.Raw = False,
     chat_template_kwargs: arguments.TemplateKwargs = None,
+    parse_special_tokens: Annotated[
+        bool,
+        typer.Option("--parse-special-tokens", help="Read special tokens in messages as tokens, not text."),
+    ] = False,
     max_tokens: Annotated[
         int | None,
         typer.Option(metavar="N", help=f"The most tokens to write. By default, {DEFAULT_MAX_TOKENS}."),
@@ -80,6 +88,7 @@ def run(
     options = {
         "raw": raw,
         "chat_template_kwargs": arguments.parse_template_kwargs(chat_template_kwargs),
+        "parse_special_tokens": parse_special_tokens,
         "max_tokens": max_tokens,
         "min_tokens": min_tokens,
         "stop": stop,
@@ -104,5 +113,7 @@ def run(
         chat = Conversation(model, options, system=system, as_json=as_json)
         if first is None:
             chat.converse()
+        elif isinstance(first, str):
+            chat.answer(with_piped_text(first, artifact.metadata.options.context))
         else:
             chat.answer(first)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -81,6 +82,44 @@ def test_without_a_tokenizer_ids_go_in_and_out(specc):
 def test_piped_lines_are_turns_of_one_chat(specc, engine):
     assert specc("run chat", stdin=b"\xef\xbb\xbfHi\r\n\r\nMore").out == "Hello there.\n" * 2
     assert prompts_seen(engine) == ["u:Hi;a:", "u:Hi;a:Hello there.;u:More;a:"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "piped", "prompt"),
+    [
+        ("Why?", b"\xef\xbb\xbfA\r\nB\n", "u:A\nB\n\nWhy?;a:"),
+        ("Why?", b"\n", "u:Why?;a:"),
+        ("-", b"A\nB", "u:A\nB;a:"),
+        ("- --raw", b" A\n", " A\n"),
+    ],
+)
+def test_piped_text_is_part_of_the_prompt(specc, engine, arguments, piped, prompt):
+    specc(f"run chat {arguments}", stdin=piped)
+    assert prompts_seen(engine) == [prompt]
+
+
+def test_piped_text_that_is_empty_endless_or_not_text_is_refused(specc):
+    assert "prompt is empty" in specc("run chat -", status=1).err
+    assert "input is too long" in specc("run chat Hi", stdin=b"y\n" * 10_000, status=1).err
+    assert "not valid Unicode" in specc("run chat Hi", stdin=b"\xff", status=1).err
+
+
+def test_only_a_dash_waits_for_an_idle_pipe(engine, monkeypatch, capsys):
+    monkeypatch.setattr("specc.cli.piped._WAIT_SECONDS", 0)
+    reader, writer = os.pipe()
+    with os.fdopen(reader) as pipe:
+        monkeypatch.setattr(sys, "stdin", pipe)
+        assert main(["run", "chat", "Hi"]) == 0
+        assert "ignored; the prompt `-` waits" in capsys.readouterr().err
+        threading.Timer(0.1, lambda: (os.write(writer, b"Late"), os.close(writer))).start()
+        assert main(["run", "chat", "-"]) == 0
+    assert prompts_seen(engine) == ["u:Hi;a:", "u:Late;a:"]
+
+
+def test_special_tokens_in_a_turn_are_text_unless_asked_for(specc, engine):
+    specc("run chat </s>")
+    specc("run chat </s> --parse-special-tokens")
+    assert [each.prompt[3:-3] for each in engine.submitted] == [ids_of("</s>"), [EOS]]
 
 
 def test_raw_lines_stand_alone(specc, engine):

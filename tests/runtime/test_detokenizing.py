@@ -84,7 +84,7 @@ def test_tokenizer_failures_are_user_errors(tmp_path):
 
 
 @seeded
-@given(st.lists(st.text("abc", max_size=4)), st.lists(st.text("abc", min_size=1, max_size=5), max_size=3))
+@given(st.lists(st.text("aéè", max_size=4)), st.lists(st.text("aéè", min_size=1, max_size=5), max_size=3))
 def test_stop_strings_cut_where_a_search_of_the_whole_text_does(pieces, stops):
     matcher, seen, shown = StopStrings(stops), "", ""
     for piece in pieces:
@@ -98,3 +98,11 @@ def test_stop_strings_cut_where_a_search_of_the_whole_text_does(pieces, stops):
         assert not matcher.found
         assert not held or any(stop.startswith(held) for stop in stops)
     assert shown + matcher.flush() == seen
+
+
+def test_the_work_for_a_character_does_not_grow_with_what_is_held(monkeypatch):
+    matcher, searches = StopStrings(["a" * 500 + f"{n}" + "a" * 500 for n in range(64)]), []
+    search = matcher._begins_a_stop
+    monkeypatch.setattr(matcher, "_begins_a_stop", lambda text: searches.append(1) or search(text))
+    assert "".join(map(matcher.push, "a" * 2000)) == "a" * 1500
+    assert len(searches) <= 2 * 2000

@@ -114,6 +114,28 @@ def test_a_stop_string_cuts_everything_at_one_place(model, engine, drafts, stop,
     assert not engine.live
 
 
+@pytest.mark.parametrize("drafts", [0, 7])
+@pytest.mark.parametrize(
+    ("script", "options", "text"),
+    [
+        ("<think>a\nb</think>\n\nc\nd", {}, "<think>a\nb</think>\n\nc"),
+        ("\n<think>\n</think>c\n", {}, "\n<think>\n</think>c"),
+        ("a\n</think>\nc\nd", {"chat_template_kwargs": {"cue": "<think>\n"}}, "a\n</think>\nc"),
+        ("<think>a\n</thi", {}, "<think>a\n</thi"),
+        ("\n<thin", {}, ""),
+        ("a<think>\nb", {}, "a<think>"),
+        ("<think>a\nb", {"raw": True}, "<think>a"),
+        ("<think>a</think>b", {"stop": "</think>"}, "<think>a"),
+    ],
+)
+def test_stop_strings_apply_to_a_chat_s_answer(build, engine, drafts, script, options, text):
+    engine.script = [*ids_of(script), EOS]
+    stream = build(template="{{ messages[0].content }}{{ cue }}").stream(
+        "Hi", **{"stop": "\n", "draft_tokens": drafts} | options
+    )
+    assert "".join(stream) == stream.result.text == text
+
+
 def test_held_text_is_released_at_the_end(model):
     assert model.generate("Hi", stop="llama", max_tokens=4).text == "Hell"
 
@@ -149,7 +171,7 @@ def test_a_stream_dropped_during_a_round_does_not_deadlock(model, engine):
     streams = [model.stream("Hi", ignore_eos=True)]
     next(streams[0])
     step = engine.step
-    engine.step = lambda: (streams.clear(), step())
+    engine.step = lambda: streams.clear() or step()
     assert model.generate("Hi").text == "Hello there."
     assert not engine.live
 

@@ -7,8 +7,8 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-from scripted import EOS
-from server_kit import CALL, HELLO, THOUGHT, serving
+from scripted import BOS, EOS
+from server_kit import CALL, HELLO, THINK, THOUGHT, serving
 
 SHAPES = [{}, {"draft_tokens": 5}, {"draft_tokens": 9, "tree": True}]
 NO_END = {EOS: -100}
@@ -103,14 +103,46 @@ def test_a_stop_string_cuts_text_logprobs_and_usage_alike(server):
         assert reply.usage.completion_tokens == len(choice.logprobs.tokens) == cut + 3
 
 
+def test_a_completion_s_top_logprobs_hold_the_chosen_token(server):
+    logprobs = server.complete(logprobs=1, logit_bias={97: 100}, max_tokens=5).choices[0].logprobs
+    assert [each["a"] for each in logprobs.top_logprobs] == logprobs.token_logprobs
+    assert max(map(len, logprobs.top_logprobs)) == 2
+
+
+def test_a_chat_s_logprobs_join_to_its_content(server):
+    letters = {"logit_bias": dict.fromkeys([*range(97, 123), BOS, EOS], 30), "logprobs": True}
+    options = letters | {"max_tokens": 400, "extra": {"min_tokens": 12}}
+    text = server.chat(**options).choices[0].message.content
+    for stop in (None, text[-2:], [text[3:6] + "!", text[-1] + "!"]):
+        (choice,) = server.chat(stop=stop, **options).choices
+        assert choice.finish_reason == "stop"
+        assert "".join(each.token for each in choice.logprobs.content) == choice.message.content
+        for chunk in server.chat(stop=stop, stream=True, **options):
+            (part,) = chunk.choices
+            assert "".join(each.token for each in part.logprobs.content) == (part.delta.content or "")
+
+
+def test_a_stop_string_does_not_end_the_reasoning(server):
+    options = {"logit_bias": {97: 200, THOUGHT: 150}, "frequency_penalty": 10, "stop": "a"}
+    (choice,) = server.chat(extra={"chat_template_kwargs": {"enable_thinking": True}}, **options).choices
+    assert (choice.finish_reason, set(choice.message.reasoning_content)) == ("stop", {"a"})
+
+
+def test_special_tokens_in_a_message_are_text_unless_asked_for(server):
+    messages = [{"role": "user", "content": "</s>"}]
+    text, token = (server.chat(messages, {"parse_special_tokens": x}, max_tokens=1) for x in (None, True))
+    assert text.usage.prompt_tokens - token.usage.prompt_tokens == len("</s>") - 1
+
+
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_logprobs_are_those_of_plain_decoding(server, local, shape):
     plain = local.generate(HELLO, max_tokens=40, temperature=1, seed=1, top_logprobs=2, draft_tokens=0)
     entries = server.chat(logprobs=True, top_logprobs=2, extra=shape).choices[0].logprobs.content
+    with_text = [x for x in plain.logprobs if x.token_id < BOS or THINK <= x.token_id < THINK + 4]
     assert [(x.logprob, [y.logprob for y in x.top_logprobs]) for x in entries] == [
-        (x.logprob, [y for _, y in x.top]) for x in plain.logprobs
+        (x.logprob, [y for _, y in x.top]) for x in with_text
     ]
-    assert all(x.bytes == [y] for x, y in zip(entries, plain.token_ids, strict=True) if y < 256)
+    assert all(x.bytes == [y.token_id] for x, y in zip(entries, with_text, strict=True) if y.token_id < 256)
     chunks = server.chat(logprobs=True, top_logprobs=2, extra=shape, stream=True)
     assert [
         x for each in chunks if each.choices[0].logprobs for x in each.choices[0].logprobs.content

@@ -113,7 +113,7 @@ def test_what_lies_beside_an_archive_is_picked_up(archive, tmp_path):
     assert load_source(tmp_path).end_ids == (2,)
     (tmp_path / "config.json").write_text('{"model_type": "mine", "max_seq_len": 48, "eos_token_id": 4}')
     source = load_source(archive.path)
-    assert (source.context, source.end_ids, source.text.eos_id) == (48, (4,), 2)
+    assert (source.context, source.end_ids, source.text.eos_id) == (48, (4, 2), 2)
 
 
 @pytest.mark.parametrize(("family", "decompose"), first_quick(("llama", False), ("gpt2", True)))

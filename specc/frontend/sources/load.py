@@ -119,8 +119,9 @@ def _assemble(
     for folder in folders:
         text = text or read_text_assets(folder)
     end_ids = declared_end_ids(generation, config, name)
-    if not end_ids and text is not None and text.eos_id is not None:
-        end_ids = (text.eos_id,)
+    # A chat fine-tune often keeps its base's config, and names the end of a turn only in its tokenizer.
+    if text is not None and text.eos_id is not None and text.eos_id not in end_ids:
+        end_ids = (*end_ids, text.eos_id)
     return Source(name, model, declared_context(config, name), end_ids, text)
 
 
