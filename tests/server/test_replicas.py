@@ -24,8 +24,15 @@ def test_replicas_take_the_gpus_from_the_chosen_one_on(emulator, monkeypatch, vi
         gpus_from(2, 2)
 
 
+@pytest.fixture
+def offline_ray(tmp_path, monkeypatch):
+    """Without this file, Ray asks the clouds' metadata services where it runs, even with usage stats off."""
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
 @pytest.mark.slow
-def test_prefixes_stay_together_and_a_killed_replica_loses_no_request(artifact, local):
+def test_prefixes_stay_together_and_a_killed_replica_loses_no_request(artifact, local, offline_ray):
     def ask(topic, turns=0):
         messages = [{"role": "user", "content": f"Topic {topic}. " * 8}]
         messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "More."}] * turns
