@@ -7,7 +7,6 @@ import pytest
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # each worker has one core
 
-os.environ["HF_HUB_OFFLINE"] = "1"  # a test that needs a Hub fakes one
 gc.set_threshold(50_000)  # with torch and transformers loaded, each full collection is slow
 
 ON_A_GPU = os.environ.get("SPECC_TEST_GPU") == "1"
