@@ -24,7 +24,7 @@ test-slow: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m slow
 
 test-all: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	SPECC_TEST_ALL=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # These two use the Python and torch that are installed, and need no network.
 test-gpu:

@@ -16,9 +16,10 @@ if not ON_A_GPU:
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    """The workers of one run share their captures and kernels."""
+    """The workers of one run share their captures and kernels, and so do runs with one SPECC_TEST_CACHE."""
     base = tmp_path_factory.getbasetemp()
-    os.environ["SPECC_CACHE"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+    own = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    os.environ["SPECC_CACHE"] = os.environ.get("SPECC_TEST_CACHE", str(own))
     os.environ.pop("SPECC_CACHE_GB", None)
 
 

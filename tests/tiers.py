@@ -1,6 +1,13 @@
 """Marks some of a test's parameters `slow`."""
 
+import os
+
 import pytest
+
+beyond_ci = pytest.mark.skipif(
+    "1" not in (os.environ.get("SPECC_TEST_ALL"), os.environ.get("SPECC_TEST_GPU")),
+    reason="only `make test-all` and `make test-gpu` have time for it",
+)
 
 
 def first_quick(first, *others):

@@ -111,6 +111,7 @@ def test_an_artifact_that_is_replaced_while_loaded_gives_two_models(artifact, ta
         assert old.generate([5], max_tokens=9).token_ids == generated(target, [5], 9)
 
 
+@pytest.mark.slow
 def test_no_c_compiler_is_one_line(tmp_path):
     environment = {key: value for key, value in os.environ.items() if key != "CC"} | {"PATH": str(tmp_path)}
     done = python("-m", "specc", "compile", ".", "-o", "out", env=environment, cwd=tmp_path)

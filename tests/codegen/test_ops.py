@@ -6,7 +6,6 @@ import round_cases  # noqa: F401
 from back_ends import GPU_BACKENDS, OWN_ISA, on
 from case_kit import CASES, TWINS, assert_as_defined, batches, built, by_definition
 
-from specc.codegen.tvm.isa import ISAS
 from specc.ir.op import OPS
 
 
@@ -28,9 +27,10 @@ def test_an_op_without_a_case_is_found():
 @pytest.mark.parametrize(
     ("name", "kind"),
     [
-        on(kind, name, slow=kind != OWN_ISA if name in TWINS else kind in ISAS and kind != OWN_ISA)
+        on(kind, name, slow=kind != OWN_ISA and (kind != "torch" or name in TWINS))
         for name in CASES | TWINS
-        for kind in ("torch", *ISAS, *GPU_BACKENDS)
+        # AVX-512's variants differ only in matmuls, which test_matmuls.py runs on each.
+        for kind in dict.fromkeys(("torch", OWN_ISA, "avx2", "portable", *GPU_BACKENDS))
     ],
     indirect=["kind"],
 )

@@ -24,7 +24,7 @@ class NarrowKeys(Decoder):
 @pytest.mark.parametrize(
     ("heads", "kind"),
     [
-        on(kind, heads, slow=kind == "tvm")
+        on(kind, heads, slow=kind != "torch")
         for kind, heads in ((OWN_ISA, KvHeads(2, 10, 70)), ("tvm", KvHeads(2, 24, 10)))
     ],
     indirect=["kind"],

@@ -101,6 +101,7 @@ def test_no_cell_of_the_table_is_a_formula(report, folder):
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
+@pytest.mark.slow
 def test_the_page_in_a_browser(report, folder):
     from playwright.sync_api import sync_playwright
 

@@ -14,6 +14,7 @@ import specc
         ({"backend": "torch"}, "f32"),
     ],
 )
+@pytest.mark.slow
 def test_a_language_model_drafts_in_4_bits_only_for_a_4_bit_target(
     target, options, expected, monkeypatch, no_probe
 ):

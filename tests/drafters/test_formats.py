@@ -109,6 +109,7 @@ def test_a_checkpoint_s_python_is_never_run(tmp_path, target):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.slow
 def test_a_drafter_alone_finds_the_target_that_it_names(tmp_path, capsys):
     assert main(["compile", str(FIXTURES / "peagle_speculators"), "-o", str(tmp_path / "out")]) == 0
     output = capsys.readouterr()
@@ -152,6 +153,7 @@ def test_a_target_of_another_depth_or_width_is_refused():
         specc.compile(tiny(vocab_size=320), draft=FIXTURES / "peagle_speculators", taps=[0, 1, 2])
 
 
+@pytest.mark.slow
 def test_overrides_mend_a_wrong_config(tmp_path):
     expected, target = expected_of("dspark_speculators")
     wrong = {"sample_from_anchor": False, "aux_hidden_state_layer_ids": [1, 3, 5]}

@@ -58,6 +58,7 @@ def test_a_prompt_that_fills_the_context_is_refused(half_right):
         half_right.generate(tokens(160))
 
 
+@pytest.mark.slow
 def test_a_prompt_of_several_chunks_and_a_drafter_that_catches_up(target):
     prompt = tokens(700)
     with specc.compile(target, draft=target, context=800, max_draft_tokens=2) as model:

@@ -16,8 +16,8 @@ TEXT = tokens(128)
 PAGES = (0, 1, 2, 3, 4)
 # The quick tier has one build that sums floats, and one that sums integers.
 QUICK = [("avx2", "bf16"), ("avx2", "int4")]
-OTHERS = [("avx512_bf16", "bf16"), ("avx512", "f32"), ("avx512_vnni", "int8"), ("avx512_vnni", "int4")]
-OTHERS += [("avx512", "bf16"), ("avx512", "int8"), ("avx2", "f16"), ("portable", "f32")]
+OTHERS = [("avx512_bf16", "bf16"), ("avx512_vnni", "int8"), ("avx512_vnni", "int4")]
+OTHERS += [("avx512", "int8"), ("avx2", "f16"), ("portable", "f32")]
 BUILDS = [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)]
 
 

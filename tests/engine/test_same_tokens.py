@@ -98,6 +98,7 @@ def test_other_builds_give_the_same_rounds(half_right, target, near_miss, varian
     ("sequences", "rows"),
     [(3, 64), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(48, 400), (1, 64)])],
 )
+@pytest.mark.slow
 def test_batch_limits_change_no_token(half_right, target, near_miss, sequences, rows, no_probe, monkeypatch):
     limits, sizes = {"max_sequences": sequences, "max_batch_tokens": rows}, []
     prompts = [tokens(130), *(tokens(1 + i % 12, seed=i) for i in range(50))]
@@ -125,6 +126,7 @@ def test_a_fused_round_is_one_call(half_right, monkeypatch):
 @pytest.mark.parametrize(
     "vocabulary", [VOCABULARY + 27, pytest.param(VOCABULARY - 20, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_drafter_with_other_padding_and_fewer_positions(half_right, target, vocabulary):
     drafter = tiny("GPT2", vocab_size=vocabulary, max_position_embeddings=16, num_hidden_layers=1)
     with specc.compile(target, draft=drafter, draft_weights="bf16", max_draft_tokens=2) as model:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import transformers
 import triton
+from tiers import beyond_ci
 
 from specc.codegen.plan.architectures import ARCHITECTURES
 from specc.codegen.triton.source import WRITERS
@@ -101,7 +102,11 @@ def test_every_op_has_a_triton_kernel():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("backend", "architecture"),
-    [("triton", "sm_80"), ("triton", "sm_90"), ("triton", "sm_120"), ("tvm", "sm_90")],
+    [
+        ("triton", "sm_90"),
+        ("tvm", "sm_90"),
+        *(pytest.param("triton", x, marks=beyond_ci) for x in ("sm_80", "sm_120")),
+    ],
 )
 def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, backend, architecture, tmp_path):
     if backend == "tvm" and not shutil.which("nvcc"):

@@ -58,6 +58,7 @@ def test_a_round_is_two_copies_and_a_graph_that_no_data_can_change(emulator, fus
         ("tvm", 90, 13000, False),
     ],
 )
+@pytest.mark.slow
 def test_a_kernel_starts_early_only_if_it_waits_for_the_one_before(
     emulator, tmp_path, backend, capability, driver, expected
 ):
@@ -96,6 +97,7 @@ def test_a_layer_is_four_matmuls_and_two_other_launches(emulator):
 
 
 @pytest.mark.parametrize(("driver", "is_skipped"), [(12040, True), (12030, False)])
+@pytest.mark.slow
 def test_a_drafter_that_has_stopped_launches_no_layer(emulator, monkeypatch, driver, is_skipped):
     monkeypatch.setenv("SPECC_CONDITIONAL_NODES", "1")
     emulator.driver_version.value, text = driver, tokens(2)
@@ -109,6 +111,7 @@ def test_a_drafter_that_has_stopped_launches_no_layer(emulator, monkeypatch, dri
     assert (whole, stopped) == (2, 1) and (fewer < all_launches - 7 if is_skipped else fewer == all_launches)
 
 
+@pytest.mark.slow
 def test_only_so_many_graphs_are_kept(emulator, monkeypatch):
     monkeypatch.setattr("specc.runtime.executors.gpu.executor._MOST_GRAPHS", 2)
     gc.collect()

@@ -5,7 +5,7 @@ import pytest
 from decoders import Decoder
 from kit import VOCABULARY, block, drafted, logits_through, mask, rounds_of, tiny, tokens
 from random_drafters import RELEASED, drafter_of, small_target
-from tiers import first_quick
+from tiers import beyond_ci, first_quick
 
 import specc
 from specc.runtime.engine.request import Request, SamplingParams
@@ -45,7 +45,7 @@ def test_each_drafter_gives_the_reference_s_ids_and_drafts(gpu_backend, kind):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("gpu_backend", "weights"),
-    [("triton", "bf16"), ("triton", "f32"), ("tvm", "f32")],
+    [("triton", "bf16"), pytest.param("triton", "f32", marks=beyond_ci), ("tvm", "f32")],
     indirect=["gpu_backend"],
 )
 def test_bits_do_not_depend_on_chunks_neighbours_or_trees(gpu_backend, weights):

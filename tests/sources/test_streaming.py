@@ -58,6 +58,7 @@ def save_mixture(folder, experts):
     edit_json(folder / "config.json", num_local_experts=experts)
 
 
+@pytest.mark.slow
 def test_a_mixture_compiles_and_runs_in_a_fraction_of_its_size(tmp_path, monkeypatch):
     monkeypatch.setattr("specc.codegen.torch.executor._MOST_DECODED_BYTES", 0)
     options = {"backend": "torch", "weights": "int4", "context": 40, "max_draft_tokens": 1}

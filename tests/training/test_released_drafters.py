@@ -56,6 +56,7 @@ def test_init_starts_from_the_released_drafter(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", first_quick(*sorted(INEXACT), "eagle3_original", "peagle_amazon"))
+@pytest.mark.slow
 def test_init_adapts_to_a_fine_tune(name, tmp_path):
     fine_tune = teacher_of(expected_of(name)[1]).model
     torch.manual_seed(0)

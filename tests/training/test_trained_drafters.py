@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 import torch
 from kit import tiny
-from tiers import first_quick
 from training_kit import drafts_of, prompt_file, samples_in, teacher_of, trained
 
 import specc
 from specc.training.ranks import Ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore:only .* of first drafts")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:only .* of first drafts")]
 
 
 @pytest.fixture(scope="module")
@@ -24,7 +23,7 @@ def saved_target(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="module", params=["dspark", *first_quick("eagle3", "dflash", "peagle")])
+@pytest.fixture(scope="module", params=["dspark", "eagle3", "dflash", "peagle"])
 def run(request, saved_target, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     options = {

@@ -81,7 +81,7 @@ def chain_rows(
     From the accepted rows on, that is its place in the verified `rows`, or -1. Otherwise it is its token.
     A span with no drafts counts as absorbed. If it does not fit, it is cut, and its sequence drafts nothing.
     """
-    spans, inputs = [], []
+    spans, inputs = list[tuple[int, int, int]](), list[int]()
     for sequence, fields in enumerate(outcome.tolist()):
         anchor, steps = fields[Outcome.ANCHOR], fields[Outcome.DRAFT_STEPS]
         wanted = max(steps, 0) if fields[Outcome.COUNT] else 0
