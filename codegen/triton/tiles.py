@@ -98,6 +98,8 @@ def matmul_tiles(weights: Sequence[Shape], outputs: int, architecture: str, tuni
         )
         breadth = power_of_two(outputs, RUN, max(tile.outputs // power_of_two(len(weights)), 64))
         tile = replace(tile, outputs=breadth, depth=min(depth, power_of_two(weights[0].width, least_depth)))
+        if architecture == "sm_90" and not tile.wgmma:
+            tile = replace(tile, rows=min(tile.rows, 64))  # with more, `mma` spills its operands there
         while tile.stages > 2 and _shared_bytes(tile, weights) > ARCHITECTURES[architecture]:
             tile = replace(tile, stages=tile.stages - 1)
         fitted.append(tile)
