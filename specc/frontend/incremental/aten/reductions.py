@@ -1,0 +1,48 @@
+"""Norms, softmax and other reductions within one token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from specc.frontend.exported import op_name
+from specc.frontend.incremental.translation import Translation, by_name, rule
+
+
+@rule("layer_norm", "rms_norm")
+@by_name
+def norm(
+    t: Translation,
+    node: Node,
+    input: Node,
+    normalized_shape: list[int],
+    weight: Any,
+    eps: Any,
+    bias: Any = None,
+    **_: Any,
+) -> Tensor:
+    x = t.cells(input)
+    eps = torch.finfo(input.meta["val"].dtype).eps if eps is None else eps
+    normed = t.emit.norm(x.flatten(-len(normalized_shape)), eps, op_name(node) == "layer_norm")
+    return t.combined("add", t.combined("mul", normed.view(x.shape), weight), bias)
+
+
+@rule("mean", "sum", "amax", "var")
+@by_name
+def reduce(
+    t: Translation, node: Node, input: Node, dim: Any = None, correction: Any = None, **_: Any
+) -> Tensor:
+    x, name = t.cells(input), op_name(node)
+    axes = dim or range(x.ndim)
+    if name == "var":
+        reduced = t.emit.variance(x, axes, 1 if correction is None else correction)
+    else:
+        reduced = t.emit.reduce(x, name, axes)
+    return reduced.reshape(t.shape(node))
+
+
+@rule("softmax", "_softmax", "log_softmax", "_log_softmax")
+@by_name
+def softmax(t: Translation, node: Node, input: Node, dim: int, **_: Any) -> Tensor:
+    return t.emit.softmax(t.cells(input), dim, logarithm="log" in op_name(node))
