@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from specc.frontend.sources import adapter, layout
@@ -21,9 +21,12 @@ from specc.frontend.sources.pretrained import build_pretrained
 from specc.frontend.sources.quantized import refuse_quantized_config
 from specc.frontend.sources.saved import read_saved
 from specc.frontend.sources.source import Source, TextAssets
+from specc.frontend.sources.stored_head import StoredHead, split_head
 from specc.frontend.sources.tensors import as_state_dict, find_weights, read_tensors
 from specc.frontend.sources.text import load_named_tokenizer, read_text_assets
 from specc.runtime.errors import SpeccError
+
+_Loaded = tuple[nn.Module | ExportedProgram, StoredHead | None]
 
 
 def load_source(
@@ -53,10 +56,12 @@ def load_source(
             _refuse_before_download(path, name)
             path = locate(model)
         if not path.is_dir():
-            return _assemble(name, _load_file(path, name, trust_code), [path.parent], text)
+            loaded, head = _load_file(path, name, trust_code)
+            return _assemble(name, loaded, [path.parent], text, head)
         if is_present(path / layout.ADAPTER_CONFIG):
             return _load_adapter(path, name, text)
-        return _assemble(name, _load_folder(path, name, trust_code), [path], text)
+        loaded, head = _load_folder(path, name, trust_code)
+        return _assemble(name, loaded, [path], text, head)
 
 
 def _refuse_before_download(folder: Path, name: str) -> None:
@@ -66,22 +71,22 @@ def _refuse_before_download(folder: Path, name: str) -> None:
         resolve_architecture(config, name)
 
 
-def _load_folder(folder: Path, name: str, trust_code: bool) -> nn.Module | ExportedProgram:
+def _load_folder(folder: Path, name: str, trust_code: bool) -> _Loaded:
     refuse_quantized_config(read_optional_json(folder / layout.CONFIG), name)
     weights = find_weights(folder)
     if weights.name.endswith(layout.INDEX_SUFFIX):
-        return build_pretrained(read_config(folder), read_tensors(folder), name)
+        return _build(read_config(folder), read_tensors(folder), name)
     return _load_file(weights, name, trust_code)
 
 
-def _load_file(path: Path, name: str, trust_code: bool) -> nn.Module | ExportedProgram:
+def _load_file(path: Path, name: str, trust_code: bool) -> _Loaded:
     if recognise(path) is Kind.EXPORT_ARCHIVE:
-        return load_archive(path, trust_code=trust_code)
+        return load_archive(path, trust_code=trust_code), None
     saved = read_saved(path, trust_code=trust_code)
     if isinstance(saved, dict) and isinstance(saved.get("model"), nn.Module):
         saved = saved["model"]
     if isinstance(saved, nn.Module):
-        return unwrap(saved).eval()
+        return unwrap(saved).eval(), None
     tensors = as_state_dict(saved, path)
     if any(".lora_A." in key for key in tensors) and is_present(path.parent / layout.ADAPTER_CONFIG):
         raise refusal(path, "holds a LoRA adapter's weights", "name its folder")
@@ -91,19 +96,29 @@ def _load_file(path: Path, name: str, trust_code: bool) -> nn.Module | ExportedP
             f"holds weights alone, with no {layout.CONFIG} beside it",
             "add the model's Hugging Face config, or save the whole model with torch.export.save",
         )
-    return build_pretrained(read_config(path.parent), tensors, name)
+    return _build(read_config(path.parent), tensors, name)
+
+
+def _build(config: dict[str, Any], tensors: dict[str, Tensor], name: str) -> _Loaded:
+    tensors, head = split_head(config, tensors)
+    return build_pretrained(config, tensors, name), head
 
 
 def _load_adapter(folder: Path, name: str, text: TextAssets | None) -> Source:
     settings = adapter.read_lora_config(folder, name)
     tensors = adapter.read_adapter_tensors(folder)
     base_folder = adapter.locate_base(folder, settings, name)
-    base = build_pretrained(read_config(base_folder), read_tensors(base_folder), f"the base of {name}")
-    return _assemble(name, adapter.merge_lora(base, settings, tensors, name), [folder, base_folder], text)
+    base, head = _build(read_config(base_folder), read_tensors(base_folder), f"the base of {name}")
+    merged = adapter.merge_lora(base, settings, tensors, name)
+    return _assemble(name, merged, [folder, base_folder], text, head)
 
 
 def _assemble(
-    name: str, model: nn.Module | ExportedProgram, folders: list[Path], text: TextAssets | None
+    name: str,
+    model: nn.Module | ExportedProgram,
+    folders: list[Path],
+    text: TextAssets | None,
+    head: StoredHead | None = None,
 ) -> Source:
     """Settings and the tokenizer come from the first of `folders` that has them, else from the model."""
     config = _first_json(folders, layout.CONFIG)
@@ -122,7 +137,7 @@ def _assemble(
     # A chat fine-tune often keeps its base's config, and names the end of a turn only in its tokenizer.
     if text is not None and text.eos_id is not None and text.eos_id not in end_ids:
         end_ids = (*end_ids, text.eos_id)
-    return Source(name, model, declared_context(config, name), end_ids, text)
+    return Source(name, model, declared_context(config, name), end_ids, text, head)
 
 
 def _first_json(folders: list[Path], file: str) -> dict[str, Any]:

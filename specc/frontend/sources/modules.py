@@ -23,7 +23,7 @@ class Logits(nn.Module):
         self.training = model.training
 
     def forward(self, input_ids: Tensor) -> Tensor:
-        with _exportable_experts(self.model):
+        with exportable_experts(self.model):
             output = self.model(input_ids=input_ids, **self.options)
         if isinstance(output, Mapping):
             return output["logits"]
@@ -31,7 +31,7 @@ class Logits(nn.Module):
 
 
 @contextmanager
-def _exportable_experts(model: nn.Module) -> Iterator[None]:
+def exportable_experts(model: nn.Module) -> Iterator[None]:
     """Of the ways to run a mixture of experts, only this one exports to plain ATen."""
     configs = (getattr(each, "config", None) for each in model.modules())
     before = {

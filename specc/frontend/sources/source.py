@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
+from specc.frontend.sources.stored_head import StoredHead
+
 
 @dataclass(frozen=True)
 class TextAssets:
@@ -26,6 +28,8 @@ class Source:
     """The positions that the config declares."""
     end_ids: tuple[int, ...]
     text: TextAssets | None
+    head: StoredHead | None = None
+    """The MTP head that its checkpoint holds or declares."""
 
     def tensors(self) -> list[Tensor]:
         return list(self.model.parameters())
