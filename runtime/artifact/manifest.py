@@ -29,6 +29,7 @@ class DrafterInfo:
     max_drafts: int | None  # what it was trained for, if that is a limit
     taps: tuple[int, ...]
     slot_layout: str | None
+    warning: str | None = None  # why the checkpoint's own MTP head is not the drafter
 
 
 @dataclass(frozen=True)
