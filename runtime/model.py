@@ -190,8 +190,7 @@ class Model:
                     self._drop(request)
 
     def _resubmit(self) -> None:
-        for request in self._live:
-            self._engine.cancel(request)
+        self._engine.reset()
         self._drop_abandoned()
         for request, generation in list(self._live.items()):
             if generation.result is None:

@@ -44,6 +44,8 @@ def emulator(_emulator, monkeypatch):
     if ON_A_GPU:
         pytest.skip("this watches an emulated GPU")
     _emulator.install(monkeypatch)
+    # Slow under emulation, where tests/gpu compares trees with the reference back end anyway.
+    monkeypatch.setattr("specc.compiler.check.Check.speculation", lambda *_: None)
     return _emulator
 
 

@@ -120,6 +120,9 @@ class ScriptedEngine:
     def cancel(self, request):
         self.live.pop(request, None)
 
+    def reset(self):
+        self.live.clear()
+
     def close(self):
         self.closed += 1
 

@@ -51,11 +51,13 @@ def widened(value: Expr) -> Expr:
 
 
 def narrowed(f: Function, value: Expr, storage: str) -> Expr:
-    """To the nearest, ties to even. float16 saturates, since one infinity in a cache spoils every reader."""
+    """To the nearest, ties to even. float16 saturates. NaN stays NaN."""
     if storage == "uint16":
         bits = f.let(bits_as(value, "uint32"))
         sixteen = like(bits, 16)
-        return cast((bits + like(bits, 0x7FFF) + ((bits >> sixteen) & like(bits, 1))) >> sixteen, "uint16")
+        nearest = (bits + like(bits, 0x7FFF) + ((bits >> sixteen) & like(bits, 1))) >> sixteen
+        is_nan = (bits & like(bits, 0x7FFFFFFF)) > like(bits, 0x7F800000)  # which rounding could carry to 0
+        return cast(select(is_nan, 0x7FC0, nearest), "uint16")
     return cast(clamped(f, value, -_LARGEST_HALF, _LARGEST_HALF), storage) if storage == "float16" else value
 
 
@@ -68,6 +70,15 @@ def clamped(f: Function, x: Expr, low: float, high: float) -> Expr:
     x = f.let(x)
     x = f.let(select(x < like(x, low), low, x))
     return f.let(select(x > like(x, high), high, x))
+
+
+def is_finite(x: Expr) -> Expr:
+    return intrinsic("fabs", x) < like(x, math.inf)
+
+
+def nan_as_infinity(x: Expr) -> Expr:
+    """So that a maximum cannot pass over it."""
+    return select(x < like(x, math.inf), x, math.inf)
 
 
 def across_lanes(f: Function, vector: Expr, combine: Callable[[Expr, Expr], Expr], lanes: int = 0) -> Expr:

@@ -6,6 +6,7 @@ MAX_END_IDS = 32
 MAX_BIASED_TOKENS = 1024
 MAX_TOP_LOGPROBS = 20
 CANDIDATES = 4  # tokens that a drafter gives for one row
+NO_TOKEN = -1  # the target's pick at a row whose logits are not finite
 STEP_LANES = 3  # rows that one sequence may have in a drafting step
 
 

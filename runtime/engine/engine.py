@@ -17,6 +17,7 @@ from specc.runtime.speculation.drafts import Drafts
 from specc.runtime.speculation.policy import Batch, DraftPolicy
 
 _PREFILL_SHARE = 3  # beside decoding, prefill gets one row in this many: more would stall the others
+_NOT_FINITE = "the model's logits at position {} are not finite; check its weights, or try --weights f32"
 
 
 @dataclass
@@ -41,9 +42,14 @@ class Engine:
         self, rounds: Rounds, cost_table: Callable[[Rounds, int], Table] | None = None, idle_pages: int = 0
     ) -> None:
         self.rounds, self.totals, self._cost_table = rounds, Totals(), cost_table
-        pool = PagePool(rounds.memory.pages, idle_pages)
+        self._idle_pages, self._policy = idle_pages, DraftPolicy(rounds.drafter, rounds.max_drafts)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every request and cached prefix, as is needed after a step that was interrupted."""
+        rounds = self.rounds
+        pool = PagePool(rounds.memory.pages, self._idle_pages)
         self.state: StateCache = FullPages(pool, rounds.page_size, rounds.drafter.reads_states)
-        self._policy = DraftPolicy(rounds.drafter, rounds.max_drafts)
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Sequence] = {}
 
@@ -87,7 +93,10 @@ class Engine:
         if self._may_loop(batch):
             self._loop(batch)
             return blocks
-        outcomes = self.rounds.run(blocks)
+        outcomes = [
+            each.first(grammar.advance(each.committed)) if (grammar := block.request.grammar) else each
+            for block, each in zip(blocks, self.rounds.run(blocks), strict=True)
+        ]
         self._policy.observe(batch, outcomes, self.rounds.seconds, self.rounds.drafting_seconds)
         for (sequence, block), outcome in zip(batch, outcomes, strict=True):
             self._commit(sequence, block, outcome)
@@ -102,7 +111,7 @@ class Engine:
         self.state.check_integrity(self.running.values())
         queued = [*self.running, *self.waiting]
         require(len(set(queued)) == len(queued), "a request is either running or waiting, once")
-        require(not any(each.finish_reason for each in queued), "a finished request has left")
+        require(not any(each.finish_reason or each.error for each in queued), "a finished request has left")
         require(len(self.running) <= self.rounds.max_sequences, "the running sequences fit a round")
         for request, sequence in self.running.items():
             anchor = len(request.prompt) + len(request.token_ids) - 1
@@ -195,14 +204,15 @@ class Engine:
         if block.scored and (grammar := block.request.grammar):
             drafts = block.tokens[len(block.tokens) - block.scored + 1 :]
             try:
-                block.masks = grammar.masks(
-                    block.request.token_ids, drafts, block.parents or range(-1, len(drafts))
-                )
+                block.masks = grammar.masks(drafts, block.parents or range(-1, len(drafts)))
             except SpeccError as error:
-                block.request.error = str(error)
-                self.cancel(block.request)
+                self._fail(block.request, str(error))
                 return False
         return True
+
+    def _fail(self, request: Request, error: str) -> None:
+        request.error = error
+        self.cancel(request)
 
     def _may_loop(self, batch: Batch) -> bool:
         """Only for chains of fixed lengths, and while the host has nothing to do between rounds."""
@@ -227,12 +237,16 @@ class Engine:
         for (sequence, block), outcomes in zip(
             batch, self.rounds.loop([each for _, each in batch]), strict=True
         ):
-            for outcome in outcomes:
+            # As in `run`, a row with no valid token fails only once it is the anchor of a step.
+            for outcome in [each for each in outcomes if each.committed] or outcomes:
                 self._commit(sequence, block, outcome)
-                block = replace(block, tokens=[outcome.committed[-1], *outcome.drafts.tokens])
+                block = replace(block, tokens=[*outcome.committed[-1:], *outcome.drafts.tokens])
 
     def _commit(self, sequence: Sequence, block: Block, outcome: BlockResult) -> None:
         request, committed, totals = sequence.request, outcome.committed, self.totals
+        if block.scored and not committed:
+            self._fail(request, _NOT_FINITE.format(block.start + len(block.tokens) - block.scored))
+            return
         if sequence.is_decoding:
             request.verifications.append(done := Verification.of(block.tokens[1:], block.parents, committed))
             if done.drafted:

@@ -2,9 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length"]
+Mask = NDArray[np.uint8]  # a bit for each token
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,11 @@ class Verification:
 
 
 class Grammar(Protocol):
-    def masks(self, output: list[int], drafts: Sequence[int], parents: Sequence[int]) -> dict[int, Any]:
-        """A bit for each allowed token, for the anchor's row and each draft's that may be reached."""
+    def masks(self, drafts: Sequence[int], parents: Sequence[int]) -> dict[int, Mask]:
+        """For the anchor's row and each draft's that may be reached. Raises SpeccError if it cannot go on."""
+
+    def advance(self, tokens: Sequence[int]) -> int:
+        """Follows the tokens that a round accepted, and returns how many of them stand."""
 
 
 @dataclass(eq=False)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from specc.runtime.artifact.plan import LaunchPlan
-from specc.runtime.engine.request import Request, TokenLogprobs
+from specc.runtime.artifact.tables import NO_TOKEN
+from specc.runtime.engine.request import Mask, Request, TokenLogprobs
 from specc.runtime.executors.memory import Memory
 from specc.runtime.speculation.drafts import CHAIN, EVEN_ODDS, Drafts
 
@@ -51,7 +51,7 @@ class Block:
     tokens: Sequence[int]
     scored: int
     parents: Sequence[int] | None = None  # a row of this block for each, the first being -1; None for a chain
-    masks: dict[int, NDArray[np.uint8]] = field(default_factory=dict)  # a bit for each token, by scored row
+    masks: dict[int, Mask] = field(default_factory=dict)  # by scored row
     draft_steps: int = -1  # -1: leave the drafter alone; 0: absorb only
     min_survival: float = 0.0
     absorbed: int = 0  # positions in the drafter's cache
@@ -61,11 +61,24 @@ class Block:
 
 @dataclass(frozen=True)
 class BlockResult:
+    """`committed` stops short of a row that gave no valid token, so it is empty if the anchor's gave none.
+
+    Otherwise that row is the next round's anchor, and fails there, just as it would in plain decoding.
+    """
+
     committed: list[int]
     logprobs: list[TokenLogprobs]
     absorbed: int
     steps: int  # that the drafter took
     drafts: Drafts
+
+    def first(self, count: int) -> "BlockResult":
+        """With only that many tokens committed. The drafts followed the last, and go with it."""
+        if count == len(self.committed):
+            return self
+        return replace(
+            self, committed=self.committed[:count], logprobs=self.logprobs[:count], drafts=Drafts()
+        )
 
 
 class Rounds:
@@ -199,7 +212,8 @@ class Rounds:
                 ids = get("top_ids", source, top)
                 logprobs.append(TokenLogprobs(token, own, list(zip(ids, best, strict=True))))
         drafts = Drafts(*(get(name, number, outcome["proposed"]) for name in _DRAFTS))
-        return BlockResult(committed, logprobs, outcome["absorbed"], outcome["drafted"], drafts)
+        result = BlockResult(committed, logprobs, outcome["absorbed"], outcome["drafted"], drafts)
+        return result.first(committed.index(NO_TOKEN)) if NO_TOKEN in committed else result
 
     def _read_log(self, number: int, block: Block) -> list[BlockResult]:
         last, (done, *log) = self._read(number, block), self.memory.buffers["log"][number].tolist()

@@ -131,7 +131,9 @@ class _Answer(Response):
         while self._reply.unfinished and not self._job.error:
             body = b"".join(map(event, await self._next_chunks()))
             await send({"type": "http.response.body", "body": body, "more_body": True})
-        await send({"type": "http.response.body", "body": end_of_stream(self._job.error)})
+        # An error may have overtaken the text before it.
+        rest = b"".join(map(event, self._reply.take_updates())) if self._reply.unfinished else b""
+        await send({"type": "http.response.body", "body": rest + end_of_stream(self._job.error)})
 
 
 async def until_disconnect(sending: Coroutine[Any, Any, None], receive: Receive) -> None:

@@ -7,6 +7,7 @@ from specc.runtime.server.bodies import parse_json
 from specc.runtime.server.errors import ApiError
 from specc.runtime.server.schema import Chat, Message, ResponseFormat, Tool, ToolFunction
 from specc.runtime.text.grammar import Vocabulary
+from specc.runtime.text.grammar_limits import require_short_patterns
 from specc.runtime.text.parsing import CALL_END, CALL_START
 
 MAX_SCHEMA_BYTES = 128 << 10  # of a response format, or of all the tools
@@ -119,6 +120,7 @@ def lark(
 
 def _json(schema: dict[str, Any], is_strict: bool) -> str:
     """Unless it is strict, a keyword that llguidance cannot enforce is passed over, as at OpenAI."""
+    require_short_patterns(schema)
     return "%json " + json.dumps(schema | {"x-guidance": _LAYOUT | {"lenient": not is_strict}})
 
 

@@ -137,12 +137,12 @@ class JobMaker:
                 f"with {param} the grammar ends the output; leave ignore_eos and min_tokens out", param
             )
         try:
-            matcher = self.vocabulary.matcher(lark, param)
+            scout, *matchers = self.vocabulary.matchers(lark, param, 1 + len(job.generations))
         except SpeccError as error:
             raise ApiError(str(error), param) from error
         opening = self.vocabulary.id_of(THINK_START) if may_reason else None
-        for generation in job.generations:
+        for generation, matcher in zip(job.generations, matchers, strict=True):
             markers = [THINK_END] * is_reasoning + awaited
             generation.request.grammar = Constraint(
-                self.vocabulary, matcher.deep_copy(), markers, THINK_END, opening
+                self.vocabulary, matcher, scout, markers, THINK_END, opening
             )

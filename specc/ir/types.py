@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+LARGEST_CACHED = 3e38  # float32's last few values round to infinity in bfloat16
 PAGE_SIZE = 32
 ITEM_BYTES = {"float32": 4, "int32": 4, "bfloat16": 2, "float16": 2}
 

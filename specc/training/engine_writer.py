@@ -17,6 +17,7 @@ from specc.drafters.ngram import Ngram
 from specc.runtime.engine.engine import Engine
 from specc.runtime.engine.request import Request, SamplingParams
 from specc.runtime.engine.rounds import Block
+from specc.runtime.errors import SpeccError
 from specc.runtime.loading import open_engine
 from specc.training.states import States, StateStore
 from specc.training.teacher import Teacher
@@ -61,6 +62,8 @@ class EngineWriter:
                     self._note(engine, blocks, answers)
         finally:
             torch.set_num_threads(threads)
+        if error := next((each.error for each in requests if each.error), None):
+            raise SpeccError(error)
         return [request.token_ids for request in requests]
 
     def close(self) -> None:

@@ -148,6 +148,8 @@ def attending(g, generator, heads, group, dtype, **options):
             for extent in ("earlier", "rows")
             for name, width in widths.items()
         }
+        if sequences == 1:  # only the rows that see these slots may become NaN
+            vectors["rows_values"][[4, 7]] = vectors["rows_keys"][7] = np.nan
         vectors["queries"] = generator.normal(size=(len(rows), group * widths["keys"]))
         return tables | vectors | {"page_table": generator.permutation(66).reshape(-1, 2)[:sequences]}
 

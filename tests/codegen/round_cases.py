@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import torch
-from case_kit import Case, case
+from case_kit import Case, case, twin
 
 from specc.ir import ops
 from specc.ir.attention import Attention, KvHeads, Reach
@@ -15,7 +15,7 @@ from specc.ir.ops.round.drafting import Span
 from specc.ir.ops.round.looping import log_width
 from specc.ir.signature import Signature
 from specc.ir.types import paged
-from specc.runtime.artifact.tables import Outcome, Sampling, SequenceField
+from specc.runtime.artifact.tables import NO_TOKEN, Outcome, Sampling, SequenceField
 
 MOST, KINDS = 5, 2  # drafts, and different tokens
 SIGNATURE = Signature(50, KINDS, MOST, BatchLimits(33, 300))
@@ -108,6 +108,23 @@ def sampling(g, generator):
     return Case(g.finish(**results), batch, draws=3)
 
 
+@twin
+def sampling_from_logits_that_are_not_finite(g, generator):
+    """The target's picks alone: a drafter's may then be any token."""
+    made = sampling(g, generator)
+    (output,) = g.graph.find_nodes(op="output")
+    output.args = ({name: output.args[0][name] for name in ("picks", "joined")},)
+
+    def batch(count):
+        given = made.batch(count)
+        for row, kind in zip(given["logits"], generator.permutation(count) % 5, strict=True):
+            columns = generator.integers(len(row)) if kind < 3 else slice(None)
+            row[columns] = [np.nan, np.inf, -np.inf, np.nan, -np.inf][kind]
+        return {name: each for name, each in given.items() if name != "asked"}
+
+    return Case(g.graph, batch)
+
+
 @case
 def steps_and_trees(g, generator):
     outcome = add_input(g.graph, "outcome", SIGNATURE.types()["sequences"].integers(len(Outcome)))
@@ -186,7 +203,7 @@ def _verified(generator, count):
     return _pages(generator, count, KINDS) | {
         "rows": rows,
         "tokens": generator.binomial(1, chances),
-        "picks": generator.binomial(1, 0.8, (max(scored, 1), 1)),
+        "picks": generator.choice([NO_TOKEN, 0, 1], (max(scored, 1), 1), p=[0.05, 0.15, 0.8]),
         "sequences": fields,
         "end_ids": generator.integers(KINDS, size=(count, 32)),
     }

@@ -14,6 +14,7 @@ import specc
 from specc.codegen.tvm import formulas
 from specc.frontend.exporting import REEXPORT
 from specc.frontend.incremental import elementwise
+from specc.ir import ops
 
 
 class Bidirectional(Decoder):
@@ -192,3 +193,8 @@ def test_ids_of_experts_may_be_clamped_only_where_that_changes_nothing(highest):
         )
     else:
         assert "the op clamp" in refusal(model)
+
+
+def test_a_round_that_differs_from_plain_decoding_is_caught(monkeypatch):
+    monkeypatch.setattr(ops.move_entries, "definition", lambda cache, *_: cache)
+    assert "speculation changes the output" in refusal(Decoder(layers=1), backend="torch", weights="f32")

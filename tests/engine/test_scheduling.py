@@ -107,3 +107,15 @@ def test_threads_share_a_model_with_a_small_cache(half_right):
     assert together == [answer(half_right, seed) for seed in range(16)]
     with pytest.raises(specc.SpeccError, match="cache_gb is too small"):
         specc.load(half_right.artifact.path, cache_gb=1e-9)
+
+
+def test_requests_go_on_after_a_reset(half_right):
+    engine, request = Engine(rounds_of(half_right), idle_pages=4), Request(tokens(40), 20, draft_tokens=2)
+    engine.submit(request)
+    engine.step(), engine.step()
+    engine.reset()
+    assert not engine.running and engine.state.free_positions == engine.state.max_positions
+    engine.submit(request)
+    while engine.step():
+        engine.check_integrity()
+    assert request.token_ids == half_right.generate(request.prompt, max_tokens=20).token_ids

@@ -60,6 +60,16 @@ def test_ctrl_c_at_any_line_leaves_another_stream_s_text_alone(model, engine):
     assert line > 300
 
 
+def test_ctrl_c_in_the_engine_leaks_no_page(half_right):
+    expected, engine, line = half_right.generate(tokens(40), **SAMPLED).token_ids, half_right._engine, 0
+    while is_interrupted(lambda: half_right.generate(tokens(70), max_tokens=2, draft_tokens=2), line):
+        line += 11
+        assert half_right.generate(tokens(40), **SAMPLED | {"max_tokens": 2}).token_ids == expected[:2]
+        engine.check_integrity()
+        assert engine.state.free_positions == engine.state.max_positions
+    assert line > 300
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_child_forked_in_the_middle_of_a_round_can_generate(half_right, monkeypatch):
     expected = half_right.generate(tokens(20), **SAMPLED).token_ids

@@ -29,7 +29,7 @@ TEMPLATE = (
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-def write_artifact(path):
+def write_artifact(path, nan_token=None):
     backend = byte_tokenizer()
     backend.add_tokens([AddedToken(each, special="tool" in each) for each in MARKERS])
     tokenizer = transformers.PreTrainedTokenizerFast(
@@ -40,6 +40,8 @@ def write_artifact(path):
     with torch.no_grad():
         for parameter in drafter.parameters():
             parameter += 0.01 * torch.randn_like(parameter)
+        if nan_token is not None:
+            target.model.embed_tokens.weight[nan_token] = torch.nan
     tokenizer.save_pretrained(folder := path.with_name("tokenizer"))
     specc.compile(target, drafter, path, tokenizer=folder, context=CONTEXT).close()
     return path

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from specc.codegen.triton.kernels.common import (
+    NO_TOKEN,
     PARENT,
     POSITION,
     ROW_WIDTH,
@@ -87,6 +88,7 @@ def accept(
             tl.store(committed + count, token)
             count += 1
             ended = (count >= tl.load(own + _TOKENS_LEFT)) | (tl.max((ends == token).to(tl.int32)) > 0)
+            ended |= token == NO_TOKEN
         tl.store(history + places(pages, field(rows, row, POSITION) + 1, row >= 0), token)
         child = tl.min(tl.where((parents == row) & (held == token) & ~ended & (count < MOST), others, end))
     newest = field(rows, row, POSITION) + 1

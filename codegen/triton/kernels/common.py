@@ -9,6 +9,7 @@ from specc.runtime.artifact import tables
 
 PAGE = tl.constexpr(types.PAGE_SIZE)
 HIDDEN = tl.constexpr(float("-inf"))
+NO_TOKEN = tl.constexpr(tables.NO_TOKEN)
 ROW_WIDTH = tl.constexpr(len(tables.Row))
 SEQUENCE, POSITION, SLOT, PARENT = (tl.constexpr(int(each)) for each in tables.Row)
 _PREFETCH = tl.constexpr(
@@ -35,6 +36,12 @@ def narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if tl.float16 == DTYPE and x.dtype != DTYPE:
         x = tl.clamp(x, -65504.0, 65504.0)
     return x.to(DTYPE)
+
+
+@triton.jit
+def nan_as_infinity(x: tl.tensor) -> tl.tensor:
+    """So that a maximum cannot pass over it."""
+    return tl.where(x < float("inf"), x, float("inf"))
 
 
 @triton.jit

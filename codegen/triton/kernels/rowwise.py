@@ -4,6 +4,9 @@ import triton
 import triton.language as tl
 
 from specc.codegen.triton.kernels.common import HIDDEN, SEQUENCE, SLOT, field, narrowed, places
+from specc.ir.types import LARGEST_CACHED
+
+_LARGEST_CACHED = tl.constexpr(LARGEST_CACHED)
 
 
 @triton.jit
@@ -57,8 +60,14 @@ def store_entries(
 ) -> None:
     """A slot holds every head's key, then every head's value."""
     place = places(page_table + field(rows, row, SEQUENCE) * PAGES, field(rows, row, SLOT), row >= 0)
-    tl.store(cache + place * 2 * WIDTH + columns, narrowed(keys, cache.dtype.element_ty), mask)
-    tl.store(cache + (place * 2 + 1) * WIDTH + columns, narrowed(values, cache.dtype.element_ty), mask)
+    DTYPE: tl.constexpr = cache.dtype.element_ty
+    keys, values = keys.to(tl.float32), values.to(tl.float32)
+    is_finite = (tl.abs(keys) < _LARGEST_CACHED) & (tl.abs(values) < _LARGEST_CACHED)
+    keys = tl.where(is_finite, narrowed(keys, DTYPE).to(tl.float32), float("nan"))  # narrowing drops a NaN
+    tl.store(cache + place * 2 * WIDTH + columns, keys.to(DTYPE), mask)
+    tl.store(
+        cache + (place * 2 + 1) * WIDTH + columns, narrowed(tl.where(is_finite, values, 0.0), DTYPE), mask
+    )
 
 
 @triton.jit

@@ -8,7 +8,14 @@ import triton.language as tl
 
 from specc.codegen.plan.layout import PANEL, round_up
 from specc.codegen.triton.kernels import scores
-from specc.codegen.triton.kernels.common import HIDDEN, POSITION, SEQUENCE, branch_tokens, field
+from specc.codegen.triton.kernels.common import (
+    HIDDEN,
+    POSITION,
+    SEQUENCE,
+    branch_tokens,
+    field,
+    nan_as_infinity,
+)
 from specc.codegen.triton.kernels.rowwise import largest
 from specc.ir.ops.round.sampling import LEAST_PROBABILITY
 from specc.runtime.artifact import tables
@@ -66,7 +73,8 @@ def store_best(
 ) -> None:
     """For each `RUN` columns of a tile."""
     OWN: tl.constexpr = logits.shape[1] // RUN
-    logits = tl.reshape(tl.where((columns < WIDTH)[None, :], logits, HIDDEN), (logits.shape[0], OWN, RUN))
+    logits = tl.where((columns < WIDTH)[None, :], nan_as_infinity(logits), HIDDEN)
+    logits = tl.reshape(logits, (logits.shape[0], OWN, RUN))
     peak, runs = tl.max(logits, 2), tl.program_id(1) * OWN + tl.arange(0, OWN)[None, :]
     within = tl.min(tl.where(logits == peak[:, :, None], tl.arange(0, RUN)[None, None, :], RUN - 1), 2)
     at, mask = rows[:, None] * tl.cdiv(WIDTH, RUN) + runs, is_row[:, None] & (runs * RUN < WIDTH)
@@ -227,5 +235,5 @@ def logprobs(
     if wanted >= 0:
         peak = largest(logits, WIDTH, BLOCK)
         shift = peak + tl.log(scores.total(logits, peak, WIDTH, BLOCK))
-        tl.store(values, tl.load(logits + tl.load(token)) - shift)
+        tl.store(values, tl.load(logits + tl.maximum(tl.load(token), 0)) - shift)
         scores.rank(values + 1, ids, logits, tl.minimum(wanted, WIDTH), shift, WIDTH, BLOCK)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from specc.codegen.triton.kernels.common import HIDDEN
+from specc.codegen.triton.kernels.common import HIDDEN, NO_TOKEN, nan_as_infinity
 from specc.ir.ops.round import noise
 
 _FIRST_SALT, _SECOND_SALT = map(tl.constexpr, noise.KEY_SALTS)
@@ -37,6 +37,16 @@ def winner(best: tl.tensor, where: tl.tensor, WIDTH: tl.constexpr) -> tuple[tl.t
 def argmax(scores: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
     best, where = best_by_lane(scores, WIDTH, BLOCK)
     return winner(best, where, WIDTH)[1]
+
+
+@triton.jit
+def if_finite(token: tl.tensor, logits: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> tl.tensor:
+    """`NO_TOKEN` if a logit is NaN or the largest is infinite."""
+    best = tl.full([BLOCK], HIDDEN, tl.float32)
+    for start in tl.range(0, WIDTH, BLOCK, num_stages=STAGES):
+        columns = start + tl.arange(0, BLOCK)
+        best = tl.maximum(best, nan_as_infinity(tl.load(logits + columns, columns < WIDTH, HIDDEN)))
+    return tl.where(tl.abs(tl.max(best)) < float("inf"), token, NO_TOKEN)
 
 
 @triton.jit

@@ -47,18 +47,20 @@ def pick(
         sizes = page_table.width, logits.width, logits.pitch, block
         s.call("sampling.adjust", "work", logits[source], rows, row, *tables, *masking, *sizes)
 
+    def store(token: str, source: str, width: int, lanes: int) -> None:
+        s.call("tl.store", tokens["row"], f"scores.if_finite({token}, {source}, {width}, {lanes})")
+
     if scored and masks:
         is_adjusted = f"sampling.needs_logits(row, {scored}, {rows}, {sequences}, {sampling})"
         with s.block(f"if {is_adjusted if follows_head else True}:"):
             adjust("row", f"tl.load({scored['row']})", masks["row"], f"tl.load({scored['row']} + 1) != 0")
-            s.call("tl.store", tokens["row"], f"scores.argmax(work, {logits.width}, {block})")
+            store(f"scores.argmax(work, {logits.width}, {block})", logits["row"], logits.width, block)
         if follows_head:
             (peaks, ids), runs = best_of_runs(s, logits), blocks(logits.width, RUN)
             with s.block("else:"):
-                s.write(
-                    f"run = scores.argmax({peaks} + row * {runs}, {runs}, {power_of_two(runs, 32, block)})"
-                )
-                s.call("tl.store", tokens["row"], f"tl.load({ids} + row * {runs} + run)")
+                own, lanes = f"{peaks} + row * {runs}", power_of_two(runs, 32, block)
+                s.write(f"run = scores.argmax({own}, {runs}, {lanes})")
+                store(f"tl.load({ids} + row * {runs} + run)", own, runs, lanes)
         s.call("tl.store", confidences["row"], 0.0)
         return
     s.write(f"sequence = common.field({rows}, row, common.SEQUENCE)")

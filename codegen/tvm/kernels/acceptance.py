@@ -7,7 +7,7 @@ from specc.codegen.tvm.builder import Expr, both, differs, either, equal, select
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.cache import off_the_trunk, token_at, trunk_length
 from specc.ir import ops
-from specc.runtime.artifact.tables import Move, Outcome, Row, SequenceField
+from specc.runtime.artifact.tables import NO_TOKEN, Move, Outcome, Row, SequenceField
 
 
 @kernel(ops.accept, serial=True)
@@ -42,7 +42,8 @@ def accept(
                 token.set(picks[source][0])
                 committed[sequence][count.get()] = token.get()
                 count.add(1)
-                ended.set(select(count.get() >= fields[SequenceField.TOKENS_LEFT], 1, 0))
+                is_last = count.get() >= fields[SequenceField.TOKENS_LEFT]
+                ended.set(select(either(is_last, equal(token.get(), NO_TOKEN)), 1, 0))
                 with (
                     k.loop(0, fields[SequenceField.END_COUNT]) as i,
                     k.when(equal(end_ids[sequence][i], token.get())),

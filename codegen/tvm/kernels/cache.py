@@ -4,16 +4,28 @@ A page of a cache holds keys as `[head][column][slot]`, so that a vector is one 
 then values as `[head][slot][column]`.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from specc.codegen.tvm.builder import Expr, Pointer, differs, div, larger, mod, select
+from specc.codegen.tvm.builder import (
+    Expr,
+    Pointer,
+    differs,
+    div,
+    first_lanes,
+    larger,
+    like,
+    mod,
+    select,
+    splat,
+)
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
-from specc.codegen.tvm.maths import narrowed
+from specc.codegen.tvm.maths import intrinsic, lane_sum, narrowed, number
 from specc.ir import ops
 from specc.ir.attention import KvHeads
-from specc.ir.types import PAGE_SIZE
+from specc.ir.types import LARGEST_CACHED, PAGE_SIZE
 from specc.runtime.artifact.tables import Move, Row
 
 
@@ -55,9 +67,14 @@ def write_cache(
         key, value = view.entry(head, rows[row][Row.SLOT])
         with k.loop(0, heads.key_width) as column:
             key[column * PAGE_SIZE] = narrowed(k, keys[row][head * heads.key_width + column], storage)
+        spoiled = k.cell(splat(0.0))
         for column, lanes in k.spans(heads.value_width):
             given = values[row].vector(head * heads.value_width + column)
-            value.set_vector(column, narrowed(k, given, storage), lanes)
+            is_finite = intrinsic("fabs", given) < like(given, LARGEST_CACHED)
+            value.set_vector(column, narrowed(k, select(is_finite, given, 0.0), storage), lanes)
+            spoiled.add(first_lanes(select(is_finite, splat(0.0), 1.0), lanes, 0.0))
+        with k.when(lane_sum(k, spoiled.get()) > 0.0):
+            key[0] = narrowed(k, number(math.nan), storage)
 
 
 @kernel(ops.move_entries)

@@ -24,6 +24,7 @@ from specc.codegen.tvm.kernels.sampling import Picker
 from specc.codegen.tvm.kernels.scores import RowScores
 from specc.ir import ops
 from specc.ir.formulas import Formula
+from specc.runtime.artifact.tables import NO_TOKEN
 
 
 @kernel(ops.head_and_pick)
@@ -52,7 +53,7 @@ def head_and_pick(
         values, at = k.let(values), row * LANES
         with k.when(is_stored[row] > 0):
             logits[row].set_vector(column, values)
-        counted = k.let(select(lanes_below(column, logits.width), values, -math.inf))
+        counted = k.let(select(lanes_below(column, logits.width), maths.nan_as_infinity(values), -math.inf))
         peak, token = _better(k, (peaks.vector(at), ids.vector(at)), (counted, lane_numbers(column)))
         peaks.set_vector(at, peak)
         ids.set_vector(at, token)
@@ -60,7 +61,7 @@ def head_and_pick(
 
     with k.split(x.count) as row:
         with k.when(is_stored[row] > 0):
-            tokens[row][0] = picker.choose(row, RowScores(k, logits[row], logits.width))
+            tokens[row][0] = picker.verify(row, RowScores(k, logits[row], logits.width))
         with k.when(equal(is_stored[row], 0)):
             best, where = k.cell(splat(-math.inf)), k.cell(splat(0, "int32"))
             with k.loop(0, k.threads) as thread:
@@ -68,8 +69,9 @@ def head_and_pick(
                 peak, token = _better(k, (best.get(), where.get()), theirs)
                 best.set(peak)
                 where.set(token)
-            is_best = equal(best.get(), maths.across_lanes(k, best.get(), larger))
-            tokens[row][0] = maths.across_lanes(k, select(is_best, where.get(), logits.width - 1), smaller)
+            peak = maths.across_lanes(k, best.get(), larger)
+            tied = select(equal(best.get(), peak), where.get(), logits.width - 1)
+            tokens[row][0] = select(maths.is_finite(peak), maths.across_lanes(k, tied, smaller), NO_TOKEN)
 
 
 def _better(k: Kernel, held: tuple[Expr, Expr], new: tuple[Expr, Expr]) -> tuple[Expr, Expr]:

@@ -18,6 +18,7 @@ from specc.codegen.tvm.builder import (
     either,
     equal,
     lane_numbers,
+    larger,
     own_lane,
     select,
     smaller,
@@ -29,7 +30,7 @@ from specc.codegen.tvm.kernels.noise import gumbel, noise_keys
 from specc.codegen.tvm.kernels.scores import RowScores
 from specc.ir import ops
 from specc.ir.ops.round.sampling import LEAST_PROBABILITY
-from specc.runtime.artifact.tables import CANDIDATES, Row, Sampling, Scored, SequenceField
+from specc.runtime.artifact.tables import CANDIDATES, NO_TOKEN, Row, Sampling, Scored, SequenceField
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,13 @@ class Picker:
             scores.add_noise(lambda token: gumbel(k, keys, token))
         return scores.best()
 
+    def verify(self, i: Expr, scores: RowScores) -> Expr:
+        """The target's token, or `NO_TOKEN`."""
+        token = self.k.cell(NO_TOKEN)
+        with self.k.when(scores.is_finite()):
+            token.set(self.choose(i, scores))
+        return token.get()
+
     def draft(
         self,
         i: Expr,
@@ -128,7 +136,7 @@ def pick(k: Kernel, tokens: Matrix, confidences: Matrix, logits: Matrix, *tables
         if picker.scored is None:
             picker.draft(i, scores, picker.choose(i, scores), (tokens, confidences))
         else:
-            tokens[i][0], confidences[i][0] = picker.choose(i, scores), 0.0
+            tokens[i][0], confidences[i][0] = picker.verify(i, scores), 0.0
 
 
 def _is_penalised(options: Pointer) -> Expr:
@@ -164,7 +172,7 @@ def logprobs(
             scores = RowScores(k, logits[i], logits.width)
             peak = scores.peak()
             log_total = maths.log(k, scores.total(peak))
-            values[i][0] = k.let(logits[i][picks[i][0]] - peak) - log_total
+            values[i][0] = k.let(logits[i][larger(picks[i][0], 0)] - peak) - log_total
             with scores.ranking(smaller(wanted, logits.width)) as (rank, token):
                 ids[i][rank] = token
                 values[i][rank + 1] = k.let(logits[i][token] - peak) - log_total

@@ -56,6 +56,13 @@ class RowScores:
     def peak(self) -> Expr:
         return largest(self._k, self.values, self._padded)
 
+    def is_finite(self) -> Expr:
+        """Whether none is NaN, and the largest is finite."""
+        best = self._k.cell(splat(-math.inf))
+        with self._vectors() as (_, scores):
+            best.set(larger(maths.nan_as_infinity(scores), best.peek()))
+        return maths.is_finite(maths.across_lanes(self._k, best.get(), larger))
+
     def total(self, peak: Expr) -> Expr:
         """Of exp(score - peak)."""
         total = self._k.cell(splat(0.0))

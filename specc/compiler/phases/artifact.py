@@ -66,6 +66,8 @@ def check_kernels(job: Compilation) -> None:
     rounds = open_rounds(job.folder, job.lowered.plan, job.threads)
     try:
         check.run(rounds, tolerance, way_out, expected)
+        # The torch back end's rounding depends on the batch.
+        check.speculation(rounds, tolerance if job.settings.backend == "torch" else EXACT_TOLERANCE)
     finally:
         rounds.close()
 

@@ -47,6 +47,9 @@ def _row_places(rows: Tensor, page_table: Tensor, offset: int = 0) -> Tensor:
 def write_cache(
     cache: Tensor, keys: Tensor, values: Tensor, rows: Tensor, page_table: Tensor, heads: KvHeads
 ) -> Tensor:
+    """A back end whose attention gives hidden slots a weight of 0 must store only finite values, as 0 x NaN
+    is NaN. It stores 0 in place of any other, and NaN in that head's key, for the rows that see the slot.
+    """
     _by_slot(cache)[_row_places(rows, page_table)] = torch.cat([keys, values], 1).to(cache.dtype)
     return cache
 

@@ -6,7 +6,7 @@ from torch import Tensor
 from specc.ir.op import RowBound, op
 from specc.ir.ops.model.cache import places
 from specc.ir.types import Type
-from specc.runtime.artifact.tables import Move, Outcome, Row, SequenceField
+from specc.runtime.artifact.tables import NO_TOKEN, Move, Outcome, Row, SequenceField
 
 
 def _accept_type(
@@ -28,7 +28,7 @@ def accept(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Commits the anchor's pick, and goes on at the first child that holds the same token.
 
-    Stops at an end id, at the tokens left, or at `most` tokens. Returns the history with the
+    Stops at an end id, at `NO_TOKEN`, at the tokens left, or at `most` tokens. Returns the history with the
     committed tokens, the outcome, those tokens, and the scored row that each came from.
     """
     outcome = torch.zeros(len(sequences), len(Outcome), dtype=torch.int32)
@@ -43,7 +43,7 @@ def accept(
                 sources[sequence, count] = source = fields[SequenceField.FIRST_SCORED] + row - anchor
                 committed[sequence, count] = token = int(picks[source])
                 count += 1
-                ended = count >= fields[SequenceField.TOKENS_LEFT]
+                ended = count >= fields[SequenceField.TOKENS_LEFT] or token == NO_TOKEN
                 ended |= token in end_ids[sequence, : fields[SequenceField.END_COUNT]].tolist()
             history.view(-1)[places(page_table, sequence, rows[row, Row.POSITION] + 1)] = token
             children = [r for r in range(row + 1, end) if rows[r, Row.PARENT] == row and tokens[r] == token]

@@ -9,7 +9,15 @@ from specc.ir.op import op
 from specc.ir.ops.model.cache import branch_tokens
 from specc.ir.ops.round.noise import gumbel
 from specc.ir.types import Type
-from specc.runtime.artifact.tables import CANDIDATES, MAX_TOP_LOGPROBS, Row, Sampling, Scored, SequenceField
+from specc.runtime.artifact.tables import (
+    CANDIDATES,
+    MAX_TOP_LOGPROBS,
+    NO_TOKEN,
+    Row,
+    Sampling,
+    Scored,
+    SequenceField,
+)
 
 LEAST_PROBABILITY = 1e-4  # of a candidate after the first
 
@@ -35,13 +43,17 @@ def pick(
 ) -> tuple[Tensor, Tensor]:
     """`argmax(logits / T + noise)` after bias, penalties, masks and truncation; ties go to the lower id.
 
-    The target passes `scored` and `masks`. A drafter passes neither, and has logits for every row. It also
-    gets the softmax of the noisy scores at its pick, and for a tree the next best tokens and theirs.
+    The target passes `scored` and `masks`, and gets `NO_TOKEN` where a logit is NaN or the largest is
+    infinite. A drafter passes neither, and has logits for every row. It also gets the softmax of the noisy
+    scores at its pick, and for a tree the next best tokens and theirs.
     """
     count, vocabulary = logits.shape
     width = CANDIDATES if scored is None else 1
     tokens, confidences = torch.zeros(count, width, dtype=torch.int32), torch.zeros(count, width)
     for i in range(count):
+        if scored is not None and not logits[i].max().isfinite():
+            tokens[i, 0] = NO_TOKEN
+            continue
         row = i if scored is None else int(scored[i, Scored.ROW])
         sequence, chosen = int(rows[row, Row.SEQUENCE]), int(rows[row, Row.POSITION]) + 1
         fields, options = sequences[sequence].tolist(), sampling[sequence].tolist()
