@@ -42,5 +42,5 @@ while len(answer) < limit and not ends & set(answer):
     answer += call("round")
     rounds += 1
 answer = answer[: next((i for i, token in enumerate(answer[:limit]) if token in ends), limit)]
-print(tokenizer.decode(answer))
+print(tokenizer.decode(ids + answer).removeprefix(tokenizer.decode(ids)))  # alone, it could lose a space
 print(f"[{len(answer)} tokens in {rounds} rounds]", file=sys.stderr)

@@ -15,7 +15,7 @@ from specc.runtime.text.tokenizer import Tokenizer
 class Generation:
     """Reads new ids one at a time, so that where a round happened to end changes nothing.
 
-    In a chat, no stop string ends the reasoning.
+    A chat's answer is a text of its own, whose reasoning no stop string ends. Any other continues its prompt.
     """
 
     def __init__(
@@ -68,7 +68,7 @@ class Generation:
 
     def _start_reading(self) -> None:
         tokenizer, prompt, stops = self._tokenizer, self.request.prompt, self._options.stop
-        self._detokenizer = Detokenizer(tokenizer) if tokenizer else None
+        self._detokenizer = Detokenizer(tokenizer, () if self._is_chat else prompt) if tokenizer else None
         self._stops, self._reasoning = StopStrings(stops), None
         # A stop string that names the end of the reasoning is meant for it.
         if tokenizer and self._is_chat and stops and not any(THINK_END in each for each in stops):

@@ -53,7 +53,7 @@ def test_it_runs_without_the_compiler_s_libraries(artifact, target):
     arguments = ("run", artifact, "w5 w9", "--max-tokens", 17, "--draft-tokens", 3, "--json")
     result = json.loads(python("-c", WITHOUT_THE_COMPILER, *arguments, check=True).stdout)
     assert result["token_ids"] == generated(target, [5, 9], 17)
-    assert result["text"] == " ".join(f"w{token}" for token in result["token_ids"])
+    assert result["text"] == "".join(f" w{token}" for token in result["token_ids"])
     assert result["stats"]["tokens_per_round"] == 4
 
 
@@ -65,7 +65,7 @@ def test_a_stop_string_inside_a_block_cuts_as_plain_decoding_does(artifact):
             stop = f" {words[place]} {words[place + 1]}"
             plain, fast = (model.generate("w5", stop=stop, draft_tokens=n, **options) for n in (0, 7))
             assert (fast.text, fast.token_ids, fast.logprobs) == (
-                " ".join(words[:place]),
+                " " + " ".join(words[:place]),
                 plain.token_ids,
                 plain.logprobs,
             )
