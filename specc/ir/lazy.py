@@ -115,6 +115,8 @@ class LazyTensor(Tensor):
             return result
         if op._schema.is_mutable and isinstance(kwargs.get("out", args[0]), LazyTensor):
             raise RuntimeError(f"{op} would write to a weight that is still in its file")
+        if op.__name__.startswith("new_"):  # it takes only the dtype and the device
+            args = (torch.empty(0, dtype=args[0].dtype), *args[1:])
         args, kwargs = map_aggregate((args, kwargs), read)
         return op(*args, **kwargs)
 

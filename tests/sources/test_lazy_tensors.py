@@ -75,6 +75,7 @@ def test_only_the_rows_that_are_used_are_decoded():
     gates, ups = ([scaled_bytes(6, 4) for _ in range(3)] for _ in range(2))
     experts = torch.cat([torch.stack([lazy(each) for each in half]) for half in (gates, ups)], 1)
     rows = experts.view(36, 4)[16:20]
+    assert experts.new_zeros(2).equal(torch.zeros(2)) and experts.half().new_ones(1).dtype == torch.half
     assert not any(each.decoded for each in gates + ups)
     found = torch.eye(4) @ rows
     assert [each.decoded for each in gates + ups] == [[], [4, 5], [], [], [0, 1], []]

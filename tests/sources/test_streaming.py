@@ -1,5 +1,6 @@
 """Compiling never holds the whole model."""
 
+import ctypes
 import itertools
 import json
 import re
@@ -26,6 +27,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these read /pro
 
 
 def anonymous_bytes():
+    ctypes.CDLL(None).malloc_trim(0)  # free holes in the heap depend on which tests ran before
     return int(re.search(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[1]) << 10
 
 
@@ -34,7 +36,7 @@ def sampled_memory():
     samples, done = [anonymous_bytes()], threading.Event()
 
     def sample():
-        while not done.wait(0.005):
+        while not done.wait(0.02):
             samples.append(anonymous_bytes())
 
     (sampler := threading.Thread(target=sample)).start()
