@@ -2,14 +2,17 @@
  *
  * Every thread walks the whole plan, and they meet after each launch. TVM's own pool would wake its
  * threads for each kernel, and would tie the artifact to TVM's runtime.
+ *
+ * A thread that is descheduled holds up the rest, so the plan is walked in slices of time, between which
+ * the team may shrink or grow. No kernel's bits depend on the number of threads.
  */
 #include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
-#include <string.h>
 #include <time.h>
 #ifdef __x86_64__
 #include <xmmintrin.h>
@@ -20,10 +23,16 @@
 __asm__(".symver pthread_create, pthread_create@GLIBC_2.2.5");
 __asm__(".symver pthread_join, pthread_join@GLIBC_2.2.5");
 __asm__(".symver pthread_sigmask, pthread_sigmask@GLIBC_2.2.5");
+__asm__(".symver sem_init, sem_init@GLIBC_2.2.5");
+__asm__(".symver sem_post, sem_post@GLIBC_2.2.5");
+__asm__(".symver sem_trywait, sem_trywait@GLIBC_2.2.5");
+__asm__(".symver sem_wait, sem_wait@GLIBC_2.2.5");
 #endif
 
 enum { LINE = 64, SPINS_BEFORE_YIELD = 256 };
 static const double SECONDS_BEFORE_SLEEP = 0.002; /* longer than the host takes between rounds */
+static const double SLICE_SECONDS = 0.03;         /* several of the scheduler's turns */
+static const double FIRST_PAUSE = 0.05, LONGEST_PAUSE = 1.6; /* before a team that shrank tries to grow */
 
 struct team;
 
@@ -34,6 +43,9 @@ struct worker {
     char *private_scratch, *shared_scratch;
     struct team *team;
     pthread_t handle;
+    uint64_t arrivals; /* the team's count at this thread's last barrier */
+    double ran;        /* CPU seconds in this slice */
+    _Alignas(LINE) sem_t called;
     _Alignas(LINE) _Atomic uint64_t items; /* those still to do: the first, and the end in the high half */
 };
 
@@ -46,20 +58,25 @@ struct launch {
 
 struct team {
     _Alignas(LINE) atomic_uint_fast64_t arrivals;
-    _Alignas(LINE) atomic_uint_fast64_t calls;
-    const struct launch *launches; /* NULL tells the threads to end */
-    const int32_t *rows;           /* a count: once a round leaves it 0, no more follow */
-    int64_t launch_count, rounds, started;
-    pthread_mutex_t lock;
-    pthread_cond_t called;
+    /* What a call tells the threads. A NULL `next` ends them. */
+    _Alignas(LINE) const struct launch *next, *end;
+    _Atomic(const struct launch *) last; /* of this slice, once thread 0 has chosen it */
+    uint64_t arrivals_before;
+    int64_t size, private_bytes;
+    char *scratch;
+    /* Thread 0's own. */
+    _Alignas(LINE) int64_t started;
+    double slice_seconds, slice_end, pause, pause_end, drafting_began;
     struct worker workers[];
 };
 
-static double now(void) {
+static double seconds_of(clockid_t clock) {
     struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
+    clock_gettime(clock, &time);
     return time.tv_sec + time.tv_nsec * 1e-9;
 }
+
+static double now(void) { return seconds_of(CLOCK_MONOTONIC); }
 
 /* Yielding lets a team that has more threads than cores make progress. */
 static void wait_a_little(unsigned spins) {
@@ -72,7 +89,8 @@ static void wait_a_little(unsigned spins) {
 int32_t specc_barrier(struct worker *self) {
     if (self->threads == 1) return 0;
     atomic_uint_fast64_t *arrivals = &self->team->arrivals;
-    uint64_t all = (atomic_fetch_add(arrivals, 1) / self->threads + 1) * self->threads;
+    uint64_t all = self->arrivals += self->threads;
+    atomic_fetch_add(arrivals, 1);
     for (unsigned spins = 0; atomic_load_explicit(arrivals, memory_order_acquire) < all; spins++)
         wait_a_little(spins);
     return 0;
@@ -102,71 +120,103 @@ int32_t specc_take(struct worker *self) {
     return -1;
 }
 
-/* Returns the seconds spent drafting. */
-static double one_round(struct worker *self) {
-    const struct launch *launch = self->team->launches, *end = launch + self->team->launch_count;
-    double drafting_began = 0;
-    for (; launch < end; launch++) {
-        if (launch->drafting && !drafting_began) drafting_began = now();
-        if (*launch->gate) {
-            launch->kernel(launch->operands, self);
-            specc_barrier(self);
-        }
-    }
-    return drafting_began ? now() - drafting_began : 0;
-}
-
-static double walk(struct worker *self) {
+/* To the end of the round or of the slice. Returns the launch that comes next. */
+static const struct launch *walk(struct worker *self) {
+    struct team *team = self->team;
+    const struct launch *launch = team->next, *end = team->end;
+    double began = seconds_of(CLOCK_THREAD_CPUTIME_ID);
+    self->threads = team->size;
+    self->shared_scratch = team->scratch + team->size * team->private_bytes;
+    self->arrivals = team->arrivals_before;
 #ifdef __x86_64__
     /* One rounding mode on every thread, and no slow subnormals. */
     unsigned callers_mode = _mm_getcsr();
     _mm_setcsr(0x9FC0);
 #endif
-    double drafting = one_round(self);
-    for (int64_t done = 1; done < self->team->rounds && *self->team->rows; done++) drafting += one_round(self);
-    specc_barrier(self); /* nobody is still reading gates when the host rewrites them */
+    for (; launch < end; launch++) {
+        if (!self->thread && launch->drafting && !team->drafting_began) team->drafting_began = now();
+        if (!*launch->gate) continue;
+        launch->kernel(launch->operands, self);
+        if (!self->thread && now() > team->slice_end) team->last = launch;
+        specc_barrier(self);
+        if (team->last == launch) end = launch + 1;
+    }
 #ifdef __x86_64__
     _mm_setcsr(callers_mode);
 #endif
-    return drafting;
+    self->ran += seconds_of(CLOCK_THREAD_CPUTIME_ID) - began;
+    specc_barrier(self); /* nobody is still reading the call or the gates when they are rewritten */
+    return launch;
 }
 
-static void await_call(struct team *team, uint64_t served) {
+static void await_call(struct worker *self) {
     double deadline = now() + SECONDS_BEFORE_SLEEP;
     for (unsigned spins = 0; now() < deadline; spins++) {
-        if (atomic_load(&team->calls) != served) return;
+        if (!sem_trywait(&self->called)) return;
         wait_a_little(spins);
     }
-    pthread_mutex_lock(&team->lock);
-    while (atomic_load(&team->calls) == served) pthread_cond_wait(&team->called, &team->lock);
-    pthread_mutex_unlock(&team->lock);
+    while (sem_wait(&self->called)) continue; /* interrupted */
 }
 
 static void *serve(void *argument) {
     struct worker *self = argument;
-    for (uint64_t served = 0;; served++) {
-        await_call(self->team, served);
-        if (!self->team->launches) return NULL;
-        walk(self);
+    for (await_call(self); self->team->next; await_call(self)) walk(self);
+    return NULL;
+}
+
+static void call(struct team *team, const struct launch *next) {
+    team->next = next;
+    team->last = NULL;
+    team->arrivals_before = team->arrivals;
+    for (int64_t i = 1; i < team->size; i++) sem_post(&team->workers[i].called);
+}
+
+/* Dropping k of n threads gives up k/n of the team's power, so it pays if k each lost more of the slice than that. */
+static int64_t threads_to_drop(const struct team *team) {
+    for (int64_t k = team->size - 1; k > 0; k--) {
+        double enough = team->slice_seconds * (team->size - k) / team->size;
+        int64_t starved = 0;
+        for (int64_t i = 0; i < team->size; i++) starved += team->workers[i].ran < enough;
+        if (starved >= k) return k;
     }
+    return 0;
 }
 
-static void announce(struct team *team, const struct launch *launches, int64_t count) {
-    team->launches = launches;
-    team->launch_count = count;
-    pthread_mutex_lock(&team->lock);
-    atomic_fetch_add(&team->calls, 1);
-    pthread_cond_broadcast(&team->called);
-    pthread_mutex_unlock(&team->lock);
+static void resize(struct team *team) {
+    int64_t dropped = threads_to_drop(team);
+    if (dropped) {
+        team->size -= dropped;
+        team->pause_end = now() + team->pause;
+        if (team->pause < LONGEST_PAUSE) team->pause *= 2;
+    } else if (team->size == team->started) {
+        if (team->pause > FIRST_PAUSE) team->pause /= 2;
+    } else if (now() > team->pause_end) {
+        team->size = 2 * team->size < team->started ? 2 * team->size : team->started;
+    }
+    team->slice_seconds = 0;
+    for (int64_t i = 0; i < team->started; i++) team->workers[i].ran = 0;
 }
 
-/* Returns the seconds spent drafting. */
+/* Returns the seconds spent drafting. A slice counts only the time inside rounds, and may span many. */
+static double one_round(struct team *team, const struct launch *next) {
+    team->drafting_began = 0;
+    while (next < team->end) {
+        double began = now();
+        team->slice_end = began + SLICE_SECONDS - team->slice_seconds;
+        call(team, next);
+        next = walk(team->workers);
+        if ((team->slice_seconds += now() - began) > SLICE_SECONDS) resize(team);
+    }
+    return team->drafting_began ? now() - team->drafting_began : 0;
+}
+
+/* Up to `rounds`, while each leaves `*rows` above 0. Returns the seconds spent drafting. */
 double specc_replay(struct team *team, const struct launch *launches, int64_t count, int64_t rounds,
                     const int32_t *rows) {
-    team->rounds = rounds;
-    team->rows = rows;
-    announce(team, launches, count);
-    return walk(team->workers);
+    team->end = launches + count;
+    double drafting = one_round(team, launches);
+    for (int64_t done = 1; done < rounds && *rows; done++) drafting += one_round(team, launches);
+    return drafting;
 }
 
 /* A launch that only reads the `operands[1]` bytes at `operands[0]`: the roofline for decoding. */
@@ -183,10 +233,9 @@ int32_t specc_stream(const int64_t *operands, struct worker *self) {
 }
 
 void specc_stop(struct team *team) {
-    announce(team, NULL, 0);
+    team->size = team->started;
+    call(team, NULL);
     for (int64_t i = 1; i < team->started; i++) pthread_join(team->workers[i].handle, NULL);
-    pthread_cond_destroy(&team->called);
-    pthread_mutex_destroy(&team->lock);
     free(team);
 }
 
@@ -195,15 +244,14 @@ struct team *specc_start(int64_t threads, char *scratch, int64_t private_bytes) 
     size_t size = sizeof(struct team) + threads * sizeof(struct worker);
     struct team *team = aligned_alloc(LINE, size);
     if (!team) return NULL;
-    memset(team, 0, size);
-    pthread_mutex_init(&team->lock, NULL);
-    pthread_cond_init(&team->called, NULL);
+    *team = (struct team){.size = threads, .private_bytes = private_bytes, .scratch = scratch, .pause = FIRST_PAUSE};
     sigset_t all, callers;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &callers); /* signals are for the host's threads */
     for (int64_t i = 0; i < threads; team->started = ++i) {
         struct worker *worker = team->workers + i;
-        *worker = (struct worker){i, threads, scratch + i * private_bytes, scratch + threads * private_bytes, team};
+        *worker = (struct worker){.thread = i, .private_scratch = scratch + i * private_bytes, .team = team};
+        sem_init(&worker->called, 0, 0);
         if (i && pthread_create(&worker->handle, NULL, serve, worker)) break;
     }
     pthread_sigmask(SIG_SETMASK, &callers, NULL);
