@@ -25,7 +25,7 @@ from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import Block, BlockResult
 from specc.runtime.speculation import backoff, drafts, pacing
 from specc.runtime.speculation.backoff import Backoff
-from specc.runtime.speculation.costs import Costs, Table
+from specc.runtime.speculation.costs import Costs, SmallModelCosts
 from specc.runtime.speculation.pacing import Pacer
 from specc.runtime.speculation.policy import DraftPolicy
 from specc.tools.prompts import read_prompts
@@ -73,7 +73,7 @@ SCENARIOS = {
 
 
 class SimulatedRounds:
-    """Stands for `Rounds`. Prefill is free."""
+    """Stands for `Rounds` and `Profiler`. Prefill is free."""
 
     page_size, max_rows, max_sequences, max_drafts, looped_rounds, pages = 1024, 288, 32, 15, 1, 1000
 
@@ -85,11 +85,16 @@ class SimulatedRounds:
     def now(self, values: Sequence[int]) -> int:
         return values[self._tokens // _PHASE_TOKENS % len(values)]
 
-    def table(self, *_: object) -> Table:
-        return {
+    def costs(self, *_: object) -> Costs:
+        table = {
             0: {rows: self._pass(rows) for rows in (1, 2, 4, 6, 8, 10, 12, 16, 24, 32, 64, 128, 256)},
             2048: {rows: self._pass(rows) + _attention(2048, rows) for rows in (1, 8)},
         }
+        step = self.scenario.pass_cost * self._pass(1)
+        return Costs(table, None if self.drafter.reads_states else SmallModelCosts(step))
+
+    def discard(self) -> None:
+        """`costs` is always up to date."""
 
     def run(self, blocks: Sequence[Block]) -> list[BlockResult]:
         results = list(map(self._result, blocks))
@@ -144,7 +149,7 @@ def _attention(cached: int, rows: int) -> float:
 def simulated_seconds(scenario: Scenario, traces: list[Trace], seed: int, draft_tokens: int | None) -> float:
     """Each client sends its next request as its last one ends."""
     rounds, chooser = SimulatedRounds(scenario, seed), random.Random(seed)
-    engine, unsent = Engine(rounds, rounds.table), chooser.sample(traces, len(traces))
+    engine, unsent = Engine(rounds, rounds), chooser.sample(traces, len(traces))
     while unsent or engine.running or engine.waiting:
         while unsent and len(engine.running) + len(engine.waiting) < rounds.now(scenario.clients):
             trace = unsent.pop()

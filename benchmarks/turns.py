@@ -1,6 +1,7 @@
 """Ways of decoding take turns a round at a time, so that the machine's drift falls on all alike."""
 
 import copy
+import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,16 +32,22 @@ def engines(model: specc.Model, names: Iterable[str]) -> dict[str, Engine]:
     return {name: copy.deepcopy(engine, {id(x): x for x in (engine.rounds, engine.state)}) for name in names}
 
 
-def race(field: Mapping[str, Engine], requests: Mapping[str, Request]) -> dict[str, Timed]:
+def race(
+    field: Mapping[str, Engine], requests: Mapping[str, Request], cancel_at: float = math.inf
+) -> dict[str, Timed]:
     """All read their prompts, and then whichever has the fewest tokens runs the next round."""
     runs = {name: Timed(request) for name, request in requests.items()}
     for name, request in requests.items():
         field[name].submit(request)
         while not request.token_ids:
             runs[name].prefill_seconds += _timed_round(field[name])
-    while unfinished := [name for name, request in requests.items() if not request.finish_reason]:
-        name = min(unfinished, key=lambda each: runs[each].decoded)
+    while going := [
+        name for name, x in requests.items() if not x.finish_reason and len(x.token_ids) < cancel_at
+    ]:
+        name = min(going, key=lambda each: runs[each].decoded)
         runs[name].decode_seconds += _timed_round(field[name])
+    for name, request in requests.items():
+        field[name].cancel(request)
     return runs
 
 

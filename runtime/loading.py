@@ -2,8 +2,6 @@
 
 import pkgutil
 import platform
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import xxhash
@@ -18,7 +16,7 @@ from specc.runtime.executors.gpu.executor import GpuExecutor
 from specc.runtime.executors.machine import cpu_name, usable_cores
 from specc.runtime.executors.memory import Memory
 from specc.runtime.options import real_number, whole_number
-from specc.runtime.speculation import costs
+from specc.runtime.speculation.profiler import Profiler
 
 _IDLE_BYTES = 1 << 30  # of cached prefixes, unless the user gives the cache's size
 
@@ -35,7 +33,7 @@ def open_engine(
     pages = None if cache_gb is None else _pages_within(plan, cache_gb)
     rounds = open_rounds(artifact.path, plan, threads, pages, checked_gpu(artifact, gpu))
     idle = (pages or max(_IDLE_BYTES // plan.page_bytes, 1)) * prefix_cache
-    return Engine(rounds, cost_table(artifact, threads, rounds), idle)
+    return Engine(rounds, profiler(artifact, threads, rounds), idle)
 
 
 def checked_gpu(artifact: Artifact, gpu: int | None) -> int:
@@ -44,16 +42,14 @@ def checked_gpu(artifact: Artifact, gpu: int | None) -> int:
     return 0 if gpu is None else whole_number("gpu", gpu, 0)
 
 
-def cost_table(
-    artifact: Artifact, threads: int | None, rounds: Rounds
-) -> Callable[[Rounds, int], costs.Table] | None:
+def profiler(artifact: Artifact, threads: int | None, rounds: Rounds) -> Profiler | None:
     """The reference back end is too slow to be worth timing."""
     if isinstance(artifact.plan, TorchPlan):
         return None
     executor, plan = rounds.executor, (artifact.path / PLAN_FILE).read_bytes()
     device = executor.device.name if isinstance(executor, GpuExecutor) else threads or usable_cores()
     key = xxhash.xxh3_128_hexdigest(plan + f"{platform.node()} {cpu_name()} {device}".encode())
-    return partial(costs.stored, key)
+    return Profiler(key, artifact.metadata.target.vocabulary)
 
 
 def _pages_within(plan: AnyPlan, cache_gb: float) -> int:

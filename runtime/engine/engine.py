@@ -1,7 +1,6 @@
 """Runs requests to their end, a round at a time, in one ragged batch."""
 
 from collections import Counter, deque
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 
@@ -12,9 +11,9 @@ from specc.runtime.engine.rounds import Block, BlockResult, Rounds
 from specc.runtime.engine.sequences import Sequence
 from specc.runtime.engine.state import StateCache, require
 from specc.runtime.errors import SpeccError
-from specc.runtime.speculation.costs import Table
 from specc.runtime.speculation.drafts import Drafts
 from specc.runtime.speculation.policy import Batch, DraftPolicy
+from specc.runtime.speculation.profiler import Profiler
 
 _PREFILL_SHARE = 3  # beside decoding, prefill gets one row in this many: more would stall the others
 _NOT_FINITE = "the model's logits at position {} are not finite; check its weights, or try --weights f32"
@@ -33,16 +32,11 @@ class Totals:
 
 
 class Engine:
-    """Not thread-safe: `Model` holds the lock.
+    """Not thread-safe: `Model` holds the lock. Up to `idle_pages` are kept for their prefixes."""
 
-    `cost_table` is asked once, with a page to scribble on. Up to `idle_pages` are kept for their prefixes.
-    """
-
-    def __init__(
-        self, rounds: Rounds, cost_table: Callable[[Rounds, int], Table] | None = None, idle_pages: int = 0
-    ) -> None:
-        self.rounds, self.totals, self._cost_table = rounds, Totals(), cost_table
-        self._idle_pages, self._policy = idle_pages, DraftPolicy(rounds.drafter, rounds.max_drafts)
+    def __init__(self, rounds: Rounds, profiler: Profiler | None = None, idle_pages: int = 0) -> None:
+        self.rounds, self.totals, self._idle_pages = rounds, Totals(), idle_pages
+        self._policy = DraftPolicy(rounds.drafter, rounds.max_drafts, profiler)
         self.reset()
 
     def reset(self) -> None:
@@ -59,14 +53,13 @@ class Engine:
         return self.state.max_positions - self.rounds.max_drafts - 1
 
     def know_costs(self) -> None:
-        if not self._cost_table:
+        if not self._policy.needs_costs:
             return
         self.state.open(scratch := Sequence(Request([0], 1)), 0)
         try:
             if self.state.can_reserve({scratch: 1}):
                 self.state.reserve(scratch, 1)
-                self._policy.use_costs(self._cost_table(self.rounds, self.state.indices(scratch)[0]))
-                self._cost_table = None
+                self._policy.learn_costs(self.rounds, self.state.indices(scratch)[0])
         finally:
             self.state.release(scratch)
 

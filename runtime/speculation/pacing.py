@@ -14,6 +14,9 @@ _LEAST_SURVIVAL = 0.02  # a row that the table calls free is not quite
 _SATURATED = 0.75  # of a token's time: if a draft's row costs more, even sure drafts hardly pay for drafting
 _STALL = 2.0  # times the expected time, past which a round says nothing of costs
 _STRETCH_RANGE, _STRETCH_STEP, _LARGEST_ERROR = (0.5, 2.0), 0.2, 0.3
+_CONTRADICTION = 1.4  # the factor by which real rounds may differ from the table
+# Faster rounds show that the table was measured on a busy machine. Slower ones may show only that it is now.
+_FASTER_ROUNDS, _OTHER_ROUNDS = 24, 16384
 
 
 class _Line:
@@ -40,6 +43,7 @@ class _Pace:
 
     def __init__(self) -> None:
         self.scale, self.stretch, self._usual_size = 0.0, 1.0, 0.0
+        self.doubt = 0.0  # in the table; 1 is a run of rounds long enough to contradict it
 
     def add(self, rows: int, ratio: float) -> None:
         """`ratio` is a round's seconds over those expected. If it grows with rows, they are stretched."""
@@ -51,6 +55,12 @@ class _Pace:
         self.stretch = min(max(stretch, least), most)
         self.scale += 0.1 * (min(ratio, _STALL * self.scale) - self.scale)
         self._usual_size += 0.1 * (size - self._usual_size)
+        if self.scale < 1 / _CONTRADICTION:
+            self.doubt += 1 / _FASTER_ROUNDS
+        elif self.scale > _CONTRADICTION or not least < stretch < most:
+            self.doubt += 1 / _OTHER_ROUNDS
+        else:
+            self.doubt = 0.0
 
 
 class Pacer:
@@ -62,6 +72,12 @@ class Pacer:
         self._gain, self._next_chance = 1.0, 0.5
         self._sequences = self._rows = 1
         self._plain, self._expected, self._edge = 1.0, 1.0, 0.0
+        self._step.slope = costs.drafter.step / costs.plain(1, 0)
+
+    @property
+    def doubt(self) -> float:
+        """From 1 on, real rounds contradict the costs."""
+        return self._pace.doubt
 
     def is_saturated(self, sequences: int, cached: int) -> bool:
         """Whether a batch is bound by its rows. `cached` is the sum of its lengths."""

@@ -4,14 +4,18 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from specc.runtime.artifact.plan import DrafterTraits
-from specc.runtime.engine.rounds import Block, BlockResult
+from specc.runtime.engine.request import Request
+from specc.runtime.engine.rounds import Block, BlockResult, Rounds
 from specc.runtime.engine.sequences import Sequence
 from specc.runtime.speculation.backoff import Backoff
-from specc.runtime.speculation.costs import GUESS, Costs, Table
+from specc.runtime.speculation.catch_up import CatchUp
+from specc.runtime.speculation.costs import GUESS, Costs
 from specc.runtime.speculation.drafts import CHAIN, COPIED, Calibration
 from specc.runtime.speculation.pacing import Pacer
+from specc.runtime.speculation.profiler import Profiler
 
 Batch = list[tuple[Sequence, Block]]
+_PATIENCE_GROWTH = 4  # each time that the costs are measured again
 
 
 class DraftPolicy:
@@ -20,13 +24,17 @@ class DraftPolicy:
     A request is adaptive if its `draft_tokens` is None. The others get the length that they asked for.
     """
 
-    def __init__(self, drafter: DrafterTraits, max_drafts: int) -> None:
+    def __init__(self, drafter: DrafterTraits, max_drafts: int, profiler: Profiler | None = None) -> None:
         self._drafter, self._max_drafts, self._pacer = drafter, max_drafts, Pacer(Costs(GUESS))
+        self._profiler, self.needs_costs, self._most_doubt = profiler, profiler is not None, 1
         self._calibration, self._backoffs = Calibration(), defaultdict[int, Backoff](Backoff)
-        self._running, self._is_saturated = 0, False
+        self._catch_up = CatchUp(self._pacer.costs.drafter)
+        self._running, self._round_seconds, self._is_saturated = set[Request](), 1.0, False
 
-    def use_costs(self, table: Table) -> None:
-        self._pacer = Pacer(Costs(table))
+    def learn_costs(self, rounds: Rounds, page: int) -> None:
+        assert self._profiler
+        costs, self.needs_costs = self._profiler.costs(rounds, page), False
+        self._pacer, self._catch_up.costs = Pacer(costs), costs.drafter
 
     def admit(self, sequence: Sequence, lengths: list[int]) -> None:
         """Sets `has_drafter`. `lengths` are those of the batch that the sequence is about to be part of."""
@@ -37,8 +45,11 @@ class DraftPolicy:
             sequence.has_drafter = not (shared.is_long_paused or is_full)
 
     def begin_round(self, running: Collection[Sequence]) -> None:
-        self._running = len(running)
-        self._is_saturated = self._pacer.is_saturated(len(running), sum(each.cached for each in running))
+        requests, cached = {each.request for each in running}, sum(each.cached for each in running)
+        for request in self._running - requests:
+            self._catch_up.note_answer(len(request.token_ids))
+        self._running, self._round_seconds = requests, self._pacer.costs.plain(len(running), cached)
+        self._is_saturated = self._pacer.is_saturated(len(running), cached)
 
     def share(self, adaptive: list[Sequence], taken: int, room: int) -> list[int]:
         """How many drafts of each to verify. `taken` rows, their anchors among them, leave `room` more."""
@@ -65,27 +76,39 @@ class DraftPolicy:
             if block.tree_size or block.request.draft_tokens is None
         ]
         # Catching up is paid once for a prompt or a pause, and says nothing of the rounds to come.
-        is_steady = all(
-            sequence.is_decoding
-            and sequence.request.draft_tokens is None
-            and result.absorbed - block.absorbed <= 2 * (self._max_drafts + 1)
-            for (sequence, block), result in zip(batch, results, strict=True)
-        )
+        read = [result.absorbed - block.absorbed for (_, block), result in zip(batch, results, strict=True)]
+        caught_up = sum(filter(self._is_far, read))
+        self._catch_up.note_round(seconds, caught_up)
+        is_steady = not caught_up and all(x.is_decoding and x.request.draft_tokens is None for x, _ in batch)
         if is_steady and not self._is_saturated:
             tokens, steps = sum(len(each.committed) for each in results), max(each.steps for each in results)
             costs = self._pacer.time_round(tokens, steps, seconds - drafting, drafting)
             self._settle(batch, results, earned, *costs)
+            if self._profiler and not self.needs_costs and self._pacer.doubt >= self._most_doubt:
+                self._profiler.discard()
+                self.needs_costs, self._most_doubt = True, self._most_doubt * _PATIENCE_GROWTH
+
+    def _is_far(self, positions: int) -> bool:
+        """Whether that is more than a drafter reads in a usual round."""
+        return positions > 2 * (self._max_drafts + 1)
 
     def _adaptive_steps(self, sequence: Sequence, chain: int | None) -> int:
         """While drafting is paused at this size of batch, only a sequence with credit of its own drafts."""
-        drafter, shared = self._drafter, self._backoff(self._running)
+        drafter, shared = self._drafter, self._backoff(len(self._running))
         is_trusted = sequence.backoff.balance > 0 or not shared.paused_for
         if drafter.reads_states and shared.is_long_paused and not is_trusted:
             sequence.has_drafter = False
         if not sequence.has_drafter:
             return -1
-        most = drafter.max_steps if is_trusted and not self._is_saturated else 0
+        may_draft = is_trusted and not self._is_saturated and self._may_catch_up(sequence)
+        most = drafter.max_steps if may_draft else 0
         return sequence.backoff.steps(most, chain if drafter.drafts_in_blocks else None)
+
+    def _may_catch_up(self, sequence: Sequence) -> bool:
+        behind = max(sequence.cached, sequence.prefill_length) - sequence.absorbed
+        return self._catch_up.pays(
+            sequence.request, behind * self._is_far(behind), self._round_seconds, len(self._running)
+        )
 
     def _judge(self, sequence: Sequence, block: Block, result: BlockResult) -> tuple[int, int]:
         """Counts the drafts accepted and verified, leaving out prompt lookup's, which need no drafter."""
@@ -113,6 +136,8 @@ class DraftPolicy:
         charge = drafting * len(batch) / max(sum(each.steps > 0 for each in results), 1)
         for (sequence, _), result, gain in zip(batch, results, gains, strict=True):
             sequence.backoff.settle(gain - charge * (result.steps > 0))
+            if result.steps:
+                self._catch_up.note_drafting(gain - charge, len(result.committed))
 
     def _backoff(self, sequences: int) -> Backoff:
         return self._backoffs[sequences.bit_length()]

@@ -71,7 +71,7 @@ class Emulator:
         monkeypatch.setattr(
             "specc.compiler.phases.artifact.probe", lambda *_: None
         )  # sixty rounds would take minutes
-        monkeypatch.setattr("specc.runtime.loading.cost_table", lambda *_: None)
+        monkeypatch.setattr("specc.runtime.loading.profiler", lambda *_: None)
         self._hasten_interpreter(monkeypatch)
         arithmetic.install(monkeypatch)
 

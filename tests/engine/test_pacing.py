@@ -2,9 +2,10 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
-from kit import rounds_of
+from kit import VOCABULARY, rounds_of
 from random_drafters import drafter_of, small_target
 
 import specc
@@ -12,18 +13,19 @@ from specc.runtime.artifact.plan import DrafterTraits
 from specc.runtime.engine.engine import Engine
 from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import BlockResult
-from specc.runtime.speculation import costs
+from specc.runtime.speculation import profiler
 from specc.runtime.speculation.backoff import Backoff
-from specc.runtime.speculation.costs import Costs
+from specc.runtime.speculation.costs import Costs, SmallModelCosts
 from specc.runtime.speculation.drafts import CHAIN, Drafts
 from specc.runtime.speculation.pacing import Pacer
 from specc.runtime.speculation.policy import DraftPolicy
+from specc.runtime.speculation.profiler import Profiler
 
 MOST, FIRST_CHOICE = 7, CHAIN | 2
 
 
 class Machine:
-    """Stands for `Rounds`. The right token is 0, and a round costs 1 until it is bound by its rows."""
+    """Stands for `Rounds` and `Profiler`. The right token is 0, and a round of one row costs 1."""
 
     page_size, max_rows, max_sequences, max_drafts, looped_rounds = 32, 288, 32, MOST, 1
     pages = 10_000
@@ -36,12 +38,25 @@ class Machine:
         self.memory, self.total, self.random = self, 0.0, random.Random(0)
         self.acceptance, self.confidence = acceptance, confidence
         self.step_cost, self.row_cost = step_cost, row_cost
+        self.slowdown, self.stored, self.measurements = 1, None, 0
 
     def cost(self, rows):
-        return 1 + self.row_cost * (rows - 1)
+        return self.slowdown * (1 + self.row_cost * (rows - 1))
 
     def engine(self):
-        return Engine(self, lambda *_: {0: {rows: self.cost(rows) for rows in (1, 2, 64)}})
+        return Engine(self, self)
+
+    def costs(self, *_):
+        if not self.stored:
+            self.stored = Costs({0: {rows: self.cost(rows) for rows in (1, 2, 64)}}, self.drafter_costs())
+            self.measurements += 1
+        return self.stored
+
+    def drafter_costs(self):
+        return SmallModelCosts()
+
+    def discard(self):
+        self.stored = None
 
     def run(self, blocks):
         outcomes = list(map(self.outcome, blocks))
@@ -64,6 +79,42 @@ class Machine:
         drafts = Drafts(tokens, list(range(-1, steps - 1)), [chance] * steps, [FIRST_CHOICE] * steps)
         count = min([*block.tokens, 1].index(1), block.request.tokens_left)
         return BlockResult([0] * count, [], 0, steps, drafts)
+
+
+class SmallModelMachine(Machine):
+    """The drafter must read what it has skipped. The token 9 ends an answer at `answer_length`."""
+
+    def __init__(self, acceptance, step_cost):
+        super().__init__(acceptance, 0.8, step_cost, 0.08)
+
+    def drafter_costs(self):
+        return SmallModelCosts(self.step_cost, self.step_cost * self.row_cost)
+
+    def run(self, blocks):
+        (block,), self.drafting_seconds = blocks, 0.0
+        result = self.outcome(replace(block, tokens=block.tokens[-max(block.scored, 1) :]))
+        left = self.answer_length - len(block.request.token_ids)
+        committed = [*result.committed[: left - 1], 9][: len(result.committed) * (block.scored > 0)]
+        absorbed, steps = block.absorbed, result.steps * (block.scored > 0)
+        if block.draft_steps > 0:
+            known = block.start + len(block.tokens) - block.scored + len(committed) + 1
+            absorbed = min(known, block.absorbed + self.max_rows)
+            steps *= absorbed == known
+            self.drafting_seconds = self.step_cost * (
+                self.cost(absorbed - block.absorbed) + max(steps - 1, 0)
+            )
+        self.seconds = self.cost(len(block.tokens)) + self.drafting_seconds
+        self.total += self.seconds
+        return [BlockResult(committed, [], absorbed, steps, result.drafts if steps else Drafts())]
+
+    def seconds_for(self, lengths, draft_tokens=None):
+        """Of whole requests, one after another, given the lengths of their prompts and answers."""
+        engine, began = self.engine(), self.total
+        for prompt_length, self.answer_length in lengths:
+            engine.submit(Request([0] * prompt_length, 1000, end_ids=(9,), draft_tokens=draft_tokens))
+            while engine.step():
+                pass
+        return self.total - began
 
 
 def speedup_of(engine, fixed=None, clients=1, length=1000, rounds=1500):
@@ -113,6 +164,59 @@ def test_a_drafter_that_has_been_useless_is_tried_again(absorbing_cost):
     assert speedup_of(engine, length=100) > 2
 
 
+def whole_request_speedup(acceptance, step_cost, lengths):
+    machine = SmallModelMachine(acceptance, step_cost)
+    return machine.seconds_for(lengths, 0) / machine.seconds_for(lengths)
+
+
+def requests_of(answers, count=20):
+    chooser = random.Random(0)
+    return [(chooser.randint(40, 700), chooser.randint(*answers)) for _ in range(count)]
+
+
+@pytest.mark.parametrize("answers", [(1, 4), (4, 16), (16, 64), (100, 200)])
+@pytest.mark.parametrize(("acceptance", "step_cost"), [(0.9, 10), (0.8, 0.7), (0.0, 0.1), (0.8, 0.1)])
+def test_a_small_model_does_not_slow_whole_requests(acceptance, step_cost, answers):
+    assert whole_request_speedup(acceptance, step_cost, requests_of(answers)) > 0.97
+
+
+@pytest.mark.parametrize(("acceptance", "step_cost", "answer"), [(0.9, 10, 300), (0.8, 0.1, 8)])
+def test_nor_does_it_slow_the_first_request(acceptance, step_cost, answer):
+    assert whole_request_speedup(acceptance, step_cost, [(700, answer)]) == 1
+
+
+def test_a_good_small_model_catches_up_for_long_answers():
+    assert whole_request_speedup(0.8, 0.1, [(400, 300)]) > 1.4
+    machine, lengths = SmallModelMachine(0.8, 0.1), requests_of((200, 300))
+    best = min(machine.seconds_for(lengths, fixed) for fixed in (2, 3, 4))
+    assert best / machine.seconds_for(lengths) > 0.93
+
+
+def test_a_small_model_that_has_been_useless_is_tried_again():
+    machine, totals = SmallModelMachine(0.0, 0.1), []
+
+    def lengths():
+        for machine.acceptance in (0.0, 0.8, 0.8):
+            yield from [(300, 100)] * 15
+            totals.append(machine.total)
+
+    machine.seconds_for(lengths())
+    assert totals[0] / (totals[2] - totals[1]) > 1.3
+
+
+@pytest.mark.parametrize(
+    ("then", "now", "rounds", "measurements"),
+    [(4, 1, 100, 2), (1.2, 1, 500, 1), (1, 4, 500, 1), (1, 4, 17000, 2)],
+)
+def test_costs_that_real_rounds_contradict_are_measured_again(then, now, rounds, measurements):
+    machine = Machine(0.0, 0.5, 0.1, 0.05)
+    machine.slowdown, engine = then, machine.engine()
+    engine.know_costs()
+    machine.slowdown = now
+    speedup_of(engine, length=200, rounds=rounds + 200)
+    assert machine.measurements == measurements
+
+
 def test_a_pause_under_load_does_not_outlast_the_load():
     engine = Machine(0.6, 0.6, 0.03, 0.1, 0.2).engine()
     assert speedup_of(engine, clients=8, length=100) > 0.97
@@ -128,7 +232,6 @@ def test_a_full_batch_goes_without_a_drafter_that_reads_states():
 
 def test_copies_are_drafted_without_the_drafter(no_probe, monkeypatch):
     monkeypatch.setattr(DraftPolicy, "_adaptive_steps", lambda *_: -1)
-    monkeypatch.setattr(costs, "measure", lambda *_: {0: {1: 1.0, 64: 1.1}})
     with specc.compile(small_target(), draft=drafter_of("peagle"), backend="torch") as model:
         result = model.generate([5] * 8, max_tokens=20, logit_bias={5: 100})
     assert result.token_ids == [5] * 20 and result.stats.tokens_per_round > 3
@@ -176,19 +279,26 @@ def test_a_block_drafter_is_asked_for_a_little_more_than_was_just_verified(no_pr
         assert [model._engine.step()[0].draft_steps for _ in range(6)] == [7, 3, 4, 6, 7, 7]
 
 
+def profiled(model):
+    return Profiler("key", VOCABULARY).costs(rounds_of(model), 0)
+
+
+def saved_costs(version=2, seconds=1, step=0):
+    table = {0: {1: seconds, 2: 2}}
+    return json.dumps({"format_version": version, "seconds": table, "drafter": {"step": step}})
+
+
 @pytest.mark.parametrize(
-    "damage", ["", "[]", '{"format_version": 1, "seconds": {"0": {"1": -1}}}', '{"format_version": 2}']
+    "damage", ["", "[]", saved_costs(version=1), saved_costs(seconds=-1), saved_costs(step="x"), None]
 )
-def test_the_table_is_measured_once_and_again_if_its_file_is_damaged(
-    half_right, tmp_path, monkeypatch, damage
-):
+def test_costs_are_measured_once_and_again_if_damaged_or_discarded(half_right, tmp_path, monkeypatch, damage):
     monkeypatch.setenv("SPECC_CACHE", str(tmp_path))
-    rounds, path = rounds_of(half_right), tmp_path / "costs" / "key.json"
-    table = costs.stored("key", rounds, 0)
-    assert len(table) == 2 and costs.stored("key", rounds, 0) == table
-    path.write_text(damage)
-    assert costs.stored("key", rounds, 0) != table
-    assert json.loads(path.read_text())["format_version"] == 1
+    first, again, path = profiled(half_right), profiled(half_right), tmp_path / "costs" / "key.json"
+    assert len(first.table) == 2 and first.drafter.step > 0
+    assert (again.table, again.drafter) == (first.table, first.drafter)
+    Profiler("key", VOCABULARY).discard() if damage is None else path.write_text(damage)
+    assert profiled(half_right).table.keys() == first.table.keys()
+    assert json.loads(path.read_text())["seconds"]["0"]["1"] != first.table[0][1]
 
 
 def test_the_table_is_not_misled_by_drift_or_by_one_lucky_round(half_right, monkeypatch):
@@ -201,7 +311,7 @@ def test_the_table_is_not_misled_by_drift_or_by_one_lucky_round(half_right, monk
         rounds.seconds = sweeps[-1] * (9 + rows) * (0.3 if len(sweeps) == rows else 1)
 
     monkeypatch.setattr(rounds, "run", run)
-    short = costs.measure(rounds, 0)[0]
+    short = profiler._time_target(rounds, [0] * 5, VOCABULARY)[0]
     assert {rows: 10 * each / short[1] - 9 for rows, each in short.items()} == pytest.approx(
         {rows: rows for rows in short}
     )
@@ -210,4 +320,4 @@ def test_the_table_is_not_misled_by_drift_or_by_one_lucky_round(half_right, monk
 def test_a_cache_that_cannot_be_written_is_no_error(half_right, tmp_path, monkeypatch):
     (tmp_path / "costs").touch()
     monkeypatch.setenv("SPECC_CACHE", str(tmp_path))
-    assert costs.stored("key", rounds_of(half_right), 0)[0][1] > 0
+    assert profiled(half_right).table[0][1] > 0
