@@ -1,0 +1,1 @@
+"""A tiny instance of every decoder type in transformers, compiled and compared with the untouched model."""
