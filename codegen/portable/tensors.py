@@ -30,9 +30,9 @@ def routed_linear(x: Tensor, experts: Tensor, ids: Tensor, outputs: int) -> Tens
     return torch.bmm(chosen, inputs.reshape(len(chosen), -1, 1)).reshape(len(x), -1)
 
 
-def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    values, columns = x.topk(count)
-    return values, columns
+def top_k(x: Tensor, count: int, groups: int = 1) -> tuple[Tensor, Tensor]:
+    values, columns = x.reshape(-1, x.shape[1] // groups).topk(count)
+    return values.reshape(len(x), -1), columns.reshape(len(x), -1)
 
 
 def gather_rows(parts: Sequence[Tensor], indices: Tensor, default: Tensor | None) -> Tensor:

@@ -8,11 +8,12 @@ from specc.ir.graph import (
     arguments,
     calls,
     is_weight,
+    maker_of,
     matrices_of,
-    results_of,
     type_of,
     weight_of,
 )
+from specc.ir.ops.model.routing import expert_rows
 from specc.ir.quantization import BITS, GROUP
 from specc.ir.weights import Weight, WeightTable
 from specc.passes.rules import DRAFT, Pass, graph_pass
@@ -50,27 +51,33 @@ def quantize_drafter(dtype: str, head: Weight | None, head_dtype: str) -> Pass:
 
 
 def _matrices(graph: Graph) -> list[Node]:
-    matmuls = (node for node in graph.nodes if any(matrices_of(node).values()) and not _chooses_experts(node))
+    routers = _routers(graph)
+    matmuls = (node for node in graph.nodes if any(matrices_of(node).values()) and node not in routers)
     return [each for node in matmuls for each in matrices_of(node)]
 
 
 def _tables(graph: Graph) -> list[Node]:
-    """Those in float32 hold positions."""
+    """Those in float32 hold positions, or experts' biases."""
     tables = (each for node in graph.nodes for each, share in matrices_of(node).items() if not share)
     return [each for each in tables if type_of(each).dtype not in ("float32", "int32")]
 
 
-def _chooses_experts(linear: Node) -> bool:
-    """A router is small, and an error in it changes the expert."""
-    width, pending, seen = type_of(results_of(linear)[0]).width, [linear], set[Node]()
-    while pending:
-        for reader in pending.pop().users.keys() - seen:
-            seen.add(reader)
-            if reader.target is ops.top_k:
-                return any(each.target is ops.routed_linear for part in reader.users for each in part.users)
-            if reader.target is ops.pointwise and type_of(reader).width == width:
-                pending.append(reader)
-    return False
+def _routers(graph: Graph) -> set[Node]:
+    """The matmuls whose results choose experts. They are small, and an error in one changes the expert."""
+    found = set()
+    for experts in calls(graph, ops.routed_linear):
+        _, table, ids, outputs = arguments(experts)
+        widest = 2 * type_of(table).capacity // expert_rows(outputs)  # a router may score a few more
+        pending, seen = [ids], {ids}
+        while pending:
+            node = maker_of(pending.pop())
+            if matrices_of(node):
+                found.add(node)
+            else:
+                scores = {each for each in node.all_input_nodes if type_of(each).width <= widest} - seen
+                seen |= scores
+                pending += scores
+    return found
 
 
 def _store(graph: Graph, weights: WeightTable, wanted: dict[Node, str]) -> int:

@@ -27,9 +27,10 @@ LAYOUT_OPS = frozenset(
         *("unflatten", "unsqueeze", "view"),
     }
 )
-_JOINING_OPS = frozenset({"cat", "stack", "slice_scatter", "select_scatter"})
+JOINING_OPS = frozenset({"cat", "stack", "slice_scatter", "select_scatter"})
 # Ops that read only the shape and type of their first argument.
 _SHAPE_READERS = frozenset({"full_like", "empty_like"})
+_ALLOCATIONS = frozenset({"empty", "empty_like", "empty_permuted", "empty_strided"})  # taken to hold zeros
 # Left whole, since the passes read them more easily than their parts. Recurrent ops are kept to be named.
 _KEPT = LAYOUT_OPS | {
     *("scaled_dot_product_attention", "linear", "matmul", "layer_norm", "rms_norm", "gelu", "softmax"),
@@ -59,7 +60,7 @@ def sources(node: Node) -> list[Node]:
     """The nodes whose values, rather than shapes, this one reads."""
     if op_name(node) == "sym_size" or op_name(node) in _SHAPE_READERS:
         return []
-    return node.all_input_nodes
+    return node.all_input_nodes[-1:] if op_name(node) == "copy" else node.all_input_nodes
 
 
 @dataclass(frozen=True)
@@ -167,8 +168,11 @@ class Evaluator:
             return self._input(node)
         if name == "sym_size":
             return exported.size_at(node.meta["val"], self.length)
-        if name in _SHAPE_READERS or name == "full":
-            fill = map_arg(node.args[1], self) if name != "empty_like" else 0
+        if name == "copy":
+            value = self._values[sources(node)[0]].to(_widened(node.meta["val"].dtype))
+            return value.expand(exported.shape_at(node, self.length))
+        if name in _ALLOCATIONS or name in ("full", "full_like"):
+            fill = 0 if name in _ALLOCATIONS else map_arg(node.args[1], self)
             value = torch.tensor(fill, dtype=_widened(node.meta["val"].dtype))
             return value.expand(exported.shape_at(node, self.length))
         return apply(node, self._values.__getitem__)
@@ -211,7 +215,7 @@ def apply(node: Node, value_of: Callable[[Node], Any]) -> Any:
         return args[1].expand_as(args[0])
     if name in ("view", "_unsafe_view"):
         return args[0].reshape(args[1])
-    if name not in LAYOUT_OPS - _JOINING_OPS and name != "embedding":
+    if name not in LAYOUT_OPS - JOINING_OPS and name != "embedding":
         args, kwargs = map_aggregate((args, kwargs), _widened)  # type: ignore[misc]
     assert callable(target)
     return operator.call(target, *args, **kwargs)

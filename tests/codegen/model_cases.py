@@ -105,6 +105,31 @@ def matmuls_and_routing_in_16_bits(g, generator):
     return _matmuls(g, generator, "bfloat16")
 
 
+@case
+def routers(g, generator):
+    x, places = g.input("x", 60), g.input("places", 5, "int32")
+    values, ids = g(ops.top_k, x, 2, 3)
+    floats, row = g(ops.convert, ids, "float32"), g.weight(torch.randn(1, 21))
+    graph = g.finish(
+        values=values,
+        ids=ids,
+        floats=floats,
+        ids_again=g(ops.convert, floats, "int32"),
+        taken=g(ops.take_columns, x, places),
+        taken_from_a_weight=g(ops.take_columns, row, ids),
+        put=g(ops.put_columns, x, places, g.weight(torch.randn(1, 5))),
+        put_in_a_weight=g(ops.put_columns, row, ids, values),
+    )
+
+    def batch(sequences):
+        """With ties, repeated ids, and ids out of range."""
+        rows = rows_for(sequences)
+        places = generator.choice([-1, 0, 7, 59, 60], (rows, 5))
+        return {"x": generator.integers(9, size=(rows, 60)), "places": places}
+
+    return Case(graph, batch)
+
+
 TREE = [-1, 0, 0, 1, 2, 2, 5, 3, 6, 8]
 
 

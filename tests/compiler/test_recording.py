@@ -114,6 +114,12 @@ def test_more_layers_cost_torch_no_more_work(tmp_path, monkeypatch):
 
 def random_writes(seed):
     views = [lambda x: x[..., :], lambda x: x.mT.mT, lambda x: x.float(), lambda x: x.reshape(1, -1, 8)]
+    parts = [
+        lambda x: x.view(1, -1, 2, 4).permute(2, 0, 1, 3)[1],
+        lambda x: x.chunk(2, -1)[1],
+        lambda x: x.mT[:, 1::2].transpose(1, 2),
+        lambda x: x.unsqueeze(0).split([1, 4, 3], dim=-1)[1][0],
+    ]
     copies = [torch.clone, torch.tanh, lambda x: x.mT.contiguous().mT]
     writes = [lambda x: x.add_(1), lambda x: x.mul_(x), torch.relu_, lambda x: x[..., :3].neg_().sum() + x]
 
@@ -121,24 +127,22 @@ def random_writes(seed):
         chooser, values = random.Random(seed), [x]
         for _ in range(5):
             values.append(chooser.choice(views + copies + writes)(chooser.choice(values)))
+            if chooser.random() < 0.3:
+                written, read = (chooser.choice(parts)(chooser.choice(values)) for _ in range(2))
+                written[..., 1:] = chooser.choice([read[..., :3].sin(), 0.5])
         return chooser.choice(values) + values[-1]
 
     return Stack(step, layers=1)
 
 
-def test_ops_in_place_are_recorded_rightly_or_not_at_all():
-    declined = 0
-    for seed in range(60):
-        if recorded := record(module := random_writes(seed), EXAMPLES, "Stack"):
-            assert_computes_the_same(recorded[0], module)
-        else:
-            declined += 1
-    assert 5 < declined < 40
+def test_writes_in_place_and_through_views_are_recorded():
+    for seed in range(24):
+        assert_computes_the_same(record(module := random_writes(seed), EXAMPLES, "Stack")[0], module)
 
 
-def test_a_write_through_a_view_goes_to_export_which_sees_no_weights(monkeypatch):
+def test_a_write_that_is_not_recorded_goes_to_export_which_sees_no_weights(monkeypatch):
     def step(x, index):
-        x[..., :4] = x[..., 4:] * 2
+        x.movedim(-1, 0)[:4].mul_(2)
         return x
 
     module, seen = Stack(step, layers=2), []

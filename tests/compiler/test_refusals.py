@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 from decoders import WIDTH, Decoder, export
-from kit import greedy, tiny
+from kit import tiny
 from torch import nn
 from torch.nn import functional
 
@@ -176,23 +176,6 @@ def test_an_unforeseen_exception_names_the_phase_unless_it_is_the_caller_s(monke
     assert refusal(Decoder(layers=1)).startswith("capturing the target failed (KeyError: 'x')")
     with pytest.raises(LookupError, match="cancelled"):
         specc.compile(Decoder(layers=1), progress=Mock(side_effect=[None, None, LookupError("cancelled")]))
-
-
-@pytest.mark.parametrize("highest", [3, 2])
-def test_ids_of_experts_may_be_clamped_only_where_that_changes_nothing(highest):
-    experts = torch.randn(4, WIDTH, WIDTH) / 6
-
-    def route(x):
-        ids = x[0, :, :4].topk(1).indices.flatten().clamp(0, highest)
-        return torch.bmm(x[0, :, None], experts[ids]).transpose(0, 1)
-
-    model = changing_the_embeddings(route)(layers=1)
-    if highest == 3:
-        assert specc.compile(model, backend="torch").generate([1, 2], max_tokens=9).token_ids == greedy(
-            model, [1, 2], 9
-        )
-    else:
-        assert "the op clamp" in refusal(model)
 
 
 def test_a_round_that_differs_from_plain_decoding_is_caught(monkeypatch):

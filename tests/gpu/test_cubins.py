@@ -87,6 +87,8 @@ def with_other_ops(build, drafter, graph, quantized):
             results[dtype] = call(
                 rest, ops.linear, call(rest, ops.lookup, few, ids, 0), [few], ("operand", 0), []
             )
+        chosen = call(rest, ops.convert, call(rest, ops.take_columns, x, ids), "int32")
+        results["routed"] = call(rest, ops.put_columns, x, chosen, call(rest, ops.convert, ids, "float32"))
         results["f"] = call(rest, ops.concat, [x, x])
         results["e"] = call(rest, ops.linear, x, [full], ("operand", 0), [])
     rest.output_node().args = (results,)

@@ -1,4 +1,4 @@
-"""Picks, log-probabilities and top-k."""
+"""Picks and log-probabilities."""
 
 from collections.abc import Sequence
 
@@ -100,10 +100,3 @@ def logprobs(
     s.each_row(logits, warps=warps)
     own = (each["row"] for each in (values, ids, logits, picks, scored))
     s.call("sampling.logprobs", *own, rows, sequences, logits.width, block)
-
-
-@writes("top_k")
-def top_k(s: KernelSource, values: TritonMatrix, columns: TritonMatrix, x: TritonMatrix, count: int) -> None:
-    block, warps = _sizes(x)
-    s.each_row(x, warps=warps)
-    s.call("scores.rank", values["row"], columns["row"], x["row"], count, 0.0, x.width, block)

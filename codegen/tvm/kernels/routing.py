@@ -1,4 +1,4 @@
-"""Top-k, and matmuls by the experts that rows choose. References: ops.routing.
+"""The parts of routers, and matmuls by the experts that rows choose. References: ops.routing.
 
 Split   choices are sorted by expert, and threads share out the panels of the experts in use
 Why     an expert is read once however many rows chose it, and not at all if none did
@@ -7,7 +7,7 @@ Why     an expert is read once however many rows chose it, and not at all if non
 import math
 
 from specc.codegen.plan.layout import PANEL
-from specc.codegen.tvm.builder import Pointer, both, div, equal, larger, mod, smaller, splat
+from specc.codegen.tvm.builder import Pointer, both, cast, div, equal, larger, mod, smaller, splat
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.quantized_panels import panels_for
 from specc.codegen.tvm.kernels.rowwise import copy
@@ -17,10 +17,35 @@ from specc.ir.ops.model.routing import expert_rows
 
 
 @kernel(ops.top_k)
-def top_k(k: Kernel, values: Matrix, columns: Matrix, x: Matrix, count: int) -> None:
-    with k.split(x.count) as row, RowScores(k, x[row], x.width).ranking(count) as (rank, column):
-        values[row][rank] = x[row][column]
-        columns[row][rank] = column
+def top_k(k: Kernel, values: Matrix, columns: Matrix, x: Matrix, count: int, groups: int = 1) -> None:
+    width = x.width // groups
+    with k.split(x.count) as row, k.loop(0, groups) as group:
+        scores = x[row] + group * width
+        with RowScores(k, scores, width).ranking(count) as (rank, column):
+            values[row][group * count + rank] = scores[column]
+            columns[row][group * count + rank] = column
+
+
+@kernel(ops.take_columns)
+def take_columns(k: Kernel, out: Matrix, x: Matrix, ids: Matrix) -> None:
+    with k.split(out.count) as row, k.each(out.width) as place:
+        out[row][place] = x[row][smaller(larger(ids[row][place], 0), x.width - 1)]
+
+
+@kernel(ops.put_columns)
+def put_columns(k: Kernel, out: Matrix, x: Matrix, ids: Matrix, values: Matrix) -> None:
+    with k.split(out.count) as row:
+        copy(k, out[row], x[row], out.width)
+        with k.loop(0, ids.width) as place:
+            column = ids[row][place]
+            with k.when(both(column >= 0, column < out.width)):
+                out[row][column] = values[row][place]
+
+
+@kernel(ops.convert)
+def convert(k: Kernel, out: Matrix, x: Matrix, dtype: str) -> None:
+    with k.split(out.count) as row, k.each(out.width) as column:
+        out[row][column] = cast(x[row][column], dtype)
 
 
 @kernel(ops.spread)

@@ -16,6 +16,7 @@ from specc.ir.graph import add_weight, call, type_of
 from specc.ir.weights import WeightTable
 
 PROBE_LENGTH = 3
+LARGEST_INTEGER = 1 << 21  # float32 holds a few more bits, which an inexact division needs
 _COLUMN_BITS = 40
 
 
@@ -86,11 +87,19 @@ class Columns:
         return self._nodes[owner], column - self._starts[owner]
 
     def value(self, columns: Tensor) -> Node:
-        """An IR value that has just these columns."""
+        """An IR value of floats that has just these columns."""
         key = columns.numpy().tobytes()
         if key not in self._gathered:
             self._gathered[key] = self._gather(columns.flatten())
         return self._gathered[key]
+
+    def ids(self, columns: Tensor) -> Node:
+        """As `value`, of integers."""
+        owner, place = self.source(first := int(columns.flatten()[0]))
+        whole = torch.arange(type_of(owner).width) + first - place
+        if type_of(owner).dtype == "int32" and torch.equal(columns.flatten(), whole):
+            return owner
+        return call(self.graph, ops.convert, self.value(columns), "int32")
 
     def _gather(self, columns: Tensor) -> Node:
         local, parts, width = torch.full_like(columns, -1), [], 0
@@ -99,11 +108,10 @@ class Columns:
             start = int(missing[0]) - place
             stop = start + type_of(owner).width
             local = torch.where((columns >= start) & (columns < stop), columns - start + width, local)
-            parts.append(owner)
+            parts.append(
+                call(self.graph, ops.convert, owner, "float32") if type_of(owner).dtype == "int32" else owner
+            )
             width += stop - start
-        is_whole = len(parts) == 1 and torch.equal(local, torch.arange(width))
-        if not is_whole and any(type_of(part).dtype == "int32" for part in parts):
-            raise Unsupported("rearranges ids, which has no lowering")
         source = parts[0] if len(parts) == 1 else call(self.graph, ops.concat, parts)
         if (local.diff() != 1).any():
             return call(self.graph, ops.gather_columns, source, self.constant(local, "int32"))

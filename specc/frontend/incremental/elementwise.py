@@ -5,7 +5,6 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-from specc.frontend.incremental.cells import Unsupported
 from specc.ir.formulas import BINARY, UNARY, Formula
 
 
@@ -20,10 +19,13 @@ def _power(base: Formula, exponent: Formula) -> Formula:
     return special.get(exponent, ("pow", base, exponent))
 
 
-def _divide(x: Formula, y: Formula, rounding_mode: str | None = None) -> Formula:
-    if rounding_mode:
-        raise Unsupported("has no lowering with a rounding mode")
-    return ("div", x, y)
+def quotient(x: Formula, y: Formula, rounding_mode: str = "floor") -> Formula:
+    """Of integers. It aims between two of them, since a GPU's division is not exact."""
+    return ("floor", ("add", ("div", x, y), ("div", 0.5, ("abs", y))))
+
+
+def remainder(x: Formula, y: Formula) -> Formula:
+    return ("sub", x, ("mul", y, quotient(x, y)))
 
 
 def _gelu(x: Formula, approximate: str = "none") -> Formula:
@@ -52,7 +54,7 @@ def _named(function: str) -> Callable[..., Formula]:
 RULES: dict[str, Callable[..., Any]] = {name: _named(name) for name in (*UNARY, *BINARY, "where")} | {
     "add": lambda x, y, alpha=1: ("add", x, _scaled(y, alpha)),
     "sub": lambda x, y, alpha=1: ("sub", x, _scaled(y, alpha)),
-    "div": _divide,
+    "div": lambda x, y, rounding_mode=None: ("div", x, y),
     "pow": _power,
     "reciprocal": lambda x: ("div", 1.0, x),
     "log1p": lambda x: ("log", ("add", x, 1.0)),
@@ -69,3 +71,4 @@ RULES: dict[str, Callable[..., Any]] = {name: _named(name) for name in (*UNARY, 
     "logical_and": lambda x, y: ("mul", ("ne", x, 0.0), ("ne", y, 0.0)),
     "logical_or": lambda x, y: ("maximum", ("ne", x, 0.0), ("ne", y, 0.0)),
 }
+RULES |= {f"bitwise_{name}": RULES[f"logical_{name}"] for name in ("not", "and", "or")}  # of truth values

@@ -8,7 +8,7 @@ from torch import Tensor
 from specc.frontend.incremental.cells import Columns, Unsupported, cells_at, columns_of, common_row, distinct
 from specc.frontend.incremental.site import Site
 from specc.ir import ops
-from specc.ir.graph import add_weight, arguments, call, is_call, type_of
+from specc.ir.graph import add_weight, arguments, call, is_call, maker_of, type_of
 from specc.ir.ops.model.routing import expert_rows
 
 
@@ -28,7 +28,7 @@ def multiply(chosen: Chosen, x: Tensor, is_left: bool, columns: Columns, site: S
     pairs = torch.cat([chosen.ids[:, None], x[:, 0]], 1)
     firsts, which = distinct(columns_of(pairs))
     id_columns, inputs = columns_of(pairs)[firsts].split([1, x.shape[2]], 1)
-    ids, outputs = columns.value(id_columns), matrices.shape[1]
+    ids, outputs = columns.ids(id_columns), matrices.shape[1]
     value = columns.value(inputs[:1] if (inputs == inputs[:1]).all() else inputs)
     table = add_weight(columns.graph, site.weights.add(*_stacked(matrices), dtype=site.dtype))
     products = columns.register(call(columns.graph, ops.routed_linear, value, table, ids, outputs))
@@ -36,17 +36,13 @@ def multiply(chosen: Chosen, x: Tensor, is_left: bool, columns: Columns, site: S
     return cells.mT if is_left else cells
 
 
-def are_within(cells: Tensor, low: float | None, high: float | None, columns: Columns) -> bool:
-    """Whether these are ids from `topk` that a clamp to those bounds leaves as they are."""
+def ranked_count(cells: Tensor, columns: Columns) -> int | None:
+    """If these are ids from one `topk`, how many values each was chosen among."""
     first, last = (columns.source(int(each))[0] for each in columns_of(cells).aminmax())
-    if (
-        first is not last
-        or type_of(first).dtype != "int32"
-        or not first.args
-        or not is_call(first.args[0], ops.top_k)
-    ):
-        return False
-    return (low or 0) <= 0 and (high is None or high >= type_of(arguments(first.args[0])[0]).width - 1)
+    if first is not last or type_of(first).dtype != "int32" or not is_call(maker_of(first), ops.top_k):
+        return None
+    x, _, groups = arguments(maker_of(first))
+    return type_of(x).width // groups
 
 
 def _stacked(matrices: Tensor) -> list[Tensor]:

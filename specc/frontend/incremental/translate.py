@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 import specc.frontend.incremental.aten  # noqa: F401  (fills the tables of rules)
 from specc.frontend.exported import Exported, op_name, sources
 from specc.frontend.incremental.cells import PROBE_LENGTH, MixesPositions, Unsupported, columns_of, rows_of
+from specc.frontend.incremental.integers import is_integer
 from specc.frontend.incremental.refusals import described, refusal, refuse_sequence_ops
 from specc.frontend.incremental.site import Site
 from specc.frontend.incremental.translation import OP_RULES, VALUE_RULES, Translation
@@ -59,4 +60,4 @@ def _result(t: Translation, node: Node) -> Node:
     in_order = rows_of(cells).unique(dim=1).tolist() == [[row] for row in range(PROBE_LENGTH)]
     if not in_order or (columns_of(cells) != columns_of(cells[0])).any():
         raise MixesPositions
-    return t.columns.value(columns_of(cells[0]))
+    return (t.columns.ids if is_integer(node) else t.columns.value)(columns_of(cells[0]))

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
 from specc.frontend.exported import Exported, named_arguments
 from specc.frontend.incremental.arithmetic import Arithmetic, Constant, Operand
 from specc.frontend.incremental.attention import Caches
-from specc.frontend.incremental.cells import PROBE_LENGTH, Columns, Unsupported
+from specc.frontend.incremental.cells import PROBE_LENGTH, Columns, Unsupported, cells_at, columns_of
 from specc.frontend.incremental.constants import Constants
 from specc.frontend.incremental.masks import MaskReader
 from specc.frontend.incremental.positions import tabulate
@@ -72,20 +71,26 @@ class Translation:
     def looked_up(self, node: Node, part: Callable[[Tensor], Tensor]) -> Tensor:
         """The cells of a value that depends on positions alone."""
         table, axis = tabulate(self.exported, node, self.constants.short, self.constants.full)
-        weight = self.site.weights.add(part(table).reshape(len(table), -1).float())
+        for each in range(1, table.ndim):  # a tensor that was only allocated is one number, however wide
+            table = table.narrow(each, 0, 1) if table.stride(each) == 0 else table
+        return self._by_position(part(table)).movedim(0, axis).expand(self.shape(node))
+
+    def filled(self, rows: Tensor, value: Tensor) -> Tensor:
+        """Cells of those rows that hold a constant. The two broadcast."""
+        return cells_at(rows, columns_of(self._by_position(value[None])[0]))
+
+    def _by_position(self, table: Tensor) -> Tensor:
+        weight = self.site.weights.add(table.reshape(len(table), -1).float())
         if weight.name not in self._tables:
             rows = self.site.signature.input(self.graph, "rows")
             found = call(self.graph, ops.lookup, add_weight(self.graph, weight), rows, int(Row.POSITION))
             self._tables[weight.name] = self.columns.cells(found)
-        cells = self._tables[weight.name].view(PROBE_LENGTH, *table.shape[1:]).movedim(0, axis)
-        return cells.expand(self.shape(node))
+        return self._tables[weight.name].view(PROBE_LENGTH, *table.shape[1:])
 
     def operand(self, value: Any) -> Operand | float:
-        if isinstance(value, Node) and isinstance(value.meta["val"], Tensor):
-            if value in self.data and value.meta["val"].dtype in (torch.int32, torch.int64):
-                raise Unsupported("does arithmetic on token ids, which has no lowering")
-            if value in self.data or self.exported.length_axes(value):
-                return self.cells(value)
+        is_tensor = isinstance(value, Node) and isinstance(value.meta["val"], Tensor)
+        if is_tensor and (value in self.data or self.exported.length_axes(value)):
+            return self.cells(value)
         constant = self.constants.value(value)
         return (
             Constant(constant) if isinstance(constant, Tensor) and constant.numel() > 1 else float(constant)

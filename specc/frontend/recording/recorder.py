@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from specc.frontend.recording.shapes import NotRecordable, StandIn, SymbolicShapes
 from specc.frontend.recording.tape import CONSTANT, INPUT, AtenCall, Inferred, Tape, TapeStep, TensorSpec
+from specc.frontend.recording.views import View
 
 aten = torch.ops.aten
 
@@ -37,13 +38,14 @@ class _Tracked:
     spec: TensorSpec
     memory: _Allocation
     writes_seen: int
+    view: View | None = None  # how it was made, if it shares another tensor's memory
 
 
 class Recorder(TorchDispatchMode):
     """Any real tensor that the function reads is a constant. `names` has their names, by id.
 
-    The tape is functional: an op in place becomes its plain twin, which is sound so long as no other view
-    of that memory is read afterwards.
+    The tape is functional: an op in place becomes its plain twin. A write through a view is put back into
+    the tensors that it is a view of, and their other views are taken again when they are next read.
     """
 
     def __init__(
@@ -88,20 +90,31 @@ class Recorder(TorchDispatchMode):
         if not (call := inferred.call).results:  # an assertion
             return [] if call.returns_list else None
         self._steps.append(TapeStep(call, tuple(each.number for each in operands), self.modules[-1]))
-        memories = (_Allocation() if base is None else operands[base].memory for base in inferred.bases)
-        results = [
-            self._track(self.shapes.stand_in(spec), spec, memory).tensor
-            for spec, memory in zip(call.results, memories, strict=True)
-        ]
+        results = []
+        for place, (spec, base) in enumerate(zip(call.results, inferred.bases, strict=True)):
+            memory = _Allocation() if base is None else operands[base].memory
+            made = self._track(self.shapes.stand_in(spec), spec, memory)
+            if base is not None:
+                made.view = View(
+                    operands[base].tensor, op, args, kwargs, place if call.returns_list else None
+                )
+            results.append(made.tensor)
         return results if call.returns_list else results[0]
 
     def _write(self, op: Any, args: Any, kwargs: Mapping[str, Any]) -> Tensor:
         twin, target = _functional_twin(op), self._read(args[0])
-        result = self._read(self.record(twin, args, kwargs))
-        if target.memory.is_given or result.spec != target.spec:
-            raise NotRecordable(f"{op} writes to a constant, or casts as it writes")
+        if target.memory.is_given:
+            raise NotRecordable(f"{op} writes to a constant")
+        value = self.record(twin, args, kwargs)
+        if value.dtype != target.tensor.dtype:
+            value = self.record(aten._to_copy.default, (value,), {"dtype": target.tensor.dtype})
+        changed = [(target, self._read(value).number)]
+        while view := changed[-1][0].view:
+            value = view.put_back(value, self.record)
+            changed.append((self._tracked[id(view.base)], self._read(value).number))
         target.memory.writes += 1
-        target.number, target.writes_seen = result.number, target.memory.writes
+        for tracked, number in changed:
+            tracked.number, tracked.writes_seen = number, target.memory.writes
         return target.tensor
 
     def _read(self, tensor: Tensor) -> _Tracked:
@@ -111,7 +124,9 @@ class Recorder(TorchDispatchMode):
             self.constants.append(tensor)
             return self._given(tensor, self.shapes.spec_of(tensor), CONSTANT, self._names.get(id(tensor), ""))
         if tracked.writes_seen != tracked.memory.writes:
-            raise NotRecordable("a tensor is read after a write to another view of it")
+            assert tracked.view is not None
+            tracked.number = self._read(tracked.view.taken_again(self.record)).number
+            tracked.writes_seen = tracked.memory.writes
         return tracked
 
     def _given(self, tensor: Tensor, spec: TensorSpec, kind: str, name: str) -> _Tracked:

@@ -1,7 +1,7 @@
 """The `specc` ops."""
 
 from specc.ir.ops.model.cache import attention, move_entries, read_history, record, write_cache
-from specc.ir.ops.model.routing import routed_linear, spread, top_k
+from specc.ir.ops.model.routing import convert, put_columns, routed_linear, spread, take_columns, top_k
 from specc.ir.ops.model.rowwise import (
     concat,
     gather_columns,
@@ -30,6 +30,7 @@ __all__ = [
     "attention",
     "chain_rows",
     "concat",
+    "convert",
     "find_rows",
     "gather_columns",
     "gather_rows",
@@ -46,6 +47,7 @@ __all__ = [
     "pick",
     "pick_among",
     "pointwise",
+    "put_columns",
     "read_history",
     "record",
     "reduce",
@@ -55,6 +57,7 @@ __all__ = [
     "slice_columns",
     "spread",
     "step_rows",
+    "take_columns",
     "take_rows",
     "take_rows_or",
     "top_k",

@@ -6,17 +6,17 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from specc.frontend.exported import LAYOUT_OPS, apply, op_name
+from specc.frontend.exported import JOINING_OPS, LAYOUT_OPS, apply, op_name
 from specc.frontend.incremental.cells import MixesPositions, Unsupported
 from specc.frontend.incremental.translation import Translation, rule
 
 
-@rule(*LAYOUT_OPS - {"index", "index_select"})
+@rule(*LAYOUT_OPS - {"index", "index_select", "copy"})
 def rearranged(t: Translation, node: Node) -> Any:
     def value_of(source: Node) -> Any:
-        value = source.meta.get("val")
-        is_moved = source is node.args[0] or (isinstance(value, Tensor) and value.is_floating_point())
-        if source in t.data and not is_moved and op_name(node) not in ("cat", "stack"):
+        is_tensor = isinstance(source.meta.get("val"), Tensor)
+        is_moved = source is node.args[0] or (is_tensor and op_name(node) in JOINING_OPS)
+        if source in t.data and not is_moved:
             raise Unsupported("selects by a value that depends on the tokens, which has no lowering")
         if source in t.data:
             return t.values[source]

@@ -1,4 +1,4 @@
-"""Matrix products: by weights, by chosen experts, and of queries and keys."""
+"""Matrix products: by weights, by chosen experts, within one token, and of queries and keys."""
 
 from typing import Any
 
@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from specc.frontend.incremental import attention, experts
-from specc.frontend.incremental.cells import Unsupported
+from specc.frontend.incremental.cells import Unsupported, rows_of
 from specc.frontend.incremental.translation import Translation, by_name, rule
+from specc.ir.formulas import operand
 
 
 @rule("matmul", "mm", "bmm")
@@ -37,7 +38,11 @@ def _product(t: Translation, left: Any, right: Any) -> Any:
         if isinstance(chosen := t.values.get(matrices), experts.Chosen):
             return experts.multiply(chosen, t.cells(vectors), matrices is left, t.columns, t.site)
     if left in t.data and right in t.data:
-        return attention.multiply(t.cells(left), t.cells(right).mT)
+        x, y = t.cells(left), t.cells(right).mT
+        if (rows_of(x[..., :, None, :1]) == rows_of(y[..., None, :, :1])).all():  # both are one token's
+            terms = t.emit.pointwise(("mul", operand(0), operand(1)), x.mT[..., None], y.mT[..., None, :])
+            return t.emit.reduce(terms, "sum", [-3]).squeeze(-3)
+        return attention.multiply(x, y)
     is_left = left in t.data
     x, matrix = t.cells(left if is_left else right), t.constants.value(right if is_left else left)
     if matrix.ndim < 2 or x.ndim < 2:

@@ -1,6 +1,7 @@
 """Ops that choose columns or matrices by a row's own values."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,11 +17,34 @@ def expert_rows(outputs: int) -> int:
     return -(-outputs // EXPERT_ALIGNMENT) * EXPERT_ALIGNMENT
 
 
-@op(lambda x, count: (x.floats(count), x.integers(count)))
-def top_k(x: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """Each row's largest values, best first, and their columns. Ties go to the lower column."""
-    values, columns = x.sort(descending=True, stable=True)
-    return values[:, :count], columns[:, :count].int()
+@op(lambda x, count, groups=1: (x.floats(groups * count), x.integers(groups * count)))
+def top_k(x: Tensor, count: int, groups: int = 1) -> tuple[Tensor, Tensor]:
+    """The largest values of each of a row's equal groups, best first, and their columns in the group.
+
+    Ties go to the lower column.
+    """
+    values, columns = x.unflatten(1, (groups, x.shape[1] // groups)).sort(descending=True, stable=True)
+    return values[..., :count].flatten(1), columns[..., :count].flatten(1).int()
+
+
+@op(lambda x, ids: ids.floats(ids.width), row_wise=True)
+def take_columns(x: Tensor, ids: Tensor) -> Tensor:
+    """The columns that each row's ids name. Ids are clamped."""
+    return x.expand(len(ids), -1).gather(1, ids.long().clamp(0, x.shape[1] - 1))
+
+
+@op(lambda x, ids, values: ids.floats(x.width), row_wise=True)
+def put_columns(x: Tensor, ids: Tensor, values: Tensor) -> Tensor:
+    """`x` with each value in the column that its id names. Of equal ids, the last counts."""
+    for place in range(ids.shape[1]):
+        x = torch.where(ids[:, place, None] == torch.arange(x.shape[1]), values[:, place, None], x)
+    return x
+
+
+@op(lambda x, dtype: replace(x, dtype=dtype), row_wise=True)
+def convert(x: Tensor, dtype: str) -> Tensor:
+    """Ids as "float32", for arithmetic on them, or whole numbers as "int32"."""
+    return x.to(getattr(torch, dtype))
 
 
 def _chosen_share(x: Type, experts: Type, ids: Type, outputs: int) -> float:
