@@ -9,6 +9,8 @@ from specc.runtime.artifact.records import RecordError, from_json
 from specc.runtime.artifact.tables import COLUMNS
 
 PLAN_FILE = "program.json"
+# The kinds of state, by the extent that counts their units, and the space in which launches address each.
+STATE_SPACES = {"pages": "pool", "slots": "slots"}
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,11 @@ class PlacedMatrix:
     dtype: str
     offset: int
     pitch: int  # elements from one row to the next
+
+    @property
+    def row_bytes(self) -> int:
+        """Unless it is quantized."""
+        return self.pitch * (2 if self.dtype.endswith("16") else 4)
 
 
 @dataclass(frozen=True)
@@ -84,8 +91,17 @@ class LaunchPlan:
         return self.buffers["page_table"].width
 
     @property
+    def slot_bytes(self) -> int:
+        """Of one sequence's recurrent state. 0 if the model has none."""
+        return self.unit_bytes("slots")
+
+    @property
     def workspace_bytes(self) -> int:
         return self.arena_bytes
+
+    def unit_bytes(self, kind: str) -> int:
+        """Of one page or one slot, over all the arrays of that kind of state."""
+        return max((x.offset + x.row_bytes for x in self.state.values() if x.extent == kind), default=0)
 
 
 @dataclass(frozen=True)

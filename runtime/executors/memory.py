@@ -1,21 +1,23 @@
-"""The arena and the page pool that a program runs in. The system backs them only where they are touched."""
+"""The arena and the pool of state that a program runs in. The system backs only what is touched."""
 
 import mmap
 import sys
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from specc.runtime.artifact.plan import LaunchPlan
+from specc.runtime.artifact.plan import STATE_SPACES, LaunchPlan
 from specc.runtime.errors import SpeccError
 from specc.runtime.executors.machine import memory_bytes
 
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 OVERREAD = 4096  # kernels read whole vectors
+_LEAST_SLOTS = 3  # a spare, and one sequence's beside the checkpoint that it starts from
+_SLOTS_A_SEQUENCE = 3  # its own, and checkpoints in its prompt and its answer
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -31,18 +33,23 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 
 class Memory:
-    """`buffers` are typed views at their full capacity. `state` is bytes, a row for each page."""
+    """`buffers` are typed views at their full capacity. `state` is bytes, a row for each page or slot.
+
+    The kinds of state share `room` bytes, by default half of the machine's memory.
+    """
 
     def __init__(
         self,
         plan: LaunchPlan,
         pages: int | None = None,
         refresh: Callable[[int, int], None] | None = None,
+        room: int | None = None,
     ) -> None:
         self._plan, self._refresh = plan, refresh
-        self.pages = pages or affordable_pages(plan, memory_bytes() // 2)
+        self._units = divide_pool(plan, memory_bytes() // 2 if room is None else room, pages)
+        self.pages, self.slots = self._units["pages"], self._units["slots"]
         self.arena = allocate(plan.arena_bytes)
-        self.pool = allocate(0 if refresh else self.pages * plan.page_bytes)  # a GPU keeps its own
+        self.pool = allocate(0 if refresh else pool_bytes(plan, self._units))  # a GPU keeps its own
         self.counts = {name: self.arena[at : at + 4].view(np.int32) for name, at in plan.counts.items()}
         self.buffers: dict[str, NDArray[Any]] = {}
         self._flat: dict[str, tuple[Any, int]] = {}
@@ -51,12 +58,20 @@ class Memory:
             flat = self.arena[entry.offset :][: entry.capacity * entry.pitch * 4]
             self.buffers[name] = flat.view(entry.dtype).reshape(-1, entry.pitch)[:, : entry.width]
             self._flat[name] = flat.view(entry.dtype).data, entry.pitch
-        starts = [entry.offset * self.pages for entry in plan.state.values()]
-        arrays = np.split(self.pool[:-OVERREAD], starts)[1:]
-        self.state = {
-            name: each.reshape(self.pages, len(each) // self.pages)
-            for name, each in zip(plan.state, arrays, strict=True)
-        }
+        self.state: dict[str, NDArray[np.uint8]] = {}
+        spaces = self.state_spaces(0)
+        for name, entry in () if refresh else plan.state.items():
+            start, units = spaces[STATE_SPACES[str(entry.extent)]]
+            own = self.pool[start + entry.offset * units :][: entry.row_bytes * units]
+            self.state[name] = own.reshape(units, entry.row_bytes)
+
+    def state_spaces(self, pool_address: int) -> dict[str, tuple[int, int]]:
+        """Where each kind of state starts, and its number of units, which multiplies a launch's offsets."""
+        spaces = {}
+        for kind, units in self._units.items():
+            spaces[STATE_SPACES[kind]] = pool_address, units
+            pool_address += units * self._plan.unit_bytes(kind)
+        return spaces
 
     def put(self, name: str, row: int, values: Sequence[float]) -> None:
         """From the start of a row on. A round leaves the caches cold, and then numpy's indexing is slow."""
@@ -83,7 +98,25 @@ class Memory:
         return entry.offset + 4 * rows * entry.pitch
 
 
-def affordable_pages(plan: LaunchPlan, room: int) -> int:
-    """A full context for every sequence if `room` holds that, and never less than one."""
-    least = plan.pages_per_sequence
-    return max(least, min(least * plan.max_sequences, room // plan.page_bytes))
+def divide_pool(plan: LaunchPlan, room: int, pages: int | None = None) -> dict[str, int]:
+    """How many units of each kind of state to keep in `room` bytes. There is always enough for one sequence.
+
+    Slots take up to half. Unless `pages` is given, the rest holds up to a full context for every sequence.
+    """
+    slots = 0
+    if plan.slot_bytes:
+        wanted = 1 + _SLOTS_A_SEQUENCE * plan.max_sequences
+        slots = max(_LEAST_SLOTS, min(wanted, room // 2 // plan.slot_bytes))
+    if not pages:
+        least, fitting = plan.pages_per_sequence, (room - slots * plan.slot_bytes) // plan.page_bytes
+        pages = max(least, min(least * plan.max_sequences, fitting))
+    return {"pages": pages, "slots": slots}
+
+
+def pool_bytes(plan: LaunchPlan, units: Mapping[str, int]) -> int:
+    return sum(count * plan.unit_bytes(kind) for kind, count in units.items())
+
+
+def bytes_beside_pages(plan: LaunchPlan, room: int) -> int:
+    """What the other kinds of state take of `room`."""
+    return pool_bytes(plan, divide_pool(plan, room, 1)) - plan.page_bytes

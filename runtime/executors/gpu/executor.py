@@ -13,7 +13,7 @@ from specc.runtime.artifact.plan import GpuLaunch, GpuPlan, GridBound
 from specc.runtime.engine.rounds import Extent
 from specc.runtime.errors import SpeccError
 from specc.runtime.executors.gpu.driver import Device, Launch, NoGpuError, Skippable, version_text
-from specc.runtime.executors.memory import OVERREAD, Memory, affordable_pages
+from specc.runtime.executors.memory import OVERREAD, Memory, divide_pool, pool_bytes
 
 _HEADROOM = 512 << 20  # for the driver's code and graphs
 _CACHE_SHARE = 0.9  # of what is left
@@ -32,7 +32,9 @@ def runs_on(architecture: str, device: Device) -> bool:
 class GpuExecutor:
     """`memory` is the host's image of the arena. A round copies only its small tables."""
 
-    def __init__(self, folder: Path, plan: GpuPlan, pages: int | None = None, gpu: int = 0) -> None:
+    def __init__(
+        self, folder: Path, plan: GpuPlan, pages: int | None = None, gpu: int = 0, room: int | None = None
+    ) -> None:
         try:
             self.device = Device(gpu)
         except NoGpuError as error:
@@ -41,7 +43,7 @@ class GpuExecutor:
         self._graphs = OrderedDict[object, tuple[int, bool]]()  # the latest used is last
         try:
             with self.device.current():
-                self._load(folder, pages)
+                self._load(folder, pages, room)
         except BaseException:
             self.device.close()
             raise
@@ -72,7 +74,7 @@ class GpuExecutor:
     def close(self) -> None:
         self.device.close()
 
-    def _load(self, folder: Path, pages: int | None) -> None:
+    def _load(self, folder: Path, pages: int | None, room: int | None) -> None:
         device, plan = self.device, self._plan
         if not runs_on(plan.architecture, device):
             own = f"sm_{device.major}{device.minor}"
@@ -87,13 +89,14 @@ class GpuExecutor:
             "arena": plan.arena_bytes,
             "scratch": plan.scratch_bytes,
         }
-        pages = _fitting_pages(plan, sizes, device.free_bytes(), pages)
-        self.memory = Memory(plan, pages, refresh=self._refresh)
-        sizes["pool"] = pages * plan.page_bytes
+        room = _room_for_state(plan, sizes, device.free_bytes(), pages, room)
+        self.memory = Memory(plan, pages, self._refresh, room)
+        sizes["pool"] = pool_bytes(plan, divide_pool(plan, room, pages))
         self._spaces = {name: device.allocate(size + OVERREAD) for name, size in sizes.items()}
-        self._spaces["number"] = 0
         self._arena, self._host = self._spaces["arena"], self.memory.arena.ctypes.data
         self._upload_weights(folder, self._spaces["weights"])
+        self._bases = {name: (address, 1) for name, address in self._spaces.items()} | {"number": (0, 1)}
+        self._bases |= self.memory.state_spaces(self._spaces["pool"])
         device.pin(self._host, plan.tables_end)
         images = {name: (folder / name).read_bytes() for name in {x.file for x in plan.kernels.values()}}
         self._functions = {
@@ -149,10 +152,7 @@ class GpuExecutor:
 
     def _launch(self, launch: GpuLaunch, rows: int) -> Launch:
         kernel, grid = self._plan.kernels[launch.kernel], launch.grid
-        addresses = [
-            self._spaces[space] + offset * (self.memory.pages if space == "pool" else 1)
-            for space, offset in launch.arguments
-        ]
+        addresses = [self._bases[space][0] + at * self._bases[space][1] for space, at in launch.arguments]
         addresses += [0] * (kernel.parameters - len(addresses))
         across = min(-(-rows * grid.per_row // grid.rows_per_block), grid.most)
         function = self._functions[launch.kernel]
@@ -182,9 +182,11 @@ def _bound(rule: GridBound, sizes: dict[str, int]) -> int:
     return min(total, rule.most) if sizes["steps"] >= rule.steps else 0
 
 
-def _fitting_pages(plan: GpuPlan, sizes: dict[str, int], free: int, asked: int | None) -> int:
-    least, page_bytes = asked or plan.pages_per_sequence, plan.page_bytes
-    left, one_context = free - _HEADROOM - sum(sizes.values()), least * page_bytes
+def _room_for_state(
+    plan: GpuPlan, sizes: dict[str, int], free: int, pages: int | None, asked: int | None
+) -> int:
+    left = free - _HEADROOM - sum(sizes.values())
+    one_context = pool_bytes(plan, divide_pool(plan, asked or 0, pages))
     if left < one_context:
         workspace = sizes["arena"] + sizes["scratch"] + _HEADROOM
         raise SpeccError(
@@ -192,4 +194,4 @@ def _fitting_pages(plan: GpuPlan, sizes: dict[str, int], free: int, asked: int |
             f"{one_context / 2**30:.1f} of cache and {workspace / 2**30:.1f} of workspace, "
             f"and {free / 2**30:.1f} are free; compile with a smaller --context or --weights, or free the GPU"
         )
-    return asked or affordable_pages(plan, int(left * _CACHE_SHARE))
+    return asked or int(left * _CACHE_SHARE)
