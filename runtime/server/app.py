@@ -43,8 +43,8 @@ class Server:
         self._card["max_model_len"] = encoder.limits.context
         engine.know_costs()
         self._bodies = BodyReader()
-        self._metrics = Metrics(engine, self.name)
-        self.scheduler = Scheduler(engine, self._metrics, options.max_queue)
+        self.metrics = Metrics(engine, self.name)
+        self.scheduler = Scheduler(engine, self.metrics, options.max_queue)
 
         self.app = app = FastAPI(openapi_url=None)
         app.post("/v1/chat/completions")(self._chat)
@@ -73,7 +73,7 @@ class Server:
 
     async def _scrape(self, request: Request) -> Response:
         authorise(request, self._options.api_key)
-        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(self.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def _health(self) -> Response:
         self.scheduler.require_working()

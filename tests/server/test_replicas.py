@@ -1,16 +1,63 @@
 """Two replicas on a local Ray cluster."""
 
+import ipaddress
 import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from server_kit import eventually, serving
+from server_kit import CONTEXT, eventually, serving
 
 from specc import SpeccError
 
-pytest.importorskip("ray")
+ray = pytest.importorskip("ray")
+psutil = pytest.importorskip("psutil")  # Ray bundles it
+
+
+@pytest.fixture
+def offline_ray(tmp_path, monkeypatch):
+    """Should Ray's API server start after all, this file keeps it from asking any metadata service."""
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    monkeypatch.setenv("HOME", str(tmp_path))
+
+
+def test_too_little_room_for_the_replicas_is_named(monkeypatch, caplog):
+    from specc.runtime.server.replicas import _check_room
+
+    nodes = [{"Alive": is_alive, "Resources": {"CPU": 6.0, "GPU": 2.0}} for is_alive in (True, True, False)]
+    monkeypatch.setattr(ray, "nodes", lambda: nodes)
+    monkeypatch.setattr(ray, "available_resources", lambda: {"CPU": 5.0})
+    _check_room(4, {"CPU": 1, "GPU": 1}, may_grow=False)
+    with pytest.raises(SpeccError, match="room for 4 of 5"):
+        _check_room(5, {"CPU": 1, "GPU": 1}, may_grow=False)
+    with pytest.raises(SpeccError, match="room for 2 of 3"):
+        _check_room(3, {"CPU": 4, "GPU": 0}, may_grow=False)
+    _check_room(2, {"CPU": 4, "GPU": 0}, may_grow=True)
+    assert "room for 1 of 2" in caplog.text
+
+
+def test_a_silent_replica_leaves_the_reports(monkeypatch):
+    from specc.runtime.server import reports
+
+    board, clock = reports.ReportBoard(), iter([0, 60, 61])
+    monkeypatch.setattr(reports, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    board.post("lost", [])
+    board.post("alive", [])
+    assert list(board.recent()) == ["alive"]
+
+
+def family_of(process):
+    return [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+
+
+def listening_addresses(process):
+    ids = {each.pid for each in family_of(process)}
+    sockets = [x for x in psutil.net_connections("tcp") if x.pid in ids and x.status == psutil.CONN_LISTEN]
+    return [ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")) for each in sockets]
 
 
 @pytest.mark.parametrize(("visible", "chosen"), [("", "1,2"), ("7,5,3", "5,3")])
@@ -22,13 +69,6 @@ def test_replicas_take_the_gpus_from_the_chosen_one_on(emulator, monkeypatch, vi
     assert gpus_from(1, 2) == chosen
     with pytest.raises(SpeccError, match="there is no cuda:3"):
         gpus_from(2, 2)
-
-
-@pytest.fixture
-def offline_ray(tmp_path, monkeypatch):
-    """Without this file, Ray asks the clouds' metadata services where it runs, even with usage stats off."""
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    monkeypatch.setenv("HOME", str(tmp_path))
 
 
 @pytest.mark.slow
@@ -54,6 +94,18 @@ def test_prefixes_stay_together_and_a_killed_replica_loses_no_request(artifact, 
             assert replica == home and usage.prompt_tokens_details.cached_tokens >= 64
         streamed = "".join(each.choices[0].text for each in server.complete(stream=True))
         assert streamed == server.complete().choices[0].text
+
+        addresses = listening_addresses(server.process)
+        assert len(addresses) > 4 and all(each.is_loopback for each in addresses), addresses
+        programs = {Path(word).name for each in family_of(server.process) for word in each.cmdline()}
+        assert "gcs_server" in programs and "dashboard.py" not in programs  # which is the API server
+        eventually(lambda: server.metric("request_success_total") == 82)
+        with ExitStack() as streams:
+            long = {"prompt": "a", "max_tokens": CONTEXT, "ignore_eos": True, "stream": True}
+            for _ in range(2 * local.artifact.plan.max_sequences):  # all that Ray lets the replicas take
+                streams.enter_context(server.http.stream("POST", "/v1/completions", json=long))
+            assert server.http.get("/health").status_code == 200
+            assert server.metric("request_success_total") == 82
 
         served, enough = [], threading.Event()
 
