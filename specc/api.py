@@ -98,6 +98,9 @@ class _NoEngine:
     def cancel(self, request: object) -> None:
         """No request is ever taken."""
 
+    def reset(self) -> None:
+        """Nor is any to be forgotten."""
+
     def close(self) -> None:
         """Nothing is held."""
 
