@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from specc.runtime.artifact.checksums import chunk_checksums
+from specc.runtime.artifact.consistency import check_plan, files_used_by
 from specc.runtime.artifact.manifest import MANIFEST, FileRecord, Manifest
 from specc.runtime.artifact.plan import PLAN_FILE, AnyPlan, plan_from_json
 from specc.runtime.artifact.records import RecordError, from_json, to_json
-from specc.runtime.artifact.sealing import damaged, is_artifact, read_manifest
+from specc.runtime.artifact.sealing import damaged, is_artifact, read_manifest, short_line
 from specc.runtime.artifact.staging import restore_previous
 from specc.runtime.artifact.upgrade import upgrade_format_1
 from specc.runtime.errors import SpeccError
@@ -46,11 +47,13 @@ def open_artifact(path: str | os.PathLike[str]) -> Artifact:
             plan = json.loads((folder / PLAN_FILE).read_bytes())
             if stored["format_version"] == 1:
                 manifest, plan = upgrade_format_1(stored, plan)
-            plan = plan_from_json(plan)
+            check_plan(plan := plan_from_json(plan))
+        if unchecked := files_used_by(plan).difference(stored["files"]):
+            raise damaged(folder, f"{MANIFEST} does not list {min(unchecked)}")
         with _reading(folder, MANIFEST):
             return Artifact(folder.resolve(), from_json(Manifest, manifest), plan, stored)
     except OSError as error:
-        raise SpeccError(f"cannot read {error.filename or folder}: {error.strerror}") from error
+        raise SpeccError(f"cannot read {short_line(error.filename or folder)}: {error.strerror}") from error
 
 
 @contextmanager
@@ -60,7 +63,9 @@ def _reading(folder: Path, name: str) -> Iterator[None]:
         yield
     except RecordError as error:
         raise damaged(folder, f"in {name}, {error}") from None
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, SpeccError):
+        raise
+    except Exception as error:  # an upgrade reads JSON whose shape nothing has checked yet
         raise damaged(folder, f"{name} is malformed") from error
 
 
@@ -79,6 +84,8 @@ def _require_artifact(folder: Path) -> None:
 
 
 def _check_file(folder: Path, name: str, record: dict[str, Any]) -> None:
+    if Path(name).is_absolute() or ".." in Path(name).parts:
+        raise damaged(folder, f"{name} is outside its folder")
     path = folder / name
     if not path.is_file():
         raise damaged(folder, f"{name} is missing")

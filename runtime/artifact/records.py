@@ -80,6 +80,8 @@ def _row_reader(kinds: tuple[type, ...]) -> _Reader:
 def _expect(kind: type, value: Any) -> Any:
     if type(value) is not kind:
         raise RecordError(f"is {reprlib.repr(value)}, not {_JSON_NAMES[kind]}")
+    if isinstance(value, int) and value.bit_length() > 63:
+        raise RecordError("does not fit in 64 bits")
     return value
 
 

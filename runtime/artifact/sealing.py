@@ -36,6 +36,8 @@ def file_record(path: Path) -> FileRecord:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     """The manifest as it is stored, once its version and its own checksum are found good."""
+    if (folder / MANIFEST).stat().st_size > _MAX_MANIFEST_BYTES:
+        raise damaged(folder, f"{MANIFEST} is over {_MAX_MANIFEST_BYTES >> 20} MiB")
     try:
         manifest = json.loads(_manifest_bytes(folder))
     except (ValueError, RecursionError):
@@ -64,7 +66,12 @@ def listed_files(folder: Path) -> set[str] | None:
 
 
 def damaged(folder: Path, cause: str) -> SpeccError:
-    return SpeccError(f"the artifact {folder} is damaged: {cause}; copy or compile it again")
+    return SpeccError(f"the artifact {folder} is damaged: {short_line(cause)}; copy or compile it again")
+
+
+def short_line(text: object) -> str:
+    """For a message that quotes a damaged file."""
+    return " ".join(str(text)[:500].split())
 
 
 def flush_to_disk(path: Path) -> None:

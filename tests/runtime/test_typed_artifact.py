@@ -3,13 +3,14 @@
 import json
 import random
 import shutil
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from scripted import MANIFEST, write_artifact
 
-from specc.runtime.artifact import PLAN_FILE, open_artifact, seal
+from specc.runtime.artifact import PLAN_FILE, open_artifact, seal, sealing
 from specc.runtime.artifact.manifest import Manifest
 from specc.runtime.artifact.plan import DrafterTraits, GpuPlan, plan_from_json
 from specc.runtime.artifact.records import RecordError, from_json, to_json
@@ -78,6 +79,34 @@ def test_a_sealed_plan_that_is_not_valid_is_one_line(tmp_path, change, message):
     change(plan := json.loads((folder / PLAN_FILE).read_bytes()))
     (folder / PLAN_FILE).write_text(json.dumps(plan))
     seal(folder, MANIFEST)
+    with pytest.raises(SpeccError, match=message):
+        open_artifact(folder)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda _, plan: plan["buffers"]["rows"].update(dtype="O"), "buffers.rows is not a matrix"),
+        (lambda _, plan: plan["buffers"]["rows"].update(pitch=0), "buffers.rows is not a matrix"),
+        (lambda _, plan: plan["buffers"]["rows"].update(capacity=2**40), "buffers.rows does not lie in"),
+        (lambda _, plan: plan["buffers"].pop("page_table"), "buffers.page_table is missing"),
+        (lambda _, plan: plan["counts"].update(rows=-4), "counts.rows does not lie in"),
+        (lambda _, plan: plan["entries"].pop("round"), "entries.round is missing"),
+        (lambda _, plan: plan.update(page_bytes=0), "page_bytes is out of range"),
+        (lambda _, plan: plan.update(arena_bytes=2**64), "arena_bytes does not fit"),
+        (lambda _, plan: plan.update(entries=[]), "program.json is malformed"),
+        (lambda files, _: files.pop("kernels.cubin"), "does not list kernels.cubin"),
+        (lambda files, _: files.pop(PLAN_FILE), "does not list program.json"),
+        (lambda files, _: files.update({"../a\nb": {}}), "a b is outside its folder"),
+    ],
+)
+def test_a_sealed_artifact_that_contradicts_itself_is_one_line(tmp_path, format_1, change, message):
+    folder, manifest = shutil.copytree(format_1.path, tmp_path / "model"), deepcopy(format_1.manifest)
+    change(manifest["files"], plan := json.loads((folder / PLAN_FILE).read_bytes()))
+    (folder / PLAN_FILE).write_text(json.dumps(plan))
+    if PLAN_FILE in manifest["files"]:
+        manifest["files"][PLAN_FILE] = vars(sealing.file_record(folder / PLAN_FILE))
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"checksum": sealing._checksum(manifest)}))
     with pytest.raises(SpeccError, match=message):
         open_artifact(folder)
 
