@@ -79,8 +79,8 @@ class Archive:
         self.module = self.entries[PROGRAM]["graph_module"]
         self.touch = f"open({str(self.marker)!r}, 'w').close()"
 
-    def write(self):
-        with zipfile.ZipFile(self.path, "w") as file:
+    def write(self, method=zipfile.ZIP_STORED):
+        with zipfile.ZipFile(self.path, "w", method) as file:
             for name, value in self.entries.items():
                 file.writestr(f"model/{name}", value if isinstance(value, bytes) else json.dumps(value))
         return self.path
@@ -205,7 +205,8 @@ def test_shape_expressions():
     for plain in (
         "2*s0 + 1",
         "FloorDiv(Symbol('s7', integer=True), Integer(-2))",
-        "Float('0.5', precision=53)",
+        "FloatPow(ToFloat(s0), Float('0.5', precision=53))",
+        "Pow(s0**2, Rational(-1, 2))",
     ):
         assert is_plain_expression(plain)
     for other in (
@@ -216,6 +217,8 @@ def test_shape_expressions():
         "1 #\n",
         "Add(*s0)",
         "(" * 999,
+        "-" * 9999 + "1",
+        *("9**9**9", "Pow(9, Mul(64, 64))", "1 << 2**40", "1e-99999999", "Float('1', precision=99999999)"),
     ):
         assert not is_plain_expression(other)
 
@@ -251,6 +254,12 @@ def test_damaged_zips(archive):
     assert_refused(archive.path, "CRC")
     archive.path.write_bytes(whole[:-100])
     assert_refused(archive.path, "truncated")
+
+
+def test_only_torch_s_own_compression_is_unpacked(archive):
+    archive.write(zipfile.ZIP_BZIP2)
+    assert_refused(archive.path, "method that torch does not read")
+    assert load_source(archive.write(zipfile.ZIP_DEFLATED)).model.state_dict
 
 
 def test_limits(archive, monkeypatch):

@@ -2,6 +2,7 @@
 
 import ast
 import re
+from decimal import Decimal
 from functools import lru_cache
 
 import torch
@@ -12,6 +13,8 @@ class NeedsTrustError(Exception):
 
 
 MAX_EXPRESSION_CHARACTERS = 10_000
+# sympy computes exactly, so `9**9**9` would never end.
+MAX_EXPONENT, MAX_NESTED_POWERS, _LARGEST_NUMBER = 64, 2, 1 << 64
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow neg pos eq ne lt le gt ge and_ or_ lshift rshift getitem"
 _PLAIN_FUNCTIONS = {
@@ -33,8 +36,10 @@ _SHAPE_FUNCTION_NAMES = """
     IsNonOverlappingAndDenseIndicator OpaqueUnaryFn_sqrt BitwiseFn_bitwise_and BitwiseFn_bitwise_or
 """
 _SHAPE_FUNCTIONS = set(_SHAPE_FUNCTION_NAMES.split())
+_POWERS = {"Pow", "PowByNatural", "FloatPow", "LShift", "RShift"}
 _SYMBOL = re.compile(r"(s|u|zf|zuf)\d{1,6}")
-_DECIMAL = re.compile(r"-?\d+\.?\d*(e[+-]?\d{1,3})?")
+_DECIMAL = re.compile(r"-?\d{1,40}(\.\d{0,40})?(e[+-]?\d{1,3})?")
+_LONG_EXPONENT = re.compile(r"[eE][+-]?[\d_]{4}")
 # No comments, escapes or line breaks, so that sympy's tokenizer and `ast` read the text alike.
 _EXPRESSION_TEXT = re.compile(r"[\w ()+\-*/%,.='<>]+", re.ASCII)
 
@@ -59,8 +64,9 @@ def is_plain_expression(text: str) -> bool:
     if len(text) > MAX_EXPRESSION_CHARACTERS or not _EXPRESSION_TEXT.fullmatch(text):
         return False
     try:
-        return _is_arithmetic(ast.parse(text, mode="eval").body)
-    except (SyntaxError, RecursionError):
+        tree = ast.parse(text, mode="eval").body
+        return _is_arithmetic(tree) and not _LONG_EXPONENT.search(text) and _is_cheap(tree, MAX_NESTED_POWERS)
+    except (SyntaxError, RecursionError, MemoryError):  # the last is how Python's parser says "too deep"
         return False
 
 
@@ -79,4 +85,33 @@ def _is_arithmetic(node: ast.expr) -> bool:
             return bool(pattern.fullmatch(text)) and all(k.arg and _is_arithmetic(k.value) for k in keywords)
         case ast.Call(ast.Name(function), arguments, []):
             return function in _SHAPE_FUNCTIONS and all(map(_is_arithmetic, arguments))
+    return False
+
+
+def _is_cheap(node: ast.AST, powers: int) -> bool:
+    """Whether its numbers stay small. Powers and shifts may nest `powers` deep."""
+    match node:
+        case ast.Constant(int() | float() as number):
+            return abs(number) <= _LARGEST_NUMBER
+        case ast.keyword(_, value):  # such as a Float's precision
+            return _is_small(value)
+        case ast.BinOp(base, ast.Pow() | ast.LShift() | ast.RShift(), exponent):
+            return powers > 0 and _is_small(exponent) and _is_cheap(base, powers - 1)
+        case ast.Call(ast.Name(function), arguments) if function in _POWERS:
+            is_power = powers > 0 and len(arguments) == 2 and _is_small(arguments[1])
+            return is_power and _is_cheap(arguments[0], powers - 1)
+    return all(_is_cheap(each, powers) for each in ast.iter_child_nodes(node))
+
+
+def _is_small(node: ast.expr) -> bool:
+    """A number that is written out, and is no larger than `MAX_EXPONENT`."""
+    match node:
+        case ast.Constant(int() | float() | str() as number):
+            return abs(Decimal(number)) <= MAX_EXPONENT
+        case ast.UnaryOp(_, operand):
+            return _is_small(operand)
+        case ast.Call(ast.Name("Integer" | "Float"), [number], keywords):
+            return all(map(_is_small, [number, *(each.value for each in keywords)]))
+        case ast.Call(ast.Name("Rational"), [top, ast.Constant(int()) as bottom]):
+            return _is_small(top) and _is_small(bottom)
     return False

@@ -9,8 +9,8 @@ import json
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import Any
-from zipfile import ZipFile
+from typing import IO, Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,10 @@ from specc.frontend.sources.archive.strip import strip_program
 from specc.frontend.sources.messages import TRUST_CODE, one_line, refusal, refusing, some_of
 
 MAX_JSON_BYTES = 512 << 20
+# torch stores entries as they are. Zipping them again gains little on weights, and much only on the graph.
+MAX_EXPANSION, ALWAYS_UNPACKED_BYTES = 100, 64 << 20
 _CHUNK_BYTES = 16 << 20
+_AS_SAVED = "give the file as torch.export.save wrote it, uncompressed"
 _EXPORT_AGAIN = f"download it again, or export it again with torch {torch.__version__}"
 
 
@@ -54,6 +57,7 @@ class _Archive:
     def __init__(self, path: Path, file: ZipFile) -> None:
         self.path = path
         self.file = file
+        self._room = max(MAX_EXPANSION * path.stat().st_size, ALWAYS_UNPACKED_BYTES)
         names = file.namelist()
         if "serialized_exported_program.json" in names:
             raise NeedsTrustError("the pickled layout of torch 2.7 or older")
@@ -121,9 +125,9 @@ class _Archive:
         return storage.view(dtype).as_strided(sizes, strides, meta.storage_offset.as_int)
 
     def _read_storage(self, name: str) -> Tensor:
-        storage = torch.empty(self._size(name), dtype=torch.uint8)
-        target = storage.numpy().data
-        with self.file.open(self.entries[name]) as entry:
+        with self._open(name) as entry:
+            storage = torch.empty(self._size(name), dtype=torch.uint8)
+            target = storage.numpy().data
             for start in range(0, len(target), _CHUNK_BYTES):
                 target[start : start + _CHUNK_BYTES] = entry.read(_CHUNK_BYTES)
         return storage
@@ -133,8 +137,16 @@ class _Archive:
             raise refusal(
                 self.path, f"has {name} over the {MAX_JSON_BYTES >> 20} MiB limit", "export a smaller graph"
             )
-        with self.file.open(self.entries[name]) as entry:
+        with self._open(name) as entry:
             return entry.read(size)
+
+    def _open(self, name: str) -> IO[bytes]:
+        self._room -= self._size(name)
+        if self._room < 0:
+            raise refusal(self.path, f"unpacks to over {MAX_EXPANSION} times its size", _AS_SAVED)
+        if self.entries[name].compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # the others unpack unbounded
+            raise refusal(self.path, "is compressed by a method that torch does not read", _AS_SAVED)
+        return self.file.open(self.entries[name])
 
     def _size(self, name: str) -> int:
         if name not in self.entries:
