@@ -51,6 +51,11 @@ def test_plain_text_has_one_prompt_a_line(read, encoding):
     assert entries[1].origin.endswith("line 3")
 
 
+def test_runs_of_carriage_returns(read):
+    entries = read("a\r\r\nb" + "\r" * 1_000_000 + "c", "prompts.txt")
+    assert [each.origin.rpartition(" ")[2] for each in entries] == ["1", "2", "1000002"]
+
+
 def test_ids_messages_and_categories(read):
     entries = read('{"ids": [1, 2], "category": "math", "id": 7}\n{"messages": [{"role": "user"}]}')
     found = [(entry.prompt, entry.category) for entry in entries]

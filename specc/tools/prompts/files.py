@@ -18,7 +18,7 @@ _JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 _TABLE_SUFFIXES = {".csv", ".tsv"}
 _BINARY_SUFFIXES = {".xls", ".xlsx", ".ods", ".parquet"}
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?s:.*)"\s*\]\s*\Z')
-_BETWEEN_VALUES = re.compile(rf"(?:[\s,\ufeff]+|{FENCE.pattern})*")
+_BETWEEN_VALUES = re.compile(rf"(?:[\s,\ufeff]+|{FENCE.pattern})*+")
 # UTF-32 first: its little-endian mark begins with UTF-16's.
 _BYTE_ORDER_MARKS = [
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
@@ -67,7 +67,7 @@ def _decode_text(data: bytes, source: str) -> str:
         ) from None
     if "\0" in text:
         raise SpeccError(f"{source} is not text; give prompts as UTF-8")
-    return re.sub(r"\r*\n|\r", "\n", text).removesuffix("\x1a")
+    return re.sub(r"(?<!\r)\r++\n", "\n", text).replace("\r", "\n").removesuffix("\x1a")
 
 
 def _encoding_of(data: bytes) -> str:
