@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 DRAFT ?= examples/smollm2-135m-peagle
+FUZZ ?= request_bodies model_output prompt_files export_archives artifacts
+FUZZ_SECONDS ?= 600
 
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.specc-installed
@@ -10,7 +12,7 @@ ARTIFACT := build/demo.specc
 # Compiling every dependency to bytecode takes minutes, so Python compiles and keeps only what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-gpu bench-gpu lint install
+.PHONY: demo test test-slow test-all test-gpu bench-gpu fuzz lint install
 
 demo: install
 	$(BIN)/specc compile "$(MODEL)" --draft "$(DRAFT)" -o $(ARTIFACT)
@@ -32,6 +34,10 @@ test-gpu:
 
 bench-gpu:
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+
+fuzz: install
+	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[fuzz]"
+	status=0; for each in $(FUZZ); do $(BIN)/python -m fuzz $$each build/fuzz $(FUZZ_SECONDS) || status=1; done; exit $$status
 
 lint: install
 	$(BIN)/ruff check .
