@@ -23,7 +23,7 @@ def residual_stream(graph: Graph) -> list[Node]:
     states: list[Node] = []
     sole = last_sum = None
     for node in depths:
-        live = {value for value in live if last_readers.get(value) is not node}
+        live = {value for value in live if last_readers.get(value, node) is not node}
         is_state = isinstance(type_ := node.meta["type"], Type) and type_.extent == "pages"
         if not is_state and depths[last_readers.get(node, node)] - depths[node] < 2:
             live.add(node)
