@@ -149,7 +149,15 @@ class Evaluator:
         return self._values[wanted]
 
     def results(self) -> list[Tensor]:
-        """Runs the whole graph, dropping each value after its last reader."""
+        """For every position, even of a model that returns only its last."""
+        if self._tokens is None or all(map(self._exported.length_axes, self._exported.results)):
+            return self._run()
+        lengths = range(1, self.length + 1)
+        runs = [Evaluator(self._exported, length, self._tokens[..., :length])._run() for length in lengths]
+        return [torch.stack([each.flatten() for each in result])[None] for result in zip(*runs, strict=True)]
+
+    def _run(self) -> list[Tensor]:
+        """Drops each value after its last reader."""
         nodes = self._exported.live_nodes()
         last_readers = {source: node for node in nodes for source in sources(node)}
         for node in nodes:

@@ -26,8 +26,7 @@ def decoder_types():
     return found
 
 
-def tiny_config(name, **overrides):
-    default = transformers.CONFIG_MAPPING[name]().get_text_config()
+def shrunk(default, **overrides):
     values = default.to_dict()
     fields = {field.name: values.get(field.name) for field in dataclasses.fields(default)}
     fields |= {key: values.get(alias) for key, alias in default.attribute_map.items() if key in fields}
@@ -39,7 +38,7 @@ def tiny_config(name, **overrides):
     settings |= {key: 0 for key, value in fields.items() if key.endswith("_token_id") and value}
     if "kv_lora_rank" in settings:  # every head has keys of its own, and `head_dim` is the rotary part
         settings |= {"num_key_value_heads": 4} | ({"head_dim": 8} if "head_dim" in settings else {})
-    return type(default)(**settings | _layers(default, fields) | OWN.get(name, {}) | overrides)
+    return type(default)(**settings | _layers(default, fields) | overrides)
 
 
 def _layers(default, fields):
@@ -59,7 +58,18 @@ def _layers(default, fields):
 def tiny_instance(name, **overrides):
     torch.manual_seed(0)
     model_class = getattr(transformers, auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name])
-    return enlivened(model_class(tiny_config(name, **overrides)).eval())
+    default = transformers.CONFIG_MAPPING[name]().get_text_config()
+    return enlivened(model_class(shrunk(default, **OWN.get(name, {}) | overrides)).eval())
+
+
+def tiny_multimodal(name):
+    """With its vision tower."""
+    torch.manual_seed(0)
+    default = transformers.CONFIG_MAPPING[name]()
+    parts = {key: part for key in default.sub_configs if (part := getattr(default, key)) is not None}
+    parts = {key: shrunk(part, **OWN.get(part.model_type, {})) for key, part in parts.items()}
+    model_class = getattr(transformers, auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES[name])
+    return enlivened(model_class(type(default)(**parts)).eval())
 
 
 @torch.no_grad()

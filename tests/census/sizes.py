@@ -42,6 +42,7 @@ SMALL = (
     | _all(4, "mamba_dt_rank time_step_rank")
     | _all(32, "chunk_size mamba_chunk_size")
     | {"mamba_d_ssm": 128, "block_multiple_of": 8}
+    | _all(64, "out_hidden_size projector_hidden_size")
     # Patterns that give two layers different kinds
     | _all(1, "first_k_dense_replace num_dense_layers attn_layer_offset max_window_layers")
     | _all(2, "no_rope_layer_interval attn_layer_period global_attention_every_n_layers")
@@ -50,7 +51,15 @@ SMALL = (
     )
     | {"ngram_vocab_size_base": 200, "split_ngram_parts": 2, "num_kv_shared_layers": 0}
 )
-LAYER_COUNTS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_blocks")
+LAYER_COUNTS = (
+    "num_hidden_layers",
+    "n_layer",
+    "n_layers",
+    "num_layers",
+    "decoder_layers",
+    "num_blocks",
+    "depth",
+)
 # Set even where the default is None. Elsewhere None turns a feature off.
 NEEDED = {
     "head_dim",
@@ -74,6 +83,7 @@ _INDEXER |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
 # What a type needs beyond those: sizes that must agree, and features that its defaults leave out.
 OWN = {
     "bamba": {"attn_layer_indices": [1]},
+    "bert-generation": {"is_decoder": True},
     "blt": {"encoder_hash_byte_group_vocab": 50}
     | _all(_BLT | {"hidden_size_global": 32}, "patcher_config encoder_config decoder_config global_config"),
     "cohere_compass_text": {
@@ -105,6 +115,7 @@ OWN = {
         "loop_layer_index_start": 1,
         "loop_layer_index_end": 2,
         "loop_num_passes": 2,
+        "n_layers_per_attn_res_block": 1,
     },
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
@@ -117,6 +128,7 @@ OWN = {
         | {"num_blocks": 1, "ext_pw_out_channel": 16, "depthwise_separable_out_channel": 16}
         | {"nemo_conv_channels": 16},
     },
+    "qwen2_5_vl_text": {"rope_parameters": _ROPE | {"mrope_section": [4, 2, 2]}},
     "qwen4_exp_text": _QWEN4 | _INDEXER,
     "qwen4_moe_text": _QWEN4,
     "recurrent_gemma": {"num_hidden_layers": 3},

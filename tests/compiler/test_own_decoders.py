@@ -3,7 +3,7 @@
 import decoders
 import pytest
 import torch
-from decoders import POSITIONS, Decoder, export
+from decoders import POSITIONS, Decoder, export, split_heads
 from kit import greedy, quick_only, tokens
 
 import specc
@@ -40,3 +40,22 @@ def test_an_archive_takes_its_context_from_its_range_and_end_ids_from_options(tm
         assert model.artifact.manifest["options"]["context"] == 50
         result = model.generate([3, 4])
         assert (result.token_ids, result.finish_reason) == (expected, "stop")
+
+
+class LastOnly(Decoder):
+    """As nanoGPT at inference."""
+
+    def forward(self, ids):
+        x = self.embed(ids)
+        mixed = self.attend(*map(split_heads, self.qkv[0](x).chunk(3, -1)))
+        x = x + mixed.transpose(1, 2).flatten(2)
+        return self.head(self.norms[0](x[:, [-1], :])), None
+
+
+def test_a_model_may_return_the_last_position_alone(tmp_path):
+    source, prompt = LastOnly(layers=1), tokens(9)
+    path = export(source, tmp_path / "model.pt", torch.export.Dim("length", max=POSITIONS - 1))
+    with specc.compile(path, backend="torch") as model:
+        assert model.generate(prompt, max_tokens=20).token_ids == greedy(
+            lambda ids: source(ids)[0], prompt, 20
+        )

@@ -97,6 +97,14 @@ def test_a_late_layer_that_branches_on_the_length_bounds_it_with_or_without_the_
     assert [record(module, EXAMPLES, "Stack")[0].longest for _ in range(2)] == [40, 40]
 
 
+@pytest.mark.parametrize(
+    ("is_past", "longest"), [(lambda n: (n + 3) // 4 * 3 + n // 50 > 30, 40), (lambda n: n % 16 == 0, None)]
+)
+def test_a_branch_on_a_function_of_the_length_bounds_it(is_past, longest):
+    module = Stack(lambda x, index: x * 2 if is_past(x.shape[1]) else x, layers=1)
+    assert record(module, EXAMPLES, "Stack")[0].longest == longest
+
+
 def test_more_layers_cost_torch_no_more_work(tmp_path, monkeypatch):
     infer, counts = SymbolicShapes._infer, []
 

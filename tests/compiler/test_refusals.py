@@ -53,9 +53,9 @@ def changing_the_embeddings(change):
     return Changed
 
 
-class LastOnly(Decoder):
+class FirstOnly(Decoder):
     def forward(self, ids):
-        return super().forward(ids)[:, -1:]
+        return super().forward(ids)[:, :1]
 
 
 def refusal(model, **options):
@@ -73,7 +73,8 @@ def refusal(model, **options):
         (Strided, "neither causal nor a sliding window"),
         (Alibi, "ALiBi"),
         (Recurrent, r"recurrent \(GRU\)"),
-        (LastOnly, "not logits for each token"),
+        (FirstOnly, "takes only some positions"),
+        (changing_the_embeddings(lambda x: x + x[:, -1:]), "add mixes positions"),
         (changing_the_embeddings(lambda x: x.cumsum(1)), "cumsum mixes positions"),
         (changing_the_embeddings(lambda x: x - x.mean(1, keepdim=True)), "mean mixes positions"),
         (changing_the_embeddings(lambda x: x + x.roll(1, 1)), "mixes positions"),

@@ -67,11 +67,12 @@ def gathers_and_scatters(x, ids):
     return torch.cat([put, heads.exp().gather(1, places), heads.max(1, keepdim=True).values], 1)
 
 
-def assigned_slices(x, _):
+def assigned_slices(x, ids):
     y = x.new_empty(x.shape[0], 3, WIDTH)
     y[:, 0], y[:, 1:, :5], y[:, 1:, 5:] = x.tanh(), 0.5, x[:, None, 5:]
     y[:, 2, ::2] *= x[:, 16:]
     y[:, 1, :4] = BIASES[0, :4]
+    y[ids > 80] = 2.0
     return y
 
 

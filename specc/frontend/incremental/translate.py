@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 import specc.frontend.incremental.aten  # noqa: F401  (fills the tables of rules)
 from specc.frontend.exported import Exported, op_name, sources
 from specc.frontend.incremental.cells import PROBE_LENGTH, MixesPositions, Unsupported, columns_of, rows_of
+from specc.frontend.incremental.indexers import without_indexers
 from specc.frontend.incremental.integers import is_integer
 from specc.frontend.incremental.refusals import described, refusal, refuse_sequence_ops
 from specc.frontend.incremental.site import Site
@@ -20,6 +21,7 @@ from specc.ir.types import Type
 
 def make_incremental(exported: Exported, site: Site, input_types: Mapping[str, Type]) -> Graph:
     """The graph's outputs are `result0`, `result1`, ... and its caches. Each result has positions first."""
+    exported = without_indexers(exported, site.length)
     refuse_sequence_ops(exported)
     t, results = Translation(exported, site), {}
     try:
@@ -55,9 +57,12 @@ def _call(t: Translation, node: Node) -> Any:
 
 def _result(t: Translation, node: Node) -> Node:
     cells = t.cells(node)
-    axis = t.exported.length_axes(node)[0]
-    cells = (cells[:1] if axis and cells.ndim > 2 else cells).movedim(axis, 0).flatten(1)
-    in_order = rows_of(cells).unique(dim=1).tolist() == [[row] for row in range(PROBE_LENGTH)]
+    if axes := t.exported.length_axes(node):
+        cells = (cells[:1] if axes[0] and cells.ndim > 2 else cells).movedim(axes[0], 0).flatten(1)
+    else:  # what a causal model computes for its last position, it would compute for any
+        cells = cells.reshape(1, -1)
+    rows = [[row] for row in range(PROBE_LENGTH)][-len(cells) :]
+    in_order = rows_of(cells).unique(dim=1).tolist() == rows
     if not in_order or (columns_of(cells) != columns_of(cells[0])).any():
         raise MixesPositions
     return (t.columns.ids if is_integer(node) else t.columns.value)(columns_of(cells[0]))

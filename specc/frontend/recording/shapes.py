@@ -1,5 +1,6 @@
 """Sizes in terms of the sequence's length, and tensors that have nothing else."""
 
+import bisect
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -69,7 +70,18 @@ class SymbolicShapes:
         if not self.size("length").node.expr.is_symbol:
             raise NotRecordable("the length is fixed")
         upper = self._env.var_to_range[self.symbol].upper
-        return int(upper) if upper < 2**31 else None
+        # torch's range misses a guard on a function of the length, such as its number of blocks.
+        # One that only rules out single lengths, as a test for padding does, sets no bound.
+        guards = [each.expr for each in self._env.guards if not isinstance(each.expr, sympy.Ne)]
+
+        def is_beyond(length: int) -> bool:
+            return bool(length > upper) or not all(each.subs(self.symbol, length) for each in guards)
+
+        beyond = next(filter(is_beyond, (1 << power for power in range(3, 32))), None)
+        return (
+            beyond
+            and bisect.bisect(range(beyond), False, max(beyond // 2, EXAMPLE_LENGTH), key=is_beyond) - 1
+        )
 
     def spec_of(self, tensor: Tensor) -> TensorSpec:
         shape, strides = (tuple(map(self._plain, sizes)) for sizes in (tensor.shape, tensor.stride()))

@@ -47,16 +47,23 @@ def resolve_architecture(config: dict[str, Any], name: str) -> tuple[Any, Any]:
         raise refusal(name, f"is a {label}, an encoder-decoder model", _USE_DECODER)
     if model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(parsed, "is_decoder", False):
         raise refusal(name, f"is a {label}, an encoder-only model", _USE_DECODER)
-    causal_name = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    # A multimodal model with no class for its text alone is built whole, and is given only text.
+    is_causal = model_type in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    classes = auto.MODEL_FOR_CAUSAL_LM_MAPPING if is_causal else auto.MODEL_FOR_MULTIMODAL_LM_MAPPING
+    names = (
+        auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if is_causal else auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+    )
+    causal_name = names.get(model_type)
     # A headless class is complete if its head is tied; if not, the head is reported as missing.
-    is_builtin = declared in (None, causal_name, auto.MODEL_MAPPING_NAMES.get(model_type))
+    builtin = (causal_name, auto.MODEL_MAPPING_NAMES.get(model_type))
+    is_builtin = declared in (None, *builtin, (causal_name or "").replace("_", ""))
     if not is_builtin and config.get("auto_map"):
         raise refusal(name, f"is a {label}, which needs remote code, and that is never run", _EXPORT_IT)
     if causal_name is None or not (is_builtin or label.endswith(_CAUSAL_SUFFIXES)):
         raise refusal(name, f"is a {label}, not a causal language model", _USE_DECODER)
 
     with refusing(name, f"is a {label}, which transformers cannot import", "install what it names"):
-        model_class: Any = auto.MODEL_FOR_CAUSAL_LM_MAPPING[type(parsed)]
+        model_class: Any = classes[type(parsed)]
     if model_class.config_class is parsed.sub_configs.get("text_config"):
         parsed = parsed.get_text_config()
     return model_class, parsed

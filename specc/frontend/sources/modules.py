@@ -53,7 +53,9 @@ def _text_model(pretrained: Any) -> nn.Module:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
     config = pretrained.config.get_text_config()
-    if config is pretrained.config or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    # The forward pass of a model with no causal class may do more to the logits than its text model's would.
+    kinds = type(config), type(pretrained.config)
+    if config is pretrained.config or not all(each in MODEL_FOR_CAUSAL_LM_MAPPING for each in kinds):
         return pretrained
     with torch.device("meta"):
         text: Any = AutoModelForCausalLM.from_config(config, attn_implementation=config._attn_implementation)

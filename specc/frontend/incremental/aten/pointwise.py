@@ -12,7 +12,7 @@ from specc.frontend.incremental import elementwise, experts
 from specc.frontend.incremental.arithmetic import Operand
 from specc.frontend.incremental.cells import Unsupported
 from specc.frontend.incremental.integers import is_integer, require_small
-from specc.frontend.incremental.translation import Translation, rule
+from specc.frontend.incremental.translation import Translation, by_name, rule
 from specc.ir.formulas import Formula, operand
 
 
@@ -69,8 +69,25 @@ def cast(t: Translation, node: Node) -> Tensor:
         return t.emit.pointwise(("ne", operand(0), 0.0), x)
     if is_integer(node) and source.meta["val"].is_floating_point():
         raise Unsupported("rounds floats to integers, which has no lowering")
+    if node.meta["val"].is_floating_point() and node.meta["val"].itemsize < 2:
+        raise Unsupported("rounds activations to 8 bits, which has no lowering")
     require_small(t, node)
     return x
+
+
+@rule("index_put")
+@by_name
+def masked_assignment(
+    t: Translation, node: Node, input: Node, indices: list[Node | None], values: Node, accumulate: bool
+) -> Tensor:
+    """`x[mask] = number`."""
+    mask, *others = indices
+    is_mask = mask is not None and mask.meta["val"].dtype == torch.bool
+    if not is_mask or others or accumulate or not isinstance(number := t.operand(values), float):
+        raise Unsupported("has no lowering unless it puts one number where a mask is true")
+    x, condition = t.cells(input), t.cells(mask)
+    condition = condition.view(*condition.shape, *[1] * (x.ndim - condition.ndim))
+    return t.emit.pointwise(("where", operand(0), number, operand(1)), condition, x)
 
 
 @rule("native_dropout")
