@@ -48,8 +48,9 @@ def compile(
 ) -> Model:
     """Compile a target and its drafter into an artifact, and load it.
 
-    `model` and `draft` are each a Hub id, a folder, a file or an `nn.Module`; with no `draft`, the drafter
-    is n-gram lookup, unless `model` is a drafter that names its target.
+    `model` and `draft` are each a Hub id, a folder, a file or an `nn.Module`; `draft` may also be "mtp",
+    "ngram" or "auto". With no `draft`, the drafter is the checkpoint's MTP head, or else n-gram lookup,
+    unless `model` is a drafter that names its target.
     With no `output`, the artifact is temporary and lasts as long as the returned Model.
     If `arch` or `isa` names hardware that this machine lacks, the Model says so when asked to generate.
     `progress` receives the name of a stage and the fraction done. The rest are as in `specc compile`.
@@ -63,9 +64,14 @@ def compile(
             output = Path(temporary.enter_context(tempfile.TemporaryDirectory(prefix="specc-"))) / "artifact"
         artifact, _ = compile_artifact(model, draft, Path(output), settings, progress)
         compiled = open_model(artifact, threads, temporary, late=bool(settings.isa or settings.arch))
-    if (probe := artifact.metadata.probe) and probe.warning:
-        warnings.warn(probe.warning, RuntimeWarning, stacklevel=2)
+    for warning in drafter_warnings(artifact):
+        warnings.warn(warning, RuntimeWarning, stacklevel=2)
     return compiled
+
+
+def drafter_warnings(artifact: Artifact) -> list[str]:
+    manifest = artifact.metadata
+    return [each.warning for each in (manifest.drafter, manifest.probe) if each and each.warning]
 
 
 def _spell_out_options(function: Any) -> None:

@@ -151,7 +151,7 @@ def compiler_module(calls):
             job.folder, name=str(job.model), inputs_key=job.inputs_key, stage=contextlib.nullcontext
         )
 
-    return types.SimpleNamespace(Compilation=compilation, run=run)
+    return types.SimpleNamespace(Compilation=compilation, run_to_an_artifact=run)
 
 
 if __name__ == "__main__":

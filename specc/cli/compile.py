@@ -11,9 +11,10 @@ from specc.api import checked_threads
 from specc.cli.arguments import Threads
 from specc.cli.compile_options import settings_of, with_compile_options
 from specc.cli.inspect import summary_fields
-from specc.cli.models import warn_of_poor_drafter
+from specc.cli.models import DRAFT_HELP, warn_of_poor_drafter
 from specc.cli.terminal import note, progress_bar, write_fields
 from specc.compiler.artifacts import compile_artifact
+from specc.compiler.drafter_names import AUTO, keyword_of, released_drafter
 from specc.compiler.settings import OPTIONS
 
 _MODEL_FILE_SUFFIXES = {".pt", ".pt2", ".pth", ".bin", ".safetensors"}
@@ -22,12 +23,7 @@ _MODEL_FILE_SUFFIXES = {".pt", ".pt2", ".pth", ".bin", ".safetensors"}
 @with_compile_options(*OPTIONS)
 def compile_(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id, a folder or a file.")],
-    draft: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DRAFTER", help="A released drafter or a small LM, given as MODEL is. By default, ngram."
-        ),
-    ] = None,
+    draft: Annotated[str | None, typer.Option(metavar="DRAFTER", help=DRAFT_HELP)] = None,
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", metavar="OUT", help="The folder to write. By default, NAME.specc."),
@@ -43,9 +39,17 @@ def compile_(
         )
     write_fields(summary_fields(artifact))
     warn_of_poor_drafter(artifact)
+    _mention_other_drafters(model, draft, artifact.metadata.drafter.kind)
     example = '"Why is the sky blue?"' if "tokenizer.json" in artifact.metadata.files else "--ids 1,2,3"
     outcome = f"Compiled in {time.monotonic() - started:.0f} s" if is_new else "Already up to date"
     note(f"{outcome}. Try: specc run {shlex.quote(str(output))} {example}")
+
+
+def _mention_other_drafters(model: str, draft: str | None, kind: str) -> None:
+    if draft is None and (released := released_drafter(model)):
+        note(f"A drafter has been released for this model: add --draft {released}, or --draft auto.")
+    elif keyword_of(draft) == AUTO and kind == "ngram":
+        note("No released drafter is known for this model, so it drafts with ngram. `specc train` makes one.")
 
 
 def default_output(model: str) -> Path:

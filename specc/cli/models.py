@@ -9,6 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
+from specc.api import drafter_warnings
 from specc.cli.compile_options import flag_of, settings_of, with_compile_options
 from specc.cli.terminal import note, progress_bar
 from specc.compiler.artifacts import cached_artifact
@@ -32,12 +33,8 @@ ModelName = Annotated[
         help="An ARTIFACT; or a Hub id (OWNER/NAME), folder or file, which is compiled once and cached.",
     ),
 ]
-DraftName = Annotated[
-    str | None,
-    typer.Option(
-        metavar="DRAFTER", help="A released drafter or a small LM. By default, ngram.", rich_help_panel=_PANEL
-    ),
-]
+DRAFT_HELP = "A released drafter, a small LM, mtp, ngram or auto. By default, MODEL's MTP head or else ngram."
+DraftName = Annotated[str | None, typer.Option(metavar="DRAFTER", help=DRAFT_HELP, rich_help_panel=_PANEL)]
 compiles_models = with_compile_options("weights", "device", "context", "tokenizer", panel=_PANEL)
 
 
@@ -67,8 +64,8 @@ def artifact_for(
 
 
 def warn_of_poor_drafter(artifact: Artifact) -> None:
-    if (probe := artifact.metadata.probe) and probe.warning:
-        note(f"specc: warning: {probe.warning}")
+    for warning in drafter_warnings(artifact):
+        note(f"specc: warning: {warning}")
 
 
 def is_source(name: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from specc import cache
 from specc.compiler.cache import inputs_key
+from specc.compiler.drafter_names import keyword_of, resolve_auto
 from specc.compiler.settings import Settings
 from specc.frontend.sources.kinds import refuse_non_model
 from specc.frontend.sources.location import public_name
@@ -28,6 +29,7 @@ def compile_artifact(
     """Also returns whether it had to compile. With `observed`, the host can read the drafter's logits."""
     if settings.dump_ir and Path(settings.dump_ir).resolve().is_relative_to(output.expanduser().resolve()):
         raise SpeccError("--dump-ir lies inside the output, which is replaced whole; choose another folder")
+    draft = resolve_auto(model, draft)
     key = None if observed else inputs_key(model, draft, settings)
     with suppress(SpeccError):
         if key and (artifact := open_artifact(output)).metadata.inputs_key == key:
@@ -39,6 +41,7 @@ def compile_artifact(
 
 def cached_artifact(model: str, draft: str | None, settings: Settings, progress: Progress) -> Artifact:
     """From the disk cache, compiled first if it is missing or damaged."""
+    draft = resolve_auto(model, draft)
     if (key := inputs_key(model, draft, settings)) is None:
         raise ValueError("these settings always compile, so their artifact cannot be cached")
     if folder := cache.find("artifacts", key):
@@ -64,11 +67,11 @@ def _compile(
     observed: bool = False,
     threads: int | None = None,
 ) -> None:
-    for each in (model, None if isinstance(draft, str) and draft == "ngram" else draft):
+    for each in (model, None if keyword_of(draft) else draft):
         refuse_non_model(each)
     if progress:
         progress("Starting the compiler", 0.0)
-    from specc.compiler.pipeline import Compilation, run
+    from specc.compiler.pipeline import Compilation, run_to_an_artifact
 
     job = Compilation(model, draft, settings, folder, observed=observed, inputs_key=key, threads=threads)
-    run(job, progress=progress)
+    run_to_an_artifact(job, progress)

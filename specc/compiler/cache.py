@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specc.cache import generator_key, key_of
+from specc.compiler.drafter_names import keyword_of
 from specc.compiler.settings import Settings
 from specc.frontend.sources import layout
 from specc.frontend.sources.files import read_optional_json
@@ -30,11 +31,7 @@ def inputs_key(model: Any, draft: Any, settings: Settings) -> str | None:
 
     It also refuses a name that leads nowhere.
     """
-    names: list[Any] = [
-        model,
-        None if isinstance(draft, str) and draft == "ngram" else draft,
-        settings.tokenizer,
-    ]
+    names: list[Any] = [model, None if keyword_of(draft) else draft, settings.tokenizer]
     stamps = [
         _stamp(each, _MOST_REFERENCES, follows_target=place == 0 and draft is None)
         if _is_name(each)
@@ -46,7 +43,8 @@ def inputs_key(model: Any, draft: Any, settings: Settings) -> str | None:
     if has_objects or runs_code or settings.check_passes or settings.dump_ir:
         return None
     options = repr(asdict(replace(settings, tokenizer=None)))
-    return key_of(generator_key(*_LIBRARIES.split()), _hardware(settings), options, stamps, draft is None)
+    generator = generator_key(*_LIBRARIES.split())
+    return key_of(generator, _hardware(settings), options, stamps, draft is None, keyword_of(draft))
 
 
 def _is_name(value: Any) -> bool:

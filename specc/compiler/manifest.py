@@ -33,6 +33,7 @@ def describe(job: Compilation) -> Manifest:
             max_drafts=drafter.draft_counts()[1],
             taps=tuple(drafter.choose_taps(job.target.layers)),
             slot_layout=drafter.slot_layout,
+            warning=drafter.warning,
         ),
         options=ChosenOptions(
             device=settings.device,

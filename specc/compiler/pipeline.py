@@ -1,14 +1,18 @@
 """The whole compiler, as one list."""
 
+import shutil
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from specc.codegen.weights.file import WeightFile
 from specc.compiler.artifacts import Progress
 from specc.compiler.compilation import Compilation, SharedWork
 from specc.compiler.phases import artifact, round, target
 from specc.compiler.settings import Settings
 from specc.compiler.threads import limited_threads
+from specc.drafters.mtp import Mtp
+from specc.drafters.ngram import Ngram
 from specc.frontend.sources.messages import unforeseen
 from specc.ir.errors import CompileError
 from specc.ir.program import Program
@@ -75,6 +79,20 @@ def run(job: Compilation, phases: Sequence[Phase] = PHASES, progress: Progress |
     finally:
         del job.progress  # its cycle would keep the models in memory
     return job
+
+
+def run_to_an_artifact(job: Compilation, progress: Progress | None) -> None:
+    """An MTP head that nobody asked for gives way to prompt lookup if it does not compile."""
+    try:
+        run(job, progress=progress)
+    except SpeccError as error:
+        has_reached_drafter = hasattr(job, "target")
+        if job.draft is not None or not has_reached_drafter or not isinstance(job.drafter, Mtp):
+            raise
+        for each in job.folder.iterdir():
+            shutil.rmtree(each) if each.is_dir() else each.unlink()
+        shared, drafter = replace(job.shared, weights=WeightFile()), Ngram.for_failed_head(error)
+        run(replace(job, model=job.source, draft=drafter, shared=shared), progress=progress)
 
 
 def build_program(model: Any, draft: Any, settings: Settings, shared: SharedWork | None = None) -> Program:

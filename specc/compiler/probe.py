@@ -82,6 +82,12 @@ def _diagnosis(model: Model, trial: _Trial, trained_for: str | None) -> str:
     """Causes with evidence come first."""
     manifest = model.artifact.metadata
     drafter, target = manifest.drafter, manifest.target.name
+    basis = "" if model.has_tokenizer else " on random ids, since there is no tokenizer"
+    finding = (
+        f"only {trial.first:.0%} of first drafts were accepted{basis}, so the output is right but no faster."
+    )
+    if drafter.kind == "mtp":
+        return f"{finding} The likely cause is a target that was trained further without its MTP head."
     causes: list[tuple[float, str]] = []
     if layout := drafter.slot_layout:
         other, shifted = (NEXT_TOKEN, trial.early) if layout == FILL_IN else (FILL_IN, trial.late)
@@ -102,11 +108,7 @@ def _diagnosis(model: Model, trial: _Trial, trained_for: str | None) -> str:
         )
     causes.append(_template_cause(model))
     likeliest, *others = (cause for _, cause in sorted(causes, key=lambda each: -each[0]))
-    basis = "" if model.has_tokenizer else " on random ids, since there is no tokenizer"
-    return (
-        f"only {trial.first:.0%} of first drafts were accepted{basis}, so the output is right but no faster. "
-        f"The likely cause is {likeliest}; otherwise {' or '.join(others)}."
-    )
+    return f"{finding} The likely cause is {likeliest}; otherwise {' or '.join(others)}."
 
 
 def _template_cause(model: Model) -> tuple[float, str]:

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Node
 
 from specc.drafters.layers import Layer, Linear, Norm, SelfAttention, Sight, Sizes
+from specc.drafters.pairs import draft_from_pairs
 from specc.drafters.stage import Stage
 from specc.drafters.tables import ReleasedDrafter, Tables
 
@@ -65,19 +67,16 @@ class Eagle3(ReleasedDrafter):
         return self.taps or default_taps(target_layers)
 
     def propose(self, stage: Stage, drafts: int) -> None:
-        """Absorbing and the first draft are one pass."""
-        pairs, taps = stage.accepted(self.sizes.hidden)
-        states, tokens = stage.run(self.features, pairs, *taps), stage.tokens(pairs, 1)
-        rows = stage.step()
-        for step in range(drafts):
-            outputs = stage.run(self.decode, pairs, self.embed(stage, pairs, tokens), states)
-            output = stage.at(outputs, pairs, rows, -1)
-            normed = stage.run(self._normed, rows, output) if self.options.norm_before_head else output
+        def decode(rows: Node, tokens: Node, states: Node) -> Node:
+            return stage.run(self.decode, rows, self.embed(stage, rows, tokens), states)
+
+        def draft(rows: Node, outputs: Node) -> Node:
+            normed = stage.run(self._normed, rows, outputs) if self.options.norm_before_head else outputs
             stage.draft(rows, self.logits(stage, rows, normed), ids=self.token_ids())
-            if step + 1 < drafts:
-                last, rows = rows, stage.step()
-                pairs, tokens = stage.shifted(rows, -1), stage.tokens(rows)
-                states = stage.at(normed if self.options.feeds_back_normed else output, last, pairs)
+            return normed if self.options.feeds_back_normed else outputs
+
+        accepted, taps = stage.accepted(self.sizes.hidden)
+        draft_from_pairs(stage, drafts, accepted, stage.run(self.features, accepted, *taps), decode, draft)
 
     def features(self, positions: Tensor | None, *taps: Tensor) -> Tensor:
         parts = self.input_norm(torch.cat(taps, -1)).chunk(len(taps), -1)

@@ -7,6 +7,12 @@ from specc.drafters.stage import Stage
 class Ngram(Drafter):
     is_learned = False
 
+    @classmethod
+    def for_failed_head(cls, cause: Exception) -> "Ngram":
+        drafter = cls()
+        drafter.warning = f"drafting with ngram, since the MTP head cannot be used: {cause}"
+        return drafter
+
     def propose(self, stage: Stage, drafts: int) -> None:
         for _ in range(drafts):
             rows = stage.step()

@@ -19,6 +19,7 @@ class Drafter(nn.Module):
     slot_layout: str | None = None  # of a block: whether a slot predicts its own position or the next
     is_learned = True  # so poor acceptance is a fault, and worth a probe
     name = ""
+    warning: str | None = None  # why it takes the place of the target's own head
     # Of the target that it was trained for, where it knows them.
     target_name: str | None = None
     target_layers: int | None = None

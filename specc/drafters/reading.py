@@ -5,8 +5,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from specc.compiler.drafter_names import MTP, NGRAM, keyword_of, resolve_auto
 from specc.drafters.formats import checkpoint
 from specc.drafters.formats.config import Config
+from specc.drafters.formats.mtp_head import read_head, stand_in_head
 from specc.drafters.formats.recognise import named_target, reader_for, skeleton
 from specc.drafters.ngram import Ngram
 from specc.drafters.protocol import Drafter
@@ -54,7 +56,7 @@ def _config(name: Any) -> Config | None:
 
 def read_released(draft: Any) -> Drafter | None:
     """None unless it names a checkpoint in one of the drafters' formats."""
-    if _is_ngram(draft) or (config := _config(draft)) is None:
+    if keyword_of(draft) or (config := _config(draft)) is None:
         return None
     if any(key.startswith("dspark_") for key in config.values):
         raise config.unsupported("a DSpark that is built into its target")
@@ -63,12 +65,15 @@ def read_released(draft: Any) -> Drafter | None:
 
 
 def read_drafter(draft: Any, target: Source, trust_code: bool) -> Drafter:
+    draft = resolve_auto(target.name, draft)
     return read_released(draft) or _other_drafter(draft, target, trust_code)
 
 
-def stand_in_drafter(draft: str) -> Drafter:
+def stand_in_drafter(draft: Any, target: Source) -> Drafter:
     """From its config alone, with random weights."""
-    if _is_ngram(draft) or (config := _config(draft)) is None:
+    if keyword_of(draft := resolve_auto(target.name, draft)) == MTP:
+        return stand_in_head(target)
+    if keyword_of(draft) or (config := _config(draft)) is None:
         return Ngram()
     if reader := reader_for(config):
         return with_stand_ins(skeleton(reader, config, stored=()))
@@ -78,15 +83,18 @@ def stand_in_drafter(draft: str) -> Drafter:
 def _other_drafter(draft: Any, target: Source, trust_code: bool) -> Drafter:
     if isinstance(draft, Drafter):
         return draft
-    if _is_ngram(draft):
+    if keyword_of(draft) == NGRAM or (draft is None and target.head is None):
         return Ngram()
+    if keyword_of(draft) == MTP:
+        return read_head(target)
+    if draft is None:
+        try:
+            return read_head(target)
+        except SpeccError as error:
+            return Ngram.for_failed_head(error)
     source = load_source(draft, trust_code=trust_code)
     check_same_tokenizer(target, source)
     return SmallModel(source)
-
-
-def _is_ngram(draft: Any) -> bool:
-    return draft is None or (isinstance(draft, str) and draft == "ngram")
 
 
 def _folder(path: Path) -> Path:

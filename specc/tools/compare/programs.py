@@ -68,7 +68,7 @@ def compile_all(model: Any, options: CompareOptions, folder: Path, progress: Pro
     else:
         source = load_source(model, tokenizer=options.tokenizer, trust_code=options.trust_code)
     drafters = {
-        name: stand_in_drafter(name)
+        name: stand_in_drafter(name, source)
         if options.random_weights
         else read_drafter(name, source, options.trust_code)
         for name in options.drafters
