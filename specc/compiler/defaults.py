@@ -10,7 +10,7 @@ from specc.compiler.settings import PRECISIONS, QUANTIZED, Settings
 from specc.drafters.protocol import Drafter
 from specc.drafters.small_model import SmallModel
 from specc.frontend.exported import Exported
-from specc.frontend.incremental import longest_length, refuse_sequence_ops
+from specc.frontend.incremental import longest_length, refuse_sequence_ops, refuse_sparse_lengths
 from specc.frontend.sources.source import Source
 from specc.ir.errors import CompileError
 from specc.ir.lazy import identity
@@ -69,6 +69,7 @@ def _context(source: Source, exported: Exported, settings: Settings) -> int:
     possible = longest_length(exported, wanted)
     if possible < (settings.context or 4):
         refuse_sequence_ops(exported)  # a scan in chunks is captured for one chunk's length only
+        refuse_sparse_lengths(exported, wanted)
         way_out = (
             "give a smaller --context" if possible >= 4 else "re-export it with a wider range of lengths"
         )
