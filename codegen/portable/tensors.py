@@ -11,7 +11,7 @@ from specc.codegen.portable.chain import Chain
 from specc.ir import formulas
 from specc.ir.attention import Attention
 from specc.ir.formulas import Formula
-from specc.ir.ops.model.cache import keys_and_values
+from specc.ir.ops.model.cache import joined, keys_and_values, score_weights
 from specc.ir.ops.model.routing import expert_rows
 from specc.ir.ops.round.drafting import LONGEST_MATCH
 from specc.ir.ops.round.noise import KEY_SALTS, MIX_LAST_SHIFT, MIX_STEPS
@@ -35,7 +35,8 @@ def top_k(x: Tensor, count: int, groups: int = 1) -> tuple[Tensor, Tensor]:
     return values.reshape(len(x), -1), columns.reshape(len(x), -1)
 
 
-def gather_rows(parts: Sequence[Tensor], indices: Tensor, default: Tensor | None) -> Tensor:
+def gather_rows(parts: Sequence[Tensor], indices: Tensor | Chain, default: Tensor | None) -> Tensor:
+    indices = indices.table() if isinstance(indices, Chain) else indices
     taken = torch.cat([part.index_select(0, indices[:, 0].long().clamp(min=0)) for part in parts], 1)
     return taken if default is None else torch.where(indices[:, :1] < 0, default, taken)
 
@@ -49,8 +50,8 @@ def shifted_rows(rows: Chain, offset: int) -> Chain:
     return Chain(rows.first + offset, rows.count, rows.size)
 
 
-def write_cache(cache: Tensor, keys: Tensor, values: Tensor, rows: Chain, *_: Any) -> Tensor:
-    return rows.written(cache, torch.cat([keys, values], 1))
+def write_cache(cache: Tensor, keys: Tensor, values: Tensor | None, rows: Chain, *_: Any) -> Tensor:
+    return rows.written(cache, joined(keys, values))
 
 
 def record(history: Tensor, tokens: Tensor, rows: Chain, page_table: None, offset: int) -> Tensor:
@@ -61,7 +62,14 @@ def read_history(history: Tensor, rows: Chain, page_table: None, offset: int) ->
     return rows.read(history, offset)
 
 
-def attention(queries: Tensor, cache: Tensor, rows: Chain, page_table: None, spec: Attention) -> Tensor:
+def attention(
+    queries: Tensor,
+    cache: Tensor,
+    rows: Chain,
+    page_table: None,
+    spec: Attention,
+    per_head: Sequence[Tensor] = (),
+) -> Tensor:
     (keys, values), reach = keys_and_values(cache, spec.heads), spec.reach
     slots, own = torch.arange(len(cache))[None], rows.positions[:, None]
     is_seen = slots <= own if reach.causal else (slots < rows.first + rows.count).expand(rows.size, -1)
@@ -69,13 +77,13 @@ def attention(queries: Tensor, cache: Tensor, rows: Chain, page_table: None, spe
         is_seen = is_seen & (slots >= rows.first - reach.window)
     elif reach.window:
         is_seen = is_seen & (slots > own - reach.window) & (slots < own + reach.window)
+    if reach.chunk:
+        is_seen = is_seen & (slots >= own // reach.chunk * reach.chunk)
     grouped = queries.reshape(rows.size, spec.heads.count, -1, spec.heads.key_width).permute(1, 2, 0, 3)
-    scores = torch.bmm(grouped.flatten(1, 2), keys.permute(1, 2, 0)) * spec.scale
-    if spec.softcap:
-        scores = torch.tanh(scores / spec.softcap) * spec.softcap
-    # Not -inf: a row that is not real may see nothing.
-    weights = torch.where(is_seen, scores.unflatten(1, (-1, rows.size)), -1e30).softmax(-1)
-    mixed = torch.bmm(weights.flatten(1, 2), values.transpose(0, 1))
+    products = torch.bmm(grouped.flatten(1, 2), keys.permute(1, 2, 0))
+    by_row = products.reshape(-1, rows.size, len(cache)).transpose(0, 1)
+    weights = score_weights(by_row, (own - slots)[:, None], spec, per_head, is_seen[:, None])
+    mixed = torch.bmm(weights.transpose(0, 1).reshape(products.shape), values.transpose(0, 1))
     return mixed.unflatten(1, (-1, rows.size)).permute(2, 0, 1, 3).flatten(1)
 
 

@@ -117,8 +117,9 @@ def _shared_bytes(tile: Tile, weights: Sequence[Shape]) -> float:
 
 @dataclass(frozen=True)
 class AttentionTile:
-    size: int  # of a head
-    group: int  # query heads for a key head
+    heads: KvHeads
+    shares: int  # blocks among which a key head's query heads are divided
+    group: int  # query heads in a share
     lanes: int  # a query head of a row each
     chunk: int  # positions at a time
     parts: int
@@ -129,18 +130,31 @@ class AttentionTile:
         return self.lanes // self.group
 
     @property
+    def groups(self) -> int:
+        return self.heads.count * self.shares
+
+    @property
     def columns(self) -> int:
-        return power_of_two(self.size, 16)
+        """For a key, or for the part of it that is not its value."""
+        return power_of_two(self.heads.key_width - self.heads.value_width * self.heads.values_in_keys, 16)
+
+    @property
+    def value_columns(self) -> int:
+        return power_of_two(self.heads.value_width, 16)
 
 
 def attention_tile(
     query_width: int, cache: Type | Shape, pages: int, heads: KvHeads, architecture: str
 ) -> AttentionTile:
-    size = heads.key_width
-    group, head_bytes = query_width // (heads.count * size), power_of_two(size, 16) * ITEM_BYTES[cache.dtype]
+    widest = heads.value_width if heads.values_in_keys else max(heads.key_width, heads.value_width)
+    group, shares = query_width // (heads.count * heads.key_width), 1
+    if heads.values_in_keys:  # up to 128 query heads then read one wide value, and their sums would spill
+        shares = next(each for each in range(blocks(group, 16), group + 1) if group % each == 0)
+    group, head_bytes = group // shares, power_of_two(widest, 16) * ITEM_BYTES[cache.dtype]
     chunk = power_of_two(_CHUNK_BYTES // head_bytes, 16, 64)
     # Only `wgmma` leaves the queries out of the registers.
     is_wide = head_bytes > 256 or cache.dtype == "float32"
     lanes = power_of_two(group, 16 if is_wide else 64 if architecture == "sm_90" else 32)
     parts = power_of_two(blocks(pages * PAGE_SIZE, chunk), most=_MOST_ATTENTION_PARTS)
-    return AttentionTile(size, group, lanes, chunk, parts, max(BLOCKS_TO_FILL_A_GPU // 2 // heads.count, 1))
+    few = max(BLOCKS_TO_FILL_A_GPU // 2 // (heads.count * shares), 1)
+    return AttentionTile(heads, shares, group, lanes, chunk, parts, few)

@@ -1,17 +1,30 @@
 """The one description of attention, which the op's definition and every kernel read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from specc.ir.descriptions import Description
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class KvHeads(Description):
-    """What a KV cache holds for each token: `count` keys and as many values."""
+    """What a KV cache holds for each token: `count` keys and as many values.
+
+    With `values_in_keys`, a value is the first columns of its key, and is not stored again. The key must be
+    the wider.
+    """
 
     count: int
     key_width: int
     value_width: int
+    values_in_keys: bool = False
+
+    @property
+    def slot_width(self) -> int:
+        return self.count * (self.key_width + (0 if self.values_in_keys else self.value_width))
 
 
 @dataclass(frozen=True)
@@ -20,22 +33,34 @@ class Reach(Description):
 
     If not `causal`, it also sees its sequence's later rows, which must be a chain. A `window` keeps only
     keys fewer than that many positions away. If it is `anchored`, it keeps those of the call's rows and of
-    that many positions before the sequence's first row.
+    that many positions before the sequence's first row. A `chunk` cuts the positions into runs of that
+    length, and hides the runs before the query's.
     """
 
     window: int = 0
     causal: bool = True
     anchored: bool = False
+    chunk: int = 0
 
 
 @dataclass(frozen=True)
 class Attention(Description):
     """Grouped-query attention. The queries are as wide as the keys, and each KV head serves an equal share.
 
-    A score is `scale * q @ k`, and then `softcap * tanh(score / softcap)` unless that is 0.
+    A score is `scale * q @ k`, and then `softcap * tanh(score / softcap)` unless that is 0. With `alibi`,
+    the query head's slope times the key's distance is then subtracted. With `sinks`, the softmax has one more
+    score, the query head's sink, whose value is 0.
     """
 
     heads: KvHeads
     scale: float
     reach: Reach = Reach()
     softcap: float = 0.0
+    sinks: bool = False
+    alibi: bool = False
+
+    def sinks_and_slopes(self, per_head: Sequence[T]) -> tuple[T | None, T | None]:
+        """`per_head` has those in use, as operands with a column for each query head, so that layers share a
+        kernel.
+        """
+        return per_head[0] if self.sinks else None, per_head[-1] if self.alibi else None

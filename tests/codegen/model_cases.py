@@ -7,7 +7,7 @@ from case_kit import Case, case, twin
 from specc.ir import formulas, ops
 from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.formulas import operand
-from specc.ir.graph import add_input
+from specc.ir.graph import add_input, inputs
 from specc.ir.types import Type, paged
 
 X, Y, Z = map(operand, range(3))
@@ -133,9 +133,20 @@ def routers(g, generator):
 TREE = [-1, 0, 0, 1, 2, 2, 5, 3, 6, 8]
 
 
-def attending(g, generator, heads, group, dtype, **options):
+VARIANTS = {
+    "full": ("rows", {}),
+    "capped": ("rows", {"reach": Reach(3), "softcap": 2.0}),
+    "both_ways": ("chains", {"reach": Reach(6, causal=False)}),
+    "anchored": ("chains", {"reach": Reach(6, anchored=True)}),
+    "side_by_side": ("siblings", {"reach": Reach(9)}),
+}
+
+
+def attending(g, generator, heads, group, dtype, variants=VARIANTS, **options):
     """The first sequence verifies a tree that crosses into a new page. The others have short chains."""
     widths = {"keys": heads.count * heads.key_width, "values": heads.count * heads.value_width}
+    if heads.values_in_keys:
+        del widths["values"]
 
     def table(name, width=4, dtype="int32", extent="rows"):
         return add_input(g.graph, name, Type(extent, 80, width, dtype))
@@ -144,18 +155,19 @@ def attending(g, generator, heads, group, dtype, **options):
     cache = add_input(g.graph, "cache", paged(sum(widths.values()), dtype))
     for extent in ("earlier", "rows"):
         entries = [table(f"{extent}_{name}", width, "float32", extent) for name, width in widths.items()]
+        entries += [None] * heads.values_in_keys
         cache = g(ops.write_cache, cache, *entries, table(extent, extent=extent), pages, heads)
     queries = table("queries", group * widths["keys"], "float32")
-    results = {
-        name: g(ops.attention, queries, cache, table(rows), pages, Attention(heads, 0.3, reach, softcap))
-        for name, rows, reach, softcap in (
-            ("full", "rows", Reach(), 0.0),
-            ("capped", "rows", Reach(3), 2.0),
-            ("both_ways", "chains", Reach(6, causal=False), 0.0),
-            ("anchored", "chains", Reach(6, anchored=True), 0.0),
-            ("side_by_side", "siblings", Reach(9), 0.0),
-        )
-    }
+    results, query_heads = {}, heads.count * group
+    for name, (rows, fields) in variants.items():
+        spec, per_head = Attention(heads, 0.3, **fields), []
+        if spec.sinks and spec.alibi:  # these differ from row to row
+            per_head = [g(ops.slice_columns, queries, 1, query_heads)]
+        elif spec.sinks:
+            per_head = [g.weight(torch.tensor([[200.0, -200.0, *range(query_heads - 2)]]))]
+        if spec.alibi:
+            per_head.append(g.weight(torch.rand(1, query_heads)))
+        results[name] = g(ops.attention, queries, cache, table(rows), pages, spec, per_head)
 
     def batch(sequences):
         tables = {name: [] for name in ("earlier", "rows", "chains", "siblings")}
@@ -174,8 +186,9 @@ def attending(g, generator, heads, group, dtype, **options):
             for name, width in widths.items()
         }
         if sequences == 1:  # only the rows that see these slots may become NaN
-            vectors["rows_values"][[4, 7]] = vectors["rows_keys"][7] = np.nan
+            vectors.get("rows_values", vectors["rows_keys"])[[4, 7]] = vectors["rows_keys"][7] = np.nan
         vectors["queries"] = generator.normal(size=(len(rows), group * widths["keys"]))
+        tables = {name: each for name, each in tables.items() if name in inputs(g.graph)}
         return tables | vectors | {"page_table": generator.permutation(66).reshape(-1, 2)[:sequences]}
 
     return Case(g.finish(cache=cache, **results), batch, **options)

@@ -243,7 +243,10 @@ def moving(g, generator, heads):
     rows, pages = SIGNATURE.inputs(g.graph, "rows", "page_table")
     moves, readers = g.input("moves", 3, "int32", "moved"), g.input("readers", 4, "int32", "readers")
     widths = {"keys": heads.count * heads.key_width, "values": heads.count * heads.value_width}
-    keys, values = (add_input(g.graph, name, type_of(rows).floats(width)) for name, width in widths.items())
+    if heads.values_in_keys:
+        del widths["values"]
+    entries = [add_input(g.graph, name, type_of(rows).floats(width)) for name, width in widths.items()]
+    keys, values = *entries, *[None] * heads.values_in_keys
     queries, caches = g.input("queries", widths["keys"], extent="readers"), {}
     for name in ("a", "b"):
         empty = add_input(g.graph, name, paged(sum(widths.values()), "float32"))

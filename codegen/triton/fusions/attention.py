@@ -22,7 +22,8 @@ def fold_rotations(graph: Graph) -> None:
             rope.update_arg(0, arguments(x)[0])
             set_argument(rope, 3, arguments(x)[2:])
     for write in calls(graph, ops.write_cache):
-        if is_call(rope := arguments(write)[1], ops.rope) and len(rope.users) == 1:
+        rope, heads = arguments(write)[1], arguments(write)[5]
+        if is_call(rope, ops.rope) and len(rope.users) == 1 and heads.key_width == heads.value_width:
             write.update_arg(1, arguments(rope)[0])
             set_argument(write, 6, arguments(rope)[1:])
 
@@ -34,14 +35,14 @@ def plan_once(graph: Graph, architecture: str) -> None:
     """
     plans: dict[object, Node] = {}
     for node in calls(graph, ops.attention):
-        queries, cache, rows, page_table, spec = arguments(node)
+        queries, cache, rows, page_table, spec, *per_head = arguments(node)
         tile = attention_tile(
             type_of(queries).width, type_of(cache), type_of(page_table).width, spec.heads, architecture
         )
         if (key := (rows, tile.rows, tile.chunk, tile.parts, tile.few)) not in plans:
             first = next(each for each in graph.nodes if isinstance(each.target, Op) and each > rows)
             (plans[key],) = insert_call(first, _PLAN, key, [type_of(rows).integers(PLAN_WIDTH.value)])
-        set_argument(node, len(node.args), plans[key])
+        node.args = queries, cache, rows, page_table, spec, plans[key], *per_head
 
 
 def move_all_caches_at_once(graph: Graph) -> None:

@@ -1,8 +1,8 @@
 """Paged grouped-query attention. Reference: ops.attention.
 
-Grid    blocks take items from a list that `plan` makes once for all layers. An item is a key head and a tile:
-        some rows of a chain, or one row off the trunk, which gathers its ancestors into their positions'
-        places
+Grid    blocks take items from a list that `plan` makes once for all layers. An item is a key head, or a share
+        of its query heads, and a tile: some rows of a chain, or one row off the trunk, which gathers its
+        ancestors into their positions' places
 Bits    chunk `c` of the positions always falls to part `c % PARTS`, and parts are folded in order. With few
         tiles, each part is an item and `join` folds them. With many, a block takes the parts in turn
 """
@@ -91,6 +91,12 @@ def _fold(
 
 
 @triton.jit
+def _sink_weight(sinks: tl.tensor, is_live: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    power = tl.load(sinks, is_live, 0.0) * _LOG2_E - peak
+    return tl.exp2(tl.where(power > 100, 100.0, power))  # by then the output is as good as 0
+
+
+@triton.jit
 def _first_chunk(first: tl.tensor, parts: tl.tensor, number: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
     """Of the part that comes `number`th, among the `parts` that have any chunk from `first` on."""
     wrap = (PARTS - first % PARTS) % PARTS
@@ -123,21 +129,36 @@ def attend(
     PITCH: tl.constexpr,
     PAGES: tl.constexpr,
     HEADS: tl.constexpr,
+    SHARES: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    UNIT: tl.constexpr,
+    VALUES_IN_KEYS: tl.constexpr,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
+    RUN: tl.constexpr,
     CAUSAL: tl.constexpr,
     SOFTCAP: tl.constexpr,
     ANCHORED: tl.constexpr,
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
+    VALUE_COLUMNS: tl.constexpr,
     CHUNK: tl.constexpr,
     PARTS: tl.constexpr,
     STAGES: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
+    sinks: tl.tensor = None,
+    SINKS_PITCH: tl.constexpr = 0,
+    slopes: tl.tensor = None,
+    SLOPES_PITCH: tl.constexpr = 0,
 ) -> None:
-    """The tables are older than the previous launch, so they are read while it still runs."""
+    """The tables are older than the previous launch, so they are read while it still runs.
+
+    `HEADS` counts each share of a key head. `UNIT` divides both sizes, and `RUN` is `Reach.chunk`.
+    """
+    KV_HEADS: tl.constexpr = HEADS // SHARES
+    SLOT_UNITS: tl.constexpr = KV_HEADS * (SIZE + (0 if VALUES_IN_KEYS else VALUE_SIZE)) // UNIT
     split = tl.load(tiles + _SPLIT)
     for item in range(
         tl.program_id(0), tl.load(tiles + _TILES) * tl.maximum(split, 1) * HEADS, tl.num_programs(0)
@@ -145,6 +166,9 @@ def attend(
         head, part = item % HEADS, item // HEADS % tl.maximum(split, 1)
         tile = tiles + item // HEADS // tl.maximum(split, 1) * PLAN_WIDTH
         row, last, columns = tl.load(tile + _ROW), tl.load(tile + _LAST), tl.arange(0, COLUMNS)
+        kv_head, value_columns = head // SHARES, tl.arange(0, VALUE_COLUMNS)
+        if VALUES_IN_KEYS:  # a key is then read as its value and the rest
+            columns += VALUE_SIZE
         members, query_heads, is_live = _lanes(rows, tile, head, GROUP, TILE)
         positions, pages = field(rows, members, POSITION), page_table + field(rows, row, SEQUENCE) * PAGES
         starts, ends = positions * 0, positions + 1
@@ -154,6 +178,8 @@ def attend(
             starts += tl.maximum(field(rows, tl.load(tile + _FIRST), POSITION) - WINDOW, 0)
         elif WINDOW > 0:
             starts, ends = tl.maximum(positions - WINDOW + 1, 0), tl.minimum(ends, positions + WINDOW)
+        if RUN > 0:
+            starts = tl.maximum(starts, positions // RUN * RUN)
         end, first_chunk = (
             tl.max(tl.where(is_live, ends, 0)),
             tl.min(tl.where(is_live, starts, 1 << 30)) // CHUNK,
@@ -171,36 +197,46 @@ def attend(
             wait_for_previous()
 
         is_element = is_live[:, None] & (columns < SIZE)[None, :]
-        query = tl.load(
-            queries + (members * PITCH + query_heads * SIZE)[:, None] + columns[None, :], is_element, 0.0
-        )
-        query = narrowed(query, cache.dtype.element_ty)
+        own_queries = queries + (members * PITCH + query_heads * SIZE)[:, None]
+        query = narrowed(tl.load(own_queries + columns[None, :], is_element, 0.0), cache.dtype.element_ty)
+        if VALUES_IN_KEYS:
+            is_element = is_live[:, None] & (value_columns < VALUE_SIZE)[None, :]
+            for_values = tl.load(own_queries + value_columns[None, :], is_element, 0.0)
+            for_values = narrowed(for_values, cache.dtype.element_ty)
+        if slopes is not None:
+            slope = tl.load(slopes + members * SLOPES_PITCH + query_heads, is_live, 0.0) * _LOG2_E
         peak, total = tl.full([TILE], _LOWEST, tl.float32), tl.zeros([TILE], tl.float32)
-        mixed = tl.zeros([TILE, COLUMNS], tl.float32)
+        mixed = tl.zeros([TILE, VALUE_COLUMNS], tl.float32)
         all_peak, all_total, all_mixed, number = peak, total, mixed, part
         for _ in tl.range(tl.where(split > 0, own_chunks, chunks), num_stages=STAGES):
             at = chunk * CHUNK + tl.arange(0, CHUNK)
             is_ours = tl.arange(0, shifts.shape[0])[:, None] == chunk % shifts.shape[0]
             shift = tl.where(at + _LONGEST_BRANCH > newest, tl.sum(tl.where(is_ours, shifts, 0), 0), 0)
-            entries = (
-                cache
-                + (places(pages, at + shift, at < end) * 2 * HEADS + head)[:, None] * SIZE
-                + columns[None, :]
-            )
-            is_entry = (at < end)[:, None] & (columns < SIZE)[None, :]
-            scores = tl.dot(query, tl.trans(tl.load(entries, is_entry, 0.0)), input_precision="ieee")
+            units = places(pages, at + shift, at < end) * SLOT_UNITS + kv_head * (SIZE // UNIT)
+            entries = cache + units[:, None] * UNIT
+            is_key = (at < end)[:, None] & (columns < SIZE)[None, :]
+            is_value = (at < end)[:, None] & (value_columns < VALUE_SIZE)[None, :]
+            keys = tl.load(entries + columns[None, :], is_key, 0.0)
+            scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+            if VALUES_IN_KEYS:
+                values = tl.load(entries + value_columns[None, :], is_value, 0.0)
+                scores = tl.dot(for_values, tl.trans(values), scores, input_precision="ieee")
             if SOFTCAP > 0:
                 scores = tanh(scores * (SCALE / SOFTCAP)) * (SOFTCAP * _LOG2_E)
             else:
                 scores *= SCALE * _LOG2_E
+            if slopes is not None:
+                scores -= slope[:, None] * (positions[:, None] - at[None, :]).to(tl.float32)
             within = tl.arange(0, CHUNK)[None, :]
             scores = tl.where(within < (ends - chunk * CHUNK)[:, None], scores, HIDDEN)
-            if WINDOW > 0:
+            if WINDOW > 0 or RUN > 0:
                 scores = tl.where(within >= (starts - chunk * CHUNK)[:, None], scores, HIDDEN)
             higher = tl.maximum(peak, tl.max(scores, 1))
             fading, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
             peak, total = higher, total * fading + tl.sum(weights, 1)
-            values = tl.load(entries + HEADS * SIZE, is_entry, 0.0)
+            if not VALUES_IN_KEYS:
+                after_key = KV_HEADS * SIZE + kv_head * (VALUE_SIZE - SIZE)
+                values = tl.load(entries + value_columns[None, :] + after_key, is_value, 0.0)
             mixed = tl.dot(weights.to(values.dtype), values, mixed * fading[:, None], input_precision="ieee")
 
             ends_part = chunk + PARTS >= first_chunk + chunks
@@ -213,16 +249,18 @@ def attend(
             peak, total = tl.where(ends_part, _LOWEST, peak), tl.where(ends_part, 0.0, total)
 
         members, query_heads, is_live = _lanes(rows, tile, head, GROUP, TILE)  # or they would spill
-        is_element = is_live[:, None] & (columns < SIZE)[None, :]
+        is_element = is_live[:, None] & (value_columns < VALUE_SIZE)[None, :]
         if split > 0:
             results = (members * HEADS * GROUP + query_heads) * PARTS + part
             tl.store(scales + 2 * results, all_peak, is_live)
             tl.store(scales + 2 * results + 1, all_total, is_live)
-            tl.store(sums + results[:, None] * SIZE + columns[None, :], all_mixed, is_element)
+            tl.store(sums + results[:, None] * VALUE_SIZE + value_columns[None, :], all_mixed, is_element)
         else:
+            if sinks is not None:
+                all_total += _sink_weight(sinks + members * SINKS_PITCH + query_heads, is_live, all_peak)
             result = narrowed(all_mixed * (1 / all_total)[:, None], out.dtype.element_ty)
             tl.store(
-                out + (members * OUT_PITCH + query_heads * SIZE)[:, None] + columns[None, :],
+                out + (members * OUT_PITCH + query_heads * VALUE_SIZE)[:, None] + value_columns[None, :],
                 result,
                 is_element,
             )
@@ -244,6 +282,8 @@ def join(
     COLUMNS: tl.constexpr,
     PARTS: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
+    sinks: tl.tensor = None,
+    SINKS_PITCH: tl.constexpr = 0,
 ) -> None:
     split, columns = tl.load(tiles + _SPLIT), tl.arange(0, COLUMNS)[None, :]
     end = tl.where(split > 0, tl.load(count) * QUERY_HEADS, 0)
@@ -263,6 +303,9 @@ def join(
                 tl.load(scales + 2 * results + 1, is_part, 0.0),
                 tl.load(sums + results[:, None] * SIZE + columns, is_part[:, None] & (columns < SIZE), 0.0),
             )
+        if sinks is not None:
+            own_sinks = sinks + lanes // QUERY_HEADS * SINKS_PITCH + lanes % QUERY_HEADS
+            total += _sink_weight(own_sinks, lanes < end, peak)
         heads = out + lanes // QUERY_HEADS * PITCH + lanes % QUERY_HEADS * SIZE
         tl.store(
             heads[:, None] + columns, narrowed(mixed * (1 / total)[:, None], out.dtype.element_ty), is_element

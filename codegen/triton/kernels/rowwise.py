@@ -71,6 +71,35 @@ def store_entries(
 
 
 @triton.jit
+def store_head(
+    cache: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    rows: tl.tensor,
+    row: tl.tensor,
+    page_table: tl.tensor,
+    head: tl.tensor,
+    PAGES: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """As `store_entries`, for a key and a value of any widths. The key's last column is in no value."""
+    place = places(page_table + field(rows, row, SEQUENCE) * PAGES, field(rows, row, SLOT), row >= 0)
+    DTYPE: tl.constexpr = cache.dtype.element_ty
+    entry, columns = cache + place * (HEADS * (KEY_SIZE + VALUE_SIZE)), tl.arange(0, COLUMNS)
+    key = tl.load(keys + head * KEY_SIZE + columns, columns < KEY_SIZE, 0.0)
+    value = tl.load(values + head * VALUE_SIZE + columns, columns < VALUE_SIZE, 0.0)
+    is_finite = (tl.abs(key) < _LARGEST_CACHED) & (tl.abs(value) < _LARGEST_CACHED)
+    is_spoiled = (tl.min(is_finite.to(tl.int32)) == 0) & (columns == KEY_SIZE - 1)
+    key = tl.where(is_spoiled, float("nan"), narrowed(tl.where(is_finite, key, 0.0), DTYPE).to(tl.float32))
+    tl.store(entry + head * KEY_SIZE + columns, key.to(DTYPE), columns < KEY_SIZE)
+    value = narrowed(tl.where(is_finite, value, 0.0), DTYPE)
+    tl.store(entry + HEADS * KEY_SIZE + head * VALUE_SIZE + columns, value, columns < VALUE_SIZE)
+
+
+@triton.jit
 def move_entries(
     cache: tl.tensor,
     moves: tl.tensor,

@@ -1,5 +1,6 @@
 """Attention, and writing and moving the KV cache."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +16,6 @@ from specc.codegen.triton.tiles import (
 )
 from specc.codegen.triton.writers.rowwise import each_element, rotated
 from specc.ir.attention import Attention, KvHeads
-from specc.ir.errors import CompileError
 from specc.ir.types import PAGE_SIZE
 
 _JOINED_HEADS = 4  # by one block
@@ -26,15 +26,19 @@ def write_cache(
     s: KernelSource,
     cache: TritonMatrix,
     keys: TritonMatrix,
-    values: TritonMatrix,
+    values: TritonMatrix | None,
     rows: TritonMatrix,
     page_table: TritonMatrix,
     heads: KvHeads,
     rotation: Sequence[Any] = (),
 ) -> None:
     """With the further arguments of a `rope`, it rotates the keys on their way."""
-    if heads.key_width != heads.value_width:
-        raise CompileError("Triton's attention needs keys and values of one width; use --backend tvm")
+    if values is None or heads.key_width != heads.value_width:
+        s.each_row(rows, heads.count)
+        widths = heads.key_width, heads.value_width if values else 0
+        given = cache, keys["row"], (values or keys)["row"], rows, "row", page_table, "tile", page_table.width
+        s.call("rowwise.store_head", *given, heads.count, *widths, power_of_two(max(widths)))
+        return
     if not rotation:
         each_element(s, rows, keys.width)
     entries = rotated(s, rows, keys, *rotation) if rotation else keys.load("row"), values.load("row")
@@ -64,9 +68,18 @@ def _tiling(
     s: KernelSource, queries: TritonMatrix, cache: TritonMatrix, page_table: TritonMatrix, heads: KvHeads
 ) -> tuple[AttentionTile, str, str]:
     t = attention_tile(queries.width, cache.shape, page_table.width, heads, s.architecture)
-    results = min(queries.shape.capacity, t.few * t.rows) * heads.count * t.group * t.parts
+    results = min(queries.shape.capacity, t.few * t.rows) * t.groups * t.group * t.parts
     s.waits_itself = True
-    return t, s.scratch("partials", results * t.size), s.scratch("scales", 2 * results)
+    return t, s.scratch("partials", results * heads.value_width), s.scratch("scales", 2 * results)
+
+
+def _per_head(**operands: TritonMatrix | None) -> list[str]:
+    """Keyword arguments for those in use. One that is the same for every row has a pitch of 0."""
+    return [
+        f"{name}={each}, {name.upper()}_PITCH={0 if each.shape.is_weight else each.pitch}"
+        for name, each in operands.items()
+        if each
+    ]
 
 
 @writes("attention", may_narrow=True, rounds_input=True)
@@ -79,14 +92,14 @@ def attend(
     page_table: TritonMatrix,
     spec: Attention,
     tiles: TritonMatrix,
+    per_head: Sequence[TritonMatrix] = (),
 ) -> None:
-    (t, *scratch), heads, reach = (
-        _tiling(s, queries, cache, page_table, spec.heads),
-        spec.heads.count,
-        spec.reach,
-    )
-    options = spec.scale, reach.window, reach.causal, spec.softcap, reach.anchored
-    s.kernel.grid = Grid(per_row=heads * t.parts, most=4 * BLOCKS_TO_FILL_A_GPU)
+    (t, *scratch), heads, reach = _tiling(s, queries, cache, page_table, spec.heads), spec.heads, spec.reach
+    sinks, slopes = spec.sinks_and_slopes(per_head)
+    unit = math.gcd(heads.key_width, heads.value_width)
+    sizes = t.groups, t.shares, t.group, heads.key_width, heads.value_width, unit, heads.values_in_keys
+    options = spec.scale, reach.window, reach.chunk, reach.causal, spec.softcap, reach.anchored
+    s.kernel.grid = Grid(per_row=t.groups * t.parts, most=4 * BLOCKS_TO_FILL_A_GPU)
     s.registers, stages = 255, 3 if ARCHITECTURES[s.architecture] > 200 << 10 else 2
     operands = (
         out,
@@ -100,8 +113,8 @@ def attend(
         queries.pitch,
         page_table.width,
     )
-    tiling = t.lanes, t.columns, t.chunk, t.parts, stages, s.starts_early
-    s.call("attention.attend", *operands, heads, t.group, t.size, *options, *tiling)
+    tiling = t.lanes, t.columns, t.value_columns, t.chunk, t.parts, stages, s.starts_early
+    s.call("attention.attend", *operands, *sizes, *options, *tiling, *_per_head(sinks=sinks, slopes=slopes))
 
 
 @writes("attention")
@@ -114,11 +127,20 @@ def join(
     page_table: TritonMatrix,
     spec: Attention,
     tiles: TritonMatrix,
+    per_head: Sequence[TritonMatrix] = (),
 ) -> None:
-    (t, *scratch), heads = _tiling(s, queries, cache, page_table, spec.heads), spec.heads.count
+    t, *scratch = _tiling(s, queries, cache, page_table, spec.heads)
+    heads, (sinks, _) = t.groups * t.group, spec.sinks_and_slopes(per_head)
     if t.parts > 1:
-        s.kernel.grid = Grid(
-            rows_per_block=_JOINED_HEADS, per_row=heads * t.group, most=2 * BLOCKS_TO_FILL_A_GPU
+        s.kernel.grid = Grid(rows_per_block=_JOINED_HEADS, per_row=heads, most=2 * BLOCKS_TO_FILL_A_GPU)
+        sizes = out.pitch, heads, spec.heads.value_width, _JOINED_HEADS, t.value_columns, t.parts
+        s.call(
+            "attention.join",
+            out,
+            *scratch,
+            rows.count,
+            tiles,
+            *sizes,
+            s.starts_early,
+            *_per_head(sinks=sinks),
         )
-        sizes = out.pitch, heads * t.group, t.size, _JOINED_HEADS, t.columns, t.parts, s.starts_early
-        s.call("attention.join", out, *scratch, rows.count, tiles, *sizes)

@@ -13,6 +13,7 @@ from specc.codegen.tvm.builder import (
     Expr,
     Pointer,
     both,
+    cast,
     div,
     equal,
     index,
@@ -117,14 +118,14 @@ def write_cache(
     k: CudaKernel,
     cache: Matrix,
     keys: Matrix,
-    values: Matrix,
+    values: Matrix | None,
     rows: Matrix,
     page_table: Matrix,
     heads: KvHeads,
 ) -> None:
     with k.split(rows.count) as row:
         entry = _entry(cache, page_table[rows[row][Row.SEQUENCE]], rows[row][Row.SLOT])
-        for start, part in ((0, keys), (keys.width, values)):
+        for start, part in ((0, keys), (keys.width, values)) if values else ((0, keys),):
             with k.each(part.width) as column:
                 entry[start + column] = maths.narrowed(k, part[row][column], entry.dtype)
 
@@ -150,10 +151,12 @@ def attention(
     rows: Matrix,
     page_table: Matrix,
     spec: Attention,
+    per_head: Sequence[Matrix] = (),
 ) -> None:
     """A block for each query. Its threads take positions for the scores, then columns for the sums."""
     heads, size, softcap = spec.heads, spec.heads.key_width, spec.softcap
     query_heads, longest = queries.width // size, page_table.width * PAGE_SIZE
+    sinks, slopes = spec.sinks_and_slopes(per_head)
     k.launch.grid = Grid(per_row=query_heads, most=_ATTENTION_BLOCKS)
     slots, scores = k.private(longest, "int32"), k.private(longest)
     with k.split(rows.count * query_heads) as item:
@@ -170,15 +173,21 @@ def attention(
         with k.each(length) as i:
             key = _entry(cache, pages, slots[i]) + key_offset
             score = _dot(k, size, lambda at: (queries[row][head * size + at], key[at])) * spec.scale
-            scores[i] = score = k.let(maths.tanh(k, score / softcap) * softcap if softcap else score)
+            if softcap:
+                score = maths.tanh(k, score / softcap) * softcap
+            if slopes:
+                score -= slopes[row][head] * cast(rows[row][Row.POSITION] - start - i, "float32")
+            scores[i] = score = k.let(score)
             best.set(larger(best.peek(), score))
         peak = maths.across_lanes(k, best.get(), larger)
         with k.each(length) as i:
             scores[i] = weight = maths.exp(k, scores[i] - peak)
             total.add(weight)
         divisor = maths.lane_sum(k, total.get())
+        if sinks:
+            divisor = k.let(divisor + maths.exp(k, sinks[row][head] - peak))
         with k.each(heads.value_width) as column:
-            at = heads.count * size + value_offset + column
+            at = (key_offset if heads.values_in_keys else heads.count * size + value_offset) + column
             out[row][head * heads.value_width + column] = (
                 _dot(k, length, lambda i: (scores[i], _entry(cache, pages, slots[i])[at])) / divisor
             )
@@ -207,4 +216,6 @@ def _visible(k: CudaKernel, rows: Matrix, row: Expr, reach: Reach) -> tuple[Expr
     if window := reach.window:
         start = larger(first.get() - window if reach.anchored else position - window + 1, 0)
         end = end if reach.anchored else smaller(end, position + window)
+    if reach.chunk:
+        start = larger(start, div(position, reach.chunk) * reach.chunk)
     return k.let(start), k.let(end - start)

@@ -6,6 +6,7 @@ Bits    a score is one chain over columns, and an output one chain over slots. A
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specc.codegen.plan.layout import round_up
@@ -22,6 +23,7 @@ from specc.codegen.tvm.builder import (
     div,
     either,
     equal,
+    first_lanes,
     index,
     lane_numbers,
     larger,
@@ -40,13 +42,20 @@ from specc.ir.attention import Attention
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE
 from specc.runtime.artifact.tables import Row
 
-_MAX_TILE = 8
+_MAX_TILE, _KEYS_AT_ONCE = 8, 2
 _QUANTUM = 2.0**20  # a double this large keeps multiples of 2**-32, whose sums are exact in any order
 
 
 @kernel(ops.attention)
 def attention(
-    k: Kernel, out: Matrix, queries: Matrix, cache: Matrix, rows: Matrix, page_table: Matrix, spec: Attention
+    k: Kernel,
+    out: Matrix,
+    queries: Matrix,
+    cache: Matrix,
+    rows: Matrix,
+    page_table: Matrix,
+    spec: Attention,
+    per_head: Sequence[Matrix] = (),
 ) -> None:
     count, first, turn = rows.count, k.cell(0), k.cell(0)
     with k.loop(0, count) as row:
@@ -54,8 +63,16 @@ def attention(
         following = rows[smaller(row + 1, count - 1)][Row.SEQUENCE]
         with k.when(either(equal(row + 1, count), differs(following, sequence))):
             view = CacheView(cache, page_table[sequence], spec.heads)
-            softmax = _Softmax(k, rows, first.get(), row, spec)
-            tile = _Tile(k, out, queries, view, softmax, page_table.width * PAGE_SIZE)
+            softmax = _Softmax(
+                k,
+                rows,
+                first.get(),
+                row,
+                page_table.width * PAGE_SIZE,
+                spec,
+                *spec.sinks_and_slopes(per_head),
+            )
+            tile = _Tile(k, out, queries, view, softmax)
             total = k.let((row + 1 - first.get()) * tile.group)
             tiles = k.let(ceil_div(total, tile.height))
             with k.loop(0, spec.heads.count) as head, k.loop(0, tiles) as number:
@@ -73,10 +90,19 @@ class _Softmax:
     rows: Matrix
     first_row: Expr
     last_row: Expr
+    slots: int  # the most that it can have
     spec: Attention
+    sinks: Matrix | None
+    slopes: Matrix | None
 
     def visible(self, row: Expr) -> tuple[Expr, Expr]:
         """The slots that hold all that a row sees."""
+        start, end = self._in_window(row)
+        if chunk := self.spec.reach.chunk:
+            start = larger(start, div(self.rows[row][Row.POSITION], chunk) * chunk)
+        return start, end
+
+    def _in_window(self, row: Expr) -> tuple[Expr, Expr]:
         reach = self.spec.reach
         end = self.rows[row if reach.causal else self.last_row][Row.SLOT] + 1
         if not reach.window:
@@ -87,7 +113,7 @@ class _Softmax:
         start = larger(position - reach.window + 1, 0)
         return start, end if reach.causal else smaller(end, position + reach.window)
 
-    def weigh(self, scores: Pointer, row: Expr, start: Expr, stop: Expr) -> Expr:
+    def weigh(self, scores: Pointer, row: Expr, query_head: Expr, start: Expr, stop: Expr) -> Expr:
         """Turns the products in `start:stop` into weights, and returns their total."""
         k, rows, softcap = self.k, self.rows, self.spec.softcap
         low, high = map(k.let, self.visible(row))
@@ -102,6 +128,8 @@ class _Softmax:
             after_parent = select(parent < 0, position, rows[k.let(larger(parent, 0))][Row.SLOT] + 1)
             with k.loop(larger(after_parent, start), select(position < low, own + 1, own)) as slot:
                 scores[slot] = -math.inf
+        if self.slopes:
+            self._add_alibi(scores, row, self.slopes[row][query_head], start, stop)
         best = k.cell(splat(-math.inf))
         with k.loop(start, stop, LANES) as slot:
             best.set(larger(scores.vector(slot), best.peek()))
@@ -111,27 +139,36 @@ class _Softmax:
             weight = maths.exp(k, scores.vector(slot) - peak)
             scores.set_vector(slot, weight)
             total.add(k.let(cast(weight, "float64") + quantum) - quantum)
-        return cast(maths.lane_sum(k, total.get()), "float32")
+        of_keys = cast(maths.lane_sum(k, total.get()), "float32")
+        if not self.sinks:
+            return of_keys
+        # If this overflows, the output is rightly 0.
+        of_sink = maths.exp(k, splat(self.sinks[row][query_head]) - peak)
+        return of_keys + maths.across_lanes(k, of_sink, larger)
+
+    def _add_alibi(self, scores: Pointer, row: Expr, slope: Expr, start: Expr, stop: Expr) -> None:
+        """Every key takes the same arithmetic, whether or not its slot is its position."""
+        k, rows = self.k, self.rows
+        distances, position = k.private(self.slots + LANES), rows[row][Row.POSITION]
+        with k.loop(start, stop, LANES) as slot:
+            slots = lane_numbers(slot)
+            distances.set_vector(slot, cast(like(slots, position) - slots, "float32"))
+        with off_the_trunk(k, rows, row) as ancestor:
+            distances[rows[ancestor][Row.SLOT]] = position - rows[ancestor][Row.POSITION]
+        with k.loop(start, stop, LANES) as slot:
+            scores.set_vector(slot, scores.vector(slot) - distances.vector(slot) * splat(slope))
 
 
 class _Tile:
     """Query `i` of a sequence and key head is in its row `i // group`."""
 
-    def __init__(
-        self,
-        k: Kernel,
-        out: Matrix,
-        queries: Matrix,
-        view: CacheView,
-        softmax: _Softmax,
-        slots: int,
-    ) -> None:
+    def __init__(self, k: Kernel, out: Matrix, queries: Matrix, view: CacheView, softmax: _Softmax) -> None:
         self._k, self._out, self._queries, self._view, self._softmax = k, out, queries, view, softmax
         heads = view.heads
         self.group = queries.width // (heads.count * heads.key_width)
         self.height = min(_MAX_TILE, k.isa.accumulators // 2)
         self._pitch = round_up(max(heads.key_width, heads.value_width), 4 * LANES)
-        self._score_pitch = slots + LANES
+        self._score_pitch = softmax.slots + LANES
         self._vectors = k.private(self.height * self._pitch)  # the queries, and later the outputs
         self._scores, self._totals = k.private(self.height * self._score_pitch), k.private(self.height)
 
@@ -151,12 +188,13 @@ class _Tile:
             high.set(larger(high.peek(), stop))
         start, stop = low.get(), high.get()
         pages = k.let(div(start, PAGE_SIZE)), k.let(ceil_div(stop, PAGE_SIZE))
+        score = self._score_by_slot if heads.values_in_keys else self._score
         for height in range(1, self.height + 1):
             with k.when(equal(count, height)):
-                self._score(height, head, *pages)
+                score(height, head, *pages)
         with k.loop(0, count) as i:
             scores, span = self._scores + i * self._score_pitch, (page * PAGE_SIZE for page in pages)
-            self._totals[i] = self._softmax.weigh(scores, locate(i, 0)[0], *span)
+            self._totals[i] = self._softmax.weigh(scores, *locate(i, 1), *span)
         for height in range(1, self.height + 1):
             with k.when(equal(count, height)):
                 self._mix(height, head, start, stop, *pages)
@@ -178,6 +216,25 @@ class _Tile:
                 self._accumulate(sums, self._vectors + column, self._pitch, keys + column * PAGE_SIZE)
             self._store(sums, self._scores + page * PAGE_SIZE, self._score_pitch)
 
+    def _score_by_slot(self, height: int, head: Expr, first_page: Expr, end_page: Expr) -> None:
+        """For keys that are laid out as values are. A vector is 16 columns of one key."""
+        k, width = self._k, self._view.heads.key_width
+        with k.loop(first_page, end_page) as page, k.loop(0, PAGE_SIZE, _KEYS_AT_ONCE) as slot:
+            keys, sums = self._view.keys(head, page) + slot * width, self._zeros(height, _KEYS_AT_ONCE)
+            for column, lanes in k.spans(width):
+                loaded = [
+                    k.let(first_lanes(maths.floats(keys, i * width + column), lanes, 0.0))
+                    for i in range(_KEYS_AT_ONCE)
+                ]
+                for i, totals in enumerate(sums):
+                    query = k.let(first_lanes(self._vectors.vector(i * self._pitch + column), lanes, 0.0))
+                    for total, key in zip(totals, loaded, strict=True):
+                        total.set(maths.multiply_add(k.isa, query, key, total.peek()))
+            for i, totals in enumerate(sums):
+                scores = self._scores + (i * self._score_pitch + page * PAGE_SIZE + slot)
+                for j, total in enumerate(totals):
+                    scores[j] = maths.lane_sum(k, total.get())
+
     def _mix(
         self, height: int, head: Expr, start: Expr, stop: Expr, first_page: Expr, end_page: Expr
     ) -> None:
@@ -189,7 +246,10 @@ class _Tile:
                 values, base = self._view.values(head, page) + column, k.let(page * PAGE_SIZE)
                 with k.loop(larger(start, base), smaller(stop, base + PAGE_SIZE)) as slot:
                     self._accumulate(
-                        sums, self._scores + slot, self._score_pitch, values + (slot - base) * size
+                        sums,
+                        self._scores + slot,
+                        self._score_pitch,
+                        values + (slot - base) * self._view.value_pitch,
                     )
             self._store(sums, self._vectors + column, self._pitch)
 

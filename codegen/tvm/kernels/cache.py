@@ -1,7 +1,7 @@
 """Writing and moving paged state. References: ops.cache.
 
 A page of a cache holds keys as `[head][column][slot]`, so that a vector is one column of 16 keys, and
-then values as `[head][slot][column]`.
+then values as `[head][slot][column]`. Keys that hold their values are laid out as values are.
 """
 
 import math
@@ -41,13 +41,19 @@ class CacheView:
         return self.cache[self.pages[page]] + head * self.heads.key_width * PAGE_SIZE
 
     def values(self, head: Expr, page: Expr) -> Pointer:
+        if self.heads.values_in_keys:
+            return self.keys(head, page)
         before = head * self.heads.value_width + self.heads.count * self.heads.key_width
         return self.cache[self.pages[page]] + before * PAGE_SIZE
+
+    @property
+    def value_pitch(self) -> int:
+        return self.heads.key_width if self.heads.values_in_keys else self.heads.value_width
 
     def entry(self, head: Expr, slot: Expr) -> tuple[Pointer, Pointer]:
         """The first column of a slot's key, and of its value."""
         page, within = div(slot, PAGE_SIZE), mod(slot, PAGE_SIZE)
-        return self.keys(head, page) + within, self.values(head, page) + within * self.heads.value_width
+        return self.keys(head, page) + within, self.values(head, page) + within * self.value_pitch
 
 
 @contextmanager
@@ -59,17 +65,26 @@ def _own_heads(k: Kernel, heads: int) -> Iterator[Expr]:
 
 @kernel(ops.write_cache)
 def write_cache(
-    k: Kernel, cache: Matrix, keys: Matrix, values: Matrix, rows: Matrix, page_table: Matrix, heads: KvHeads
+    k: Kernel,
+    cache: Matrix,
+    keys: Matrix,
+    values: Matrix | None,
+    rows: Matrix,
+    page_table: Matrix,
+    heads: KvHeads,
 ) -> None:
     storage = cache.data.dtype
     with _own_heads(k, heads.count) as head, k.loop(0, rows.count) as row:
         view = CacheView(cache, page_table[rows[row][Row.SEQUENCE]], heads)
         key, value = view.entry(head, rows[row][Row.SLOT])
-        with k.loop(0, heads.key_width) as column:
-            key[column * PAGE_SIZE] = narrowed(k, keys[row][head * heads.key_width + column], storage)
+        if values is None:
+            key = value + (heads.key_width - 1)  # a column that is in no value
+        else:
+            with k.loop(0, heads.key_width) as column:
+                key[column * PAGE_SIZE] = narrowed(k, keys[row][head * heads.key_width + column], storage)
         spoiled = k.cell(splat(0.0))
-        for column, lanes in k.spans(heads.value_width):
-            given = values[row].vector(head * heads.value_width + column)
+        for column, lanes in k.spans(view.value_pitch):
+            given = (values or keys)[row].vector(head * view.value_pitch + column)
             is_finite = intrinsic("fabs", given) < like(given, LARGEST_CACHED)
             value.set_vector(column, narrowed(k, select(is_finite, given, 0.0), storage), lanes)
             spoiled.add(first_lanes(select(is_finite, splat(0.0), 1.0), lanes, 0.0))
@@ -83,9 +98,10 @@ def move_entries(k: Kernel, cache: Matrix, moves: Matrix, page_table: Matrix, he
         view = CacheView(cache, page_table[moves[move][Move.SEQUENCE]], heads)
         old_key, old_value = view.entry(head, moves[move][Move.SOURCE])
         key, value = view.entry(head, moves[move][Move.DESTINATION])
-        with k.loop(0, heads.key_width) as column:
-            key[column * PAGE_SIZE] = old_key[column * PAGE_SIZE]
-        with k.loop(0, heads.value_width) as column:
+        if not heads.values_in_keys:
+            with k.loop(0, heads.key_width) as column:
+                key[column * PAGE_SIZE] = old_key[column * PAGE_SIZE]
+        with k.loop(0, view.value_pitch) as column:
             value[column] = old_value[column]
 
 

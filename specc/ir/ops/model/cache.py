@@ -1,5 +1,7 @@
 """Ops on paged state: the key-value caches and the history of token ids."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -34,32 +36,76 @@ def _by_slot(state: Tensor) -> Tensor:
 def keys_and_values(entries: Tensor, heads: KvHeads) -> tuple[Tensor, Tensor]:
     """A slot holds every head's key, then every head's value. Both results are `[slots, heads, width]`."""
     split = heads.count * heads.key_width
-    return entries[:, :split].unflatten(1, (heads.count, -1)), entries[:, split:].unflatten(
-        1, (heads.count, -1)
-    )
+    keys = entries[:, :split].unflatten(1, (heads.count, -1))
+    if heads.values_in_keys:
+        return keys, keys[..., : heads.value_width]
+    return keys, entries[:, split:].unflatten(1, (heads.count, -1))
+
+
+def joined(keys: Tensor, values: Tensor | None) -> Tensor:
+    return keys if values is None else torch.cat([keys, values], 1)
+
+
+def score_weights(
+    products: Tensor,
+    distances: Tensor,
+    spec: Attention,
+    per_head: Sequence[Tensor],
+    is_seen: Tensor | None = None,
+) -> Tensor:
+    """From `[rows, query heads, keys]` to the weights of the values. `distances` is `[rows, 1, keys]`."""
+    scores, (sinks, slopes) = products * spec.scale, spec.sinks_and_slopes(per_head)
+    if spec.softcap:
+        scores = torch.tanh(scores / spec.softcap) * spec.softcap
+    if slopes is not None:
+        scores = scores - slopes[..., None] * distances
+    if is_seen is not None:
+        scores = torch.where(is_seen, scores, -1e30)  # not -inf: a row that is not real may see nothing
+    if sinks is None:
+        return scores.softmax(-1)
+    return torch.cat([scores, sinks[..., None].expand(len(scores), -1, 1)], -1).softmax(-1)[..., :-1]
 
 
 def _row_places(rows: Tensor, page_table: Tensor, offset: int = 0) -> Tensor:
     return places(page_table, rows[:, Row.SEQUENCE].long(), rows[:, Row.SLOT] + offset)
 
 
-@op(same_as_first, updates={0: 0})
-def write_cache(
-    cache: Tensor, keys: Tensor, values: Tensor, rows: Tensor, page_table: Tensor, heads: KvHeads
-) -> Tensor:
-    """A back end whose attention gives hidden slots a weight of 0 must store only finite values, as 0 x NaN
-    is NaN. It stores 0 in place of any other, and NaN in that head's key, for the rows that see the slot.
-    """
-    _by_slot(cache)[_row_places(rows, page_table)] = torch.cat([keys, values], 1).to(cache.dtype)
+def _written_type(
+    cache: Type, keys: Type, values: Type | None, rows: Type, page_table: Type, heads: KvHeads
+) -> Type:
+    if cache.width != PAGE_SIZE * heads.slot_width:
+        raise ValueError(f"a KV cache of {cache.width // PAGE_SIZE} columns cannot hold {heads}")
     return cache
 
 
-def _attention_type(queries: Type, cache: Type, rows: Type, page_table: Type, spec: Attention) -> Type:
+@op(_written_type, updates={0: 0})
+def write_cache(
+    cache: Tensor, keys: Tensor, values: Tensor | None, rows: Tensor, page_table: Tensor, heads: KvHeads
+) -> Tensor:
+    """There are no `values` if they are in the keys.
+
+    A back end whose attention gives hidden slots a weight of 0 must store only finite values, as 0 x NaN
+    is NaN. It stores 0 in place of any other, and NaN in that head's key, for the rows that see the slot.
+    """
+    _by_slot(cache)[_row_places(rows, page_table)] = joined(keys, values).to(cache.dtype)
+    return cache
+
+
+def _attention_type(
+    queries: Type, cache: Type, rows: Type, page_table: Type, spec: Attention, *_: object
+) -> Type:
     return queries.floats(queries.width // spec.heads.key_width * spec.heads.value_width)
 
 
 @op(_attention_type)
-def attention(queries: Tensor, cache: Tensor, rows: Tensor, page_table: Tensor, spec: Attention) -> Tensor:
+def attention(
+    queries: Tensor,
+    cache: Tensor,
+    rows: Tensor,
+    page_table: Tensor,
+    spec: Attention,
+    per_head: Sequence[Tensor] = (),
+) -> Tensor:
     """The cache already holds these rows' keys and values."""
     heads, reach = spec.heads, spec.reach
     grouped = queries.unflatten(1, (heads.count, -1, heads.key_width))
@@ -67,15 +113,17 @@ def attention(queries: Tensor, cache: Tensor, rows: Tensor, page_table: Tensor, 
     for row, (sequence, position, _, _) in enumerate(rows.tolist()):
         first, last = (rows[:, Row.SEQUENCE] == sequence).nonzero()[[0, -1], 0].tolist()
         slots = ancestor_slots(rows, row if reach.causal else last)
+        seen = torch.arange(position - position % reach.chunk if reach.chunk else 0, len(slots))
         if reach.window and reach.anchored:
-            slots = slots[max(int(rows[first, Row.POSITION]) - reach.window, 0) :]
+            seen = seen[seen >= rows[first, Row.POSITION] - reach.window]
         elif reach.window:
-            slots = slots[max(position - reach.window + 1, 0) : position + reach.window]
-        keys, values = keys_and_values(_by_slot(cache)[places(page_table, sequence, slots)].float(), heads)
-        scores = torch.einsum("hgd,thd->hgt", grouped[row], keys) * spec.scale
-        if spec.softcap:
-            scores = torch.tanh(scores / spec.softcap) * spec.softcap
-        result[row] = torch.einsum("hgt,thd->hgd", scores.softmax(-1), values)
+            seen = seen[(seen - position).abs() < reach.window]
+        entries = _by_slot(cache)[places(page_table, sequence, slots[seen])]
+        keys, values = keys_and_values(entries.float(), heads)
+        products = torch.einsum("hgd,thd->hgt", grouped[row], keys)
+        own = [each.expand(len(rows), -1)[row : row + 1] for each in per_head]
+        weights = score_weights(products.flatten(0, 1)[None], position - seen, spec, own)
+        result[row] = torch.einsum("hgt,thd->hgd", weights.reshape(products.shape), values)
     return result.flatten(1)
 
 
