@@ -34,7 +34,7 @@ _ALLOCATIONS = frozenset({"empty", "empty_like", "empty_permuted", "empty_stride
 # Left whole, since the passes read them more easily than their parts. Recurrent ops are kept to be named.
 _KEPT = LAYOUT_OPS | {
     *("scaled_dot_product_attention", "linear", "matmul", "layer_norm", "rms_norm", "gelu", "softmax"),
-    *("masked_fill", "tril", "triu", "lstm", "gru", "rnn_tanh", "rnn_relu"),
+    *("logsumexp", "masked_fill", "tril", "triu", "lstm", "gru", "rnn_tanh", "rnn_relu"),
 }
 
 

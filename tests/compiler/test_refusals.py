@@ -6,7 +6,6 @@ from unittest.mock import Mock
 import pytest
 import torch
 from decoders import WIDTH, Decoder, export
-from kit import tiny
 from torch import nn
 from torch.nn import functional
 
@@ -28,11 +27,11 @@ class Strided(Decoder):
         return functional.scaled_dot_product_attention(q, k, v, (distance >= 0) & (distance % 50 != 49))
 
 
-class Alibi(Decoder):
+class CurvedBias(Decoder):
     def attend(self, q, k, v):
         distance = torch.arange(q.shape[2])[:, None] - torch.arange(q.shape[2])
         return functional.scaled_dot_product_attention(
-            q, k, v, torch.where(distance >= 0, -0.1 * distance, -1e9)
+            q, k, v, torch.where(distance >= 0, -0.1 * distance.abs().sqrt(), -1e9)
         )
 
 
@@ -71,7 +70,7 @@ def refusal(model, **options):
     [
         (Bidirectional, "is not causal"),
         (Strided, "neither causal nor a sliding window"),
-        (Alibi, "ALiBi"),
+        (CurvedBias, "not linear in the distance"),
         (Recurrent, r"recurrent \(GRU\)"),
         (FirstOnly, "takes only some positions"),
         (changing_the_embeddings(lambda x: x + x[:, -1:]), "add mixes positions"),
@@ -141,23 +140,6 @@ def test_a_bad_option_is_named(options, cause):
 def test_a_missing_or_broken_c_compiler_is_named(compiler, cause, monkeypatch):
     monkeypatch.setenv("CC", compiler)
     assert cause in refusal(Decoder(layers=1))
-
-
-def test_an_architecture_with_no_lowering_is_named():
-    assert re.search(r"Bloom.* cannot be served: the op \w+", refusal(tiny("Bloom", num_hidden_layers=1)))
-
-
-def test_attention_sinks_are_named():
-    model = tiny("GptOss", num_hidden_layers=1, num_local_experts=2, num_experts_per_tok=1, head_dim=12)
-    assert re.search(r"the op cat in \S+self_attn .* attention sinks", refusal(model))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("family", "kind"), [("Phi3", "longrope"), ("Llama", "dynamic")])
-def test_rope_that_changes_with_the_length_is_named(family, kind):
-    factors = {"short_factor": [1.0] * 6, "long_factor": [2.0] * 6} if kind == "longrope" else {}
-    rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 2.0} | factors
-    assert f"has {kind} RoPE scaling" in refusal(tiny(family, num_hidden_layers=1, rope_parameters=rope))
 
 
 def test_a_scan_is_named_before_a_lack_of_positions():

@@ -1,91 +1,28 @@
-"""Recognises attention, as one op or spelled out, and rewrites it over a paged cache."""
+"""Rewrites a product of attention weights and values as attention over a paged cache."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from specc.frontend.incremental.arithmetic import Constant
 from specc.frontend.incremental.cells import (
-    PROBE_LENGTH,
     Columns,
     MixesPositions,
     Unsupported,
     cells_at,
-    columns_of,
     common_row,
     distinct,
-    rows_of,
 )
-from specc.frontend.incremental.masks import Mask
+from specc.frontend.incremental.scores import Scores, counts_up, heads_of, key_rows, multiply, per_key
 from specc.frontend.incremental.site import Site
 from specc.ir import ops
 from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.graph import add_input, call
 from specc.ir.types import paged
 
-
-@dataclass(frozen=True)
-class Scores:
-    """Products of queries and keys on their way to a softmax.
-
-    Each cell has the query's row, and the column `head * PROBE_LENGTH + key's row`.
-    """
-
-    cells: Tensor
-    queries: Tensor  # columns, [heads, size]
-    keys: Tensor
-    scale: float = 1.0
-    softcap: float = 0.0
-    masks: tuple[Mask, ...] = ()
-    is_causal: bool = False
-    is_normalised: bool = False
-
-    def scaled(self, factor: float) -> "Scores":
-        if self.is_normalised or factor <= 0:
-            raise Unsupported("rescales attention weights, which has no lowering")
-        return replace(self, scale=self.scale * factor, softcap=self.softcap * factor)
-
-    def capped(self) -> "Scores":
-        if self.is_normalised or self.softcap or self.masks:
-            raise Unsupported("has no lowering at that point of attention")
-        return replace(self, softcap=1.0)
-
-    def masked(self, mask: Mask) -> "Scores":
-        if self.is_normalised or not _counts_up(rows_of(self.cells).mT) or not _counts_up(self._key_rows()):
-            raise Unsupported("has no lowering at that point of attention")
-        return replace(self, masks=(*self.masks, mask))
-
-    def normalised(self, axis: int) -> "Scores":
-        if self.is_normalised or not _counts_up(self._key_rows().movedim(axis, -1)):
-            raise Unsupported("is not taken over the keys, so the attention is not causal")
-        return replace(self, is_normalised=True)
-
-    def _key_rows(self) -> Tensor:
-        return columns_of(self.cells) % PROBE_LENGTH
-
-
-def _counts_up(rows: Tensor) -> bool:
-    return rows.shape[-1] == PROBE_LENGTH and bool((rows == torch.arange(PROBE_LENGTH)).all())
-
-
-def _per_key(vectors: Tensor) -> Tensor:
-    """The columns of `[..., keys, size]`, which must be the same for every key, as `[..., 1, size]`."""
-    columns = columns_of(vectors)
-    if not _counts_up(common_row(vectors)) or (columns != columns[..., :1, :]).any():
-        raise MixesPositions
-    return columns[..., :1, :]
-
-
-def multiply(queries: Tensor, keys: Tensor) -> Scores:
-    """`queries @ keys.mT`."""
-    pairs = torch.cat(torch.broadcast_tensors(columns_of(queries), _per_key(keys)), -1)
-    firsts, heads = distinct(pairs)
-    cells = cells_at(
-        common_row(queries)[..., None], heads[..., None] * PROBE_LENGTH + torch.arange(PROBE_LENGTH)
-    )
-    query_columns, key_columns = pairs.flatten(0, -2)[firsts].chunk(2, 1)
-    return Scores(cells, query_columns, key_columns)
+__all__ = ["Caches", "attend", "multiply"]
 
 
 class Caches:
@@ -125,10 +62,10 @@ def attend(
     key_width, value_width = scores.keys.shape[1], values.shape[-1]
     if not scores.is_normalised:
         raise Unsupported("is attention without a softmax, which has no lowering")
-    if not _counts_up(columns_of(scores.cells) % PROBE_LENGTH):
+    if not counts_up(key_rows(scores.cells)):
         raise MixesPositions
-    score_heads = columns_of(scores.cells[..., 0]) // PROBE_LENGTH
-    parts = scores.queries[score_heads], scores.keys[score_heads], _per_key(values)
+    score_heads = heads_of(scores.cells[..., 0])
+    parts = scores.queries[score_heads], scores.keys[score_heads], per_key(values)
     leading = torch.broadcast_shapes(*(part.shape[:-1] for part in parts))
     triples = torch.cat([part.expand(*leading, -1) for part in parts], -1)
     firsts, heads = distinct(triples)
@@ -142,9 +79,16 @@ def attend(
     kv_heads = KvHeads(len(shared), key_width, value_width)
     query, cache = columns.value(queries[order]), caches.holding(entries[shared], kv_heads, layer)
     where = site.signature.inputs(columns.graph, "rows", "page_table")
+    reach = replace(reach, window=site.narrowed(reach.window))
     spec = Attention(
-        kv_heads, scores.scale, replace(reach, window=site.narrowed(reach.window)), scores.softcap
+        kv_heads, scores.scale, reach, scores.softcap, scores.sinks is not None, scores.slopes is not None
     )
-    mixed = call(columns.graph, ops.attention, query, cache, *where, spec)
+    chosen = score_heads.expand(leading).flatten()[firsts][order]
+    per_head = [
+        columns.constant(each.value[chosen]) if isinstance(each, Constant) else columns.value(each[chosen])
+        for each in (scores.sinks, None if scores.slopes is None else Constant(scores.slopes))
+        if each is not None
+    ]
+    mixed = call(columns.graph, ops.attention, query, cache, *where, spec, *[per_head] * bool(per_head))
     mixed_columns = columns.register(mixed).view(-1, value_width)[order.argsort()[heads]]
     return cells_at(common_row(scores.cells)[..., None], mixed_columns)

@@ -3,6 +3,7 @@
 A whole mask would take gigabytes there, so only some of its rows are computed.
 """
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from torch.fx import Node
 from specc.frontend.exported import Evaluator, Exported, apply, op_name
 from specc.frontend.incremental.cells import Unsupported
 from specc.frontend.incremental.positions import is_square
+from specc.ir.attention import Reach
 
 HIDDEN_BELOW = -1e3  # added to a score, this leaves nothing after the softmax
 _SAMPLED_ROWS = 48
@@ -25,6 +27,15 @@ _RESHAPES = ("unsqueeze", "squeeze", "view", "_unsafe_view", "alias", "clone", "
 class Mask:
     node: Node
     meaning: Literal["shows", "hides", "adds"]
+    factor: float = 1.0  # on what it adds
+
+
+@dataclass(frozen=True)
+class Bias:
+    """What a mask adds to the scores that it leaves visible."""
+
+    slopes: Tensor  # how fast they fall with the key's distance, for each of the mask's leading indices
+    shifts: bool  # whether a query's score for its own key changes
 
 
 class MaskReader:
@@ -35,34 +46,65 @@ class MaskReader:
         self._queries = torch.tensor(sorted({0, 1, length - 2, length - 1, *sampled}))
         self._distances = self._queries[:, None] - torch.arange(length)
         self._rows: dict[Node, Any] = {}
-        self._windows: dict[object, int] = {}
+        self._reaches: dict[object, Reach] = {}
+        self._effects: dict[Mask, tuple[Tensor, Bias | None]] = {}
 
-    def window(self, masks: Sequence[Mask], is_causal: bool) -> int:
-        """How many positions a query sees, its own included; 0 for all that are not later."""
+    def reach(self, masks: Sequence[Mask], is_causal: bool) -> Reach:
         key = (tuple(masks), is_causal)
-        if key not in self._windows:
-            self._windows[key] = self._read_window(masks, is_causal)
-        return self._windows[key]
+        if key not in self._reaches:
+            self._reaches[key] = self._read_reach(masks, is_causal)
+        return self._reaches[key]
 
-    def _read_window(self, masks: Sequence[Mask], is_causal: bool) -> int:
+    def bias(self, mask: Mask) -> Bias | None:
+        return self._effect(mask)[1]
+
+    def _read_reach(self, masks: Sequence[Mask], is_causal: bool) -> Reach:
         earlier = self._distances >= 0
         seen = earlier if is_causal else torch.ones_like(earlier)
         for mask in masks:
-            seen = seen & self._visible(mask)
+            seen = seen & self._effect(mask)[0]
         if (seen & ~earlier).any():
             raise Unsupported("is not causal: it lets a position see later ones")
-        window = int(seen.reshape(-1, *earlier.shape)[0, -1].sum())
-        if not window or (seen != (earlier & (self._distances < window))).any():
-            raise Unsupported("has a mask that is neither causal nor a sliding window")
-        return 0 if window == self._full.length else window
+        counts = seen.reshape(-1, *earlier.shape)[0].sum(1)
+        window, chunk = int(counts.max()), math.gcd(*(self._queries + 1 - counts).tolist())
+        if window and (seen == (earlier & (self._distances < window))).all():
+            return Reach(0 if window == self._full.length else window)
+        if chunk and (seen == (earlier & (self._distances <= self._queries[:, None] % chunk))).all():
+            return Reach(chunk=chunk)
+        raise Unsupported("has a mask that is neither causal nor a sliding window, nor in chunks")
 
-    def _visible(self, mask: Mask) -> Tensor:
-        values = self._sampled(mask.node)
-        if mask.meaning != "adds":
-            return values.bool() == (mask.meaning == "shows")
-        if ((values != 0) & (values > HIDDEN_BELOW)).any():
-            raise Unsupported("adds a bias to its scores, such as ALiBi, which has no lowering")
-        return values == 0
+    def _effect(self, mask: Mask) -> tuple[Tensor, Bias | None]:
+        """Which scores it leaves visible, and what it adds to them."""
+        if mask not in self._effects:
+            values = self._sampled(mask.node)
+            if mask.meaning != "adds":
+                self._effects[mask] = values.bool() == (mask.meaning == "shows"), None
+            elif ((values == 0) | (values * mask.factor <= HIDDEN_BELOW)).all():
+                self._effects[mask] = values == 0, None
+            else:
+                self._effects[mask] = self._linear_bias(values * mask.factor)
+        return self._effects[mask]
+
+    def _linear_bias(self, values: Tensor) -> tuple[Tensor, Bias]:
+        """ALiBi. At a great distance it is as low as a mask, so a mask is what lies far below its line."""
+        values, distances = torch.broadcast_tensors(values, self._distances)[0], self._distances.clamp(min=0)
+        own = values[..., torch.arange(len(self._queries)), self._queries]
+        visible, slopes = [], []
+        for head, level in zip(
+            values.reshape(-1, *distances.shape), own.flatten().split(len(distances)), strict=True
+        ):
+            rises = head.double() - level[:, None]
+            rough = -rises[1, 0] if rises[1, 0] > HIDDEN_BELOW else 0.0
+            visible.append(~(torch.maximum(rises, rises + rough * distances) <= HIDDEN_BELOW))
+            counted = visible[-1] & (self._distances >= 0)
+            x, y = distances[counted].double(), rises[counted]
+            slopes.append(-(x @ y) / (x @ x).clamp(min=1))
+            if not ((y + slopes[-1] * x).abs() <= 1e-4 + 1e-6 * head[counted].abs().max()).all():
+                raise Unsupported(
+                    "adds a bias to its scores that, unlike ALiBi, is not linear in the distance"
+                )
+        bias = Bias(torch.stack(slopes).float().view(values.shape[:-2]), bool(own.any()))
+        return torch.stack(visible).view(values.shape), bias
 
     def _sampled(self, node: Node) -> Any:
         """The node's value with its query axis, the last but one, cut down to the sampled rows."""
