@@ -9,6 +9,7 @@ from torch.fx import Graph
 
 from specc.ir.errors import CompileError
 from specc.ir.graph import outputs, remove_dead_nodes, type_of, verify
+from specc.ir.types import Type
 from specc.ir.weights import WeightTable
 from specc.passes.rules import Pass
 
@@ -30,6 +31,8 @@ class Driver:
                 self.count(each.name, matches := each.apply(graph, self.weights), each.preserves_bits)
                 verify(graph)
                 remove_dead_nodes(graph)
+                if each.changes_caches:
+                    results |= {name: x for name, x in _result_types(graph).items() if x.extent == "pages"}
                 if _result_types(graph) != results:
                     raise ValueError("the graph's results have changed in name or type")
                 self._show(name, graph, each, matches)
@@ -56,5 +59,5 @@ class Driver:
             observer(name, graph, last, matches)
 
 
-def _result_types(graph: Graph) -> dict[str, object]:
+def _result_types(graph: Graph) -> dict[str, Type]:
     return {name: type_of(node) for name, node in outputs(graph).items()}

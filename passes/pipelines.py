@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from specc.ir.errors import CompileError
+from specc.passes.model.cache_latent import cache_latent
 from specc.passes.model.fold_epilogues import fold_into_linear, fold_into_norm
 from specc.passes.model.fuse_pointwise import fuse_pointwise
 from specc.passes.model.merge_projections import merge_projections
@@ -20,7 +21,7 @@ from specc.passes.round.share_weights import share_weights
 from specc.passes.rules import Pass
 
 # Raising reads single ops, which fusing hides.
-_RAISE = (share_duplicates, raise_norm, raise_rope)
+_RAISE = (cache_latent, share_duplicates, raise_norm, raise_rope)
 _FUSE = (fuse_pointwise, fold_into_linear, fold_into_norm, merge_projections, merge_norms)
 SINGLE_MODEL_PASSES = (*_RAISE, *_FUSE, select_rows_early, pick_among_few)
 # These take a compiler that sees the whole round.

@@ -24,6 +24,7 @@ class Pass:
     apply: Callable[[Graph, WeightTable], int]
     preserves_bits: bool
     on: tuple[str, ...]
+    changes_caches: bool = False  # what a KV cache holds, so those results cannot be compared
 
     def __post_init__(self) -> None:
         if not self.on or set(self.on) - set(SCOPES):
@@ -51,9 +52,9 @@ _MOST_REPEATS = 10_000  # of a rule on its own result; real chains are a few cal
 
 
 def graph_pass(
-    *, preserves_bits: bool, on: Sequence[str] = (MODEL,)
+    *, preserves_bits: bool, on: Sequence[str] = (MODEL,), changes_caches: bool = False
 ) -> Callable[[Callable[[Graph, WeightTable], int]], Pass]:
-    return lambda apply: Pass(apply.__name__, apply, preserves_bits, tuple(on))
+    return lambda apply: Pass(apply.__name__, apply, preserves_bits, tuple(on), changes_caches)
 
 
 def rewrite(op: Op, *, preserves_bits: bool, on: Sequence[str] = (MODEL,)) -> Callable[[Rule], Pass]:

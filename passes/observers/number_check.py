@@ -26,6 +26,8 @@ class NumberCheck:
     def __call__(self, name: str, graph: Graph, last: Pass | None, matches: int) -> None:
         found = _results(graph)
         for key, expected in self._expected.items() if last else ():
+            if last and last.changes_caches and type_of(outputs(graph)[key]).extent == "pages":
+                continue
             scale = float(expected.float().nan_to_num(0, 0, 0).abs().max()) if expected.numel() else 0.0
             allowed = _TOLERANCE * scale * expected.is_floating_point()
             if found[key].shape != expected.shape or not found[key].allclose(expected, 0, allowed, True):

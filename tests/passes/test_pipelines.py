@@ -28,8 +28,8 @@ def reference(model=None, **options):
     [
         ("", []),
         (" raise_norm , raise_norm,", ["raise_norm"] * 2),
-        ("-share_duplicates", DEFAULT[1:]),
-        ("raise_rope,default,-share_duplicates", ["raise_rope", *DEFAULT[1:]]),
+        ("-cache_latent", DEFAULT[1:]),
+        ("raise_rope,default,-cache_latent", ["raise_rope", *DEFAULT[1:]]),
         ("specc.passes.model.raise_norm:raise_norm", ["raise_norm"]),
     ],
 )
@@ -40,7 +40,7 @@ def test_a_pipeline_is_spelled_as_text(text, names):
 @pytest.mark.parametrize(
     ("passes", "message"),
     [
-        ("fuse", "no pass 'fuse'; choose among share_duplicates"),
+        ("fuse", "no pass 'fuse'; choose among cache_latent"),
         ("-fuse", "no pass 'fuse'"),
         ("missing.py:own", "cannot import missing.py: FileNotFoundError"),
         (f"{EXAMPLE}:GAINS", "has no pass 'GAINS'"),
