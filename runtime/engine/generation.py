@@ -1,7 +1,6 @@
 """One request on its way from the engine's ids to text and a result."""
 
 import time
-from collections import deque
 
 from specc.runtime.engine.request import FinishReason, Request
 from specc.runtime.options import Options
@@ -23,38 +22,44 @@ class Generation:
     ) -> None:
         self.request, self._tokenizer, self._options, self._is_chat = request, tokenizer, options, is_chat
         self.pieces: list[str] = []  # of the text; it only grows
-        self.unread: deque[str] = deque()  # those that the server has not taken yet
         self.result: Result | None = None
-        self.abandoned = self.is_streamed = self._has_token = False
+        self.is_streamed = self._has_token = False
         self._started = self._first_token_at = 0.0
         self._checkpoint = 0, 0  # the request's tokens and verifications after its last whole round
         self._repeated = 0  # characters to come that were given out before a rewind
         self._start_reading()
 
+    @property
+    def is_text_awaited(self) -> bool:
+        """Before the output has ended."""
+        return self.is_streamed or bool(self._options.stop)
+
     def start_clock(self) -> None:
         self._started = time.perf_counter()
 
     def catch_up(self) -> None:
-        """Take in what the last round added. Sets `result` if the output has ended."""
-        request, now = self.request, time.perf_counter()
+        """Take in what the last round added. Call it between rounds."""
+        request = self.request
         if not self._has_token:
-            self._first_token_at, self._has_token = now, bool(request.token_ids)
+            self._first_token_at, self._has_token = time.perf_counter(), bool(request.token_ids)
         if not request.finish_reason:
             self._checkpoint = len(request.token_ids), len(request.verifications)
-        if not (self.is_streamed or self._options.stop or request.finish_reason):
-            return  # between rounds the tokenizer is out of the caches, and nobody waits for the text
-        text = ""
-        while self.count < len(request.token_ids) and not self._stops.found:
-            token = request.token_ids[self.count]
+        if self.is_text_awaited or request.finish_reason:  # the tokenizer is cold after a round
+            self.read(len(request.token_ids), request.finish_reason)
+
+    def read(self, tokens: int, finish_reason: FinishReason | None) -> None:
+        """Up to where some round ended, even if others have followed. Sets `result` at the output's end."""
+        text, now = "", time.perf_counter()
+        while self.count < tokens and not self._stops.found:
+            token = self.request.token_ids[self.count]
             self.count += 1
-            text += self._release(self._text_of(token))
-        if request.finish_reason and self._detokenizer and not self._stops.found:
+            text += self._release(self._text_of(token, finish_reason == "stop" and self.count == tokens))
+        if finish_reason and self._detokenizer and not self._stops.found:
             text += self._release(self._detokenizer.flush(), is_last=True) + self._stops.flush()
         text, self._repeated = text[self._repeated :], max(self._repeated - len(text), 0)
         if text:
             self.pieces.append(text)
-            self.unread.append(text)
-        if reason := ("stop" if self._stops.found else request.finish_reason):
+        if reason := ("stop" if self._stops.found else finish_reason):
             self.result = self._result(reason, now)
 
     def rewind(self) -> None:
@@ -74,17 +79,17 @@ class Generation:
         if tokenizer and self._is_chat and stops and not any(THINK_END in each for each in stops):
             self._reasoning = Parser(prompt_ending(tokenizer, prompt).endswith(THINK_START))
         self.count = self._decoded = 0  # tokens, and characters
-        self.offsets: list[int | None] = []  # where each token's text starts, if it has any
+        self.spans: list[range] = []  # the characters that each token has a part in
 
-    def _text_of(self, token: int) -> str:
+    def _text_of(self, token: int, is_end_id: bool) -> str:
         if self._tokenizer is None or self._detokenizer is None:
             return f",{token}" if self.count > 1 else str(token)
-        is_end_id = self.request.finish_reason == "stop" and self.count == len(self.request.token_ids)
         if is_end_id or not self._tokenizer.has_text(token):
-            self.offsets.append(None)
+            self.spans.append(range(0))
             return ""
-        self.offsets.append(self._decoded)
-        self._decoded += len(text := self._detokenizer.push(token))
+        start, text = self._decoded, self._detokenizer.push(token)
+        self._decoded += len(text)
+        self.spans.append(range(start, max(self._decoded, start + 1)))
         return text
 
     def _release(self, text: str, is_last: bool = False) -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from specc.runtime.engine.generation import Generation
-from specc.runtime.engine.request import TokenLogprobs
+from specc.runtime.engine.request import FinishReason, TokenLogprobs
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Options, parse_options
 from specc.runtime.result import Result
@@ -30,7 +30,7 @@ class Update(NamedTuple):
 
 @dataclass(eq=False)
 class Job:
-    """The scheduler's thread appends the updates or sets the error, and the event loop reads them."""
+    """The scheduler calls `read` or `fail`, and the request's task waits for the news."""
 
     body: Common
     generations: list[Generation]
@@ -40,6 +40,23 @@ class Job:
     updates: deque[Update] = field(default_factory=deque)
     error: ApiError | None = None
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
+    _sent: dict[int, tuple[int, int]] = field(default_factory=dict)  # each choice's pieces and tokens
+
+    def read(self, choice: int, tokens: int, finish_reason: FinishReason | None) -> Result | None:
+        """As `Generation.read`. With no stream, only the last call makes an update."""
+        generation, (pieces, first) = self.generations[choice], self._sent.get(choice, (0, 0))
+        generation.read(tokens, finish_reason)
+        if generation.result or (self.body.stream and len(generation.pieces) > pieces):
+            text, count = "".join(generation.pieces[pieces:]), generation.count
+            logprobs = generation.request.logprobs[first:count]
+            self.updates.append(Update(choice, text, logprobs, count, generation.result))
+            self._sent[choice] = len(generation.pieces), count
+            self.has_news.set()
+        return generation.result
+
+    def fail(self, error: ApiError) -> None:
+        self.error = self.error or error
+        self.has_news.set()
 
 
 class JobMaker:

@@ -19,6 +19,8 @@ def start_private_cluster(cpus: int, **options: Any) -> None:
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # Ray's agent logs every second that the API server is missing.
+    os.environ.setdefault("RAY_ROTATION_MAX_BYTES", str(16 << 20))
     # With no dashboard, all that the API server does is report usage. Even with that off, it first asks the
     # clouds' metadata services where it runs.
     with patch.object(Node, "start_api_server"):

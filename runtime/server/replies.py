@@ -23,7 +23,7 @@ class Reply:
         self._head = {"id": identity, "object": kind, "created": int(time.time()), "model": name}
         self._tokens, self._offsets, self.unfinished = [0] * count, [0] * count, count
         self._finals: list[dict[str, Any]] = []
-        self._unlisted = [deque[tuple[int, TokenLogprobs]]() for _ in range(count)]
+        self._unlisted = [deque[tuple[range, TokenLogprobs]]() for _ in range(count)]
 
     def take_updates(self) -> Iterator[dict[str, Any]]:
         """The chunks of a stream. With no stream, each choice has a single update, which `whole` gives."""
@@ -89,13 +89,17 @@ class Reply:
         }
 
     def _shown(self, update: Update) -> Iterator[TokenLogprobs]:
-        """Those of the tokens whose text is now sent: never the EOS id's, nor a stop string's."""
-        choice, unlisted = update.choice, self._unlisted[update.choice]
-        offsets = self._job.generations[choice].offsets[update.tokens - len(update.logprobs) : update.tokens]
-        unlisted += ((at, each) for at, each in zip(offsets, update.logprobs, strict=True) if at is not None)
-        self._offsets[choice] += len(update.text)
-        while unlisted and unlisted[0][0] < self._offsets[choice]:
-            yield unlisted.popleft()[1]
+        """Those of the tokens that begin to show in the content that is now sent."""
+        parser, unlisted = self._job.parsers[update.choice], self._unlisted[update.choice]
+        spans = self._job.generations[update.choice].spans[
+            update.tokens - len(update.logprobs) : update.tokens
+        ]
+        unlisted += (each for each in zip(spans, update.logprobs, strict=True) if each[0])
+        for content in parser.content_spans:
+            while unlisted and unlisted[0][0].start < content.stop:
+                span, logprobs = unlisted.popleft()
+                if span.stop > content.start:
+                    yield logprobs
 
     def _text_choice(self, update: Update, is_first: bool) -> dict[str, Any]:
         echo = self._job.echoes[update.choice] if is_first and self._job.echoes else ""

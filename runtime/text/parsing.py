@@ -20,24 +20,31 @@ def prompt_ending(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
 
 
 class Parser:
-    """What looks like a call, but is malformed or names none of the `functions`, stays content."""
+    """What looks like a call, but is malformed or names none of the `functions`, stays content.
+
+    `content_spans` says where in the answer the last push's content lay.
+    """
 
     def __init__(
         self, is_reasoning: bool = False, functions: Collection[str] = (), tool_format: str = "hermes"
     ) -> None:
         self._functions, self._is_llama = functions, tool_format == "llama"
         self._state, self._held, self._strips = "reasoning" if is_reasoning else "start", "", is_reasoning
-        self.calls = 0
+        self.calls = self._pushed = 0
+        self.content_spans: list[range] = []
 
     def push(self, text: str, is_last: bool = False) -> list[Part]:
-        parts, state = list[Part](), ""
-        self._held += text
+        parts, state, self.content_spans = list[Part](), "", []
+        self._held, self._pushed = self._held + text, self._pushed + len(text)
         while state != (state := self._state):
             if self._strips:
                 self._held = self._held.lstrip()
                 self._strips = not self._held
-            parts += getattr(self, f"_in_{state}")(is_last)
-        return [each for each in parts if each[1]]
+            start = self._pushed - len(self._held) - len(CALL_START) * (state == "call")
+            found = [each for each in getattr(self, f"_in_{state}")(is_last) if each[1]]
+            self.content_spans += [range(start, start + len(x)) for kind, x in found if kind == "content"]
+            parts += found
+        return parts
 
     def split(self, text: str, is_last: bool = False) -> tuple[str, str]:
         """With no functions: the newly settled text before the content, markers and all, and the content."""

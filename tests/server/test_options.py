@@ -122,6 +122,19 @@ def test_a_chat_s_logprobs_join_to_its_content(server):
             assert "".join(each.token for each in part.logprobs.content) == (part.delta.content or "")
 
 
+def test_a_chat_s_logprobs_leave_out_reasoning_and_calls(server):
+    bias = dict.fromkeys(range(97, 123), 10) | {THOUGHT: 12, CALL: 11, EOS: 12}
+    options = {"logit_bias": bias, "logprobs": True, "tools": TOOLS[1:], "n": 6, "max_tokens": 150}
+    options["extra"] = {"chat_template_kwargs": {"enable_thinking": True}}
+    choices = server.chat(**options).choices
+    assert any(x.message.reasoning_content and x.message.content and x.message.tool_calls for x in choices)
+    for choice in choices:
+        assert "".join(each.token for each in choice.logprobs.content) == (choice.message.content or "")
+    for chunk in server.chat(stream=True, **options):
+        (part,) = chunk.choices
+        assert "".join(each.token for each in part.logprobs.content) == (part.delta.content or "")
+
+
 def test_a_stop_string_does_not_end_the_reasoning(server):
     options = {"logit_bias": {97: 200, THOUGHT: 150}, "frequency_penalty": 10, "stop": "a"}
     (choice,) = server.chat(extra={"chat_template_kwargs": {"enable_thinking": True}}, **options).choices

@@ -57,6 +57,17 @@ def test_where_the_pieces_end_changes_nothing(pieces, is_reasoning, tool_format)
     assert parsed([text], **options) == parsed(pieces, **options) == parsed(text, **options)
 
 
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(
+    st.lists(st.sampled_from([*MARKERS, CALL, "<", "{", " ", "a", "b"])), st.sampled_from(["hermes", "llama"])
+)
+def test_the_spans_are_where_the_content_lies(pieces, tool_format):
+    parser, text = Parser(False, {"f"}, tool_format), "".join(pieces)
+    for piece in (*pieces, ""):
+        content = [each for kind, each in parser.push(piece, is_last=not piece) if kind == "content"]
+        assert [text[each.start : each.stop] for each in parser.content_spans] == content
+
+
 def test_a_template_that_knows_no_tools_gets_them_as_text():
     call = {"id": "1", "function": {"name": "f", "arguments": '{"x": 1}'}}
     messages = [

@@ -17,6 +17,7 @@ from specc.runtime.artifact import open_artifact
 from specc.runtime.loading import open_engine
 from specc.runtime.server.app import Server, ServerOptions
 from specc.runtime.server.bodies import MAX_BODY_BYTES
+from specc.runtime.text.detokenizer import Detokenizer
 
 LONG = {"prompt": "a", "max_tokens": CONTEXT, "ignore_eos": True, "n": 16}
 
@@ -211,6 +212,16 @@ def test_at_most_one_round_follows_a_disconnect(inside, monkeypatch):
     assert len(rounds) == 1
 
 
+def test_a_stop_string_is_found_off_the_engine_s_thread_and_frees_the_pages(inside, monkeypatch):
+    (engine, ask), threads, push = inside, set(), Detokenizer.push
+    monkeypatch.setattr(Detokenizer, "push", lambda *x: threads.add(threading.current_thread()) or push(*x))
+    reply = json.loads(asyncio.run(ask(LONG | {"logit_bias": {"97": 100}, "stop": "aaa"}))[1])
+    assert reply["usage"]["completion_tokens"] == 16 * 3
+    eventually(lambda: engine.state.free_positions == engine.state.max_positions)
+    assert engine.totals.generated_tokens < 8 * CONTEXT
+    assert "specc engine" not in {each.name for each in threads} and threading.current_thread() in threads
+
+
 def fail_once(owner, name):
     def fail(*_):
         delattr(owner, name)
@@ -234,8 +245,11 @@ def test_a_request_that_fails_harms_no_other(inside, monkeypatch):
     monkeypatch.setattr(Constraint, "masks", fail)
     (_, good), (status, bad) = asyncio.run(together())
     assert status == 400 and b"could not be followed" in bad
-    for owner, name in ((engine.rounds, "run"), (engine, "submit")):
+    for owner, name in ((engine.rounds, "run"), (engine, "submit"), (engine, "_commit")):
         fail_once(owner, name)
+        assert asyncio.run(ask(body))[0] == 500
+    with monkeypatch.context() as patch:
+        patch.setattr("specc.runtime.engine.generation.Generation.read", lambda *_: 1 / 0)
         assert asyncio.run(ask(body))[0] == 500
     assert json.loads(good)["choices"] == json.loads(asyncio.run(ask(body))[1])["choices"]
     assert engine.state.free_positions == engine.state.max_positions
