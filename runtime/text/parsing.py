@@ -1,6 +1,7 @@
 """Splits an answer, as it arrives in pieces of any size, into reasoning, content and tool calls."""
 
 import json
+import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from specc.runtime.text.tokenizer import Tokenizer
 THINK_START, THINK_END = "<think>", "</think>"
 CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 MARKERS = (THINK_START, THINK_END, CALL_START, CALL_END)
+_CALL_SYNTAX = re.compile(rf'\\[\\"]|\\\Z|"|{CALL_END}')
 
 Part = tuple[str, Any]  # "reasoning" or "content" and some text, or "call" and a function
 
@@ -30,20 +32,27 @@ class Parser:
     ) -> None:
         self._functions, self._is_llama = functions, tool_format == "llama"
         self._state, self._held, self._strips = "reasoning" if is_reasoning else "start", "", is_reasoning
-        self.calls = self._pushed = 0
+        self._call, self._is_quoted = list[str](), False  # of the open call, as far as it is scanned
+        self.calls = self._pushed = self._part_start = 0
         self.content_spans: list[range] = []
 
     def push(self, text: str, is_last: bool = False) -> list[Part]:
         parts, state, self.content_spans = list[Part](), "", []
+        is_blank = self._state == "start" and text.isspace() and self._held[-1:].isspace()
         self._held, self._pushed = self._held + text, self._pushed + len(text)
+        if is_blank and not is_last:  # so that a long run of spaces is not read again for each
+            return []
         while state != (state := self._state):
             if self._strips:
                 self._held = self._held.lstrip()
                 self._strips = not self._held
-            start = self._pushed - len(self._held) - len(CALL_START) * (state == "call")
-            found = [each for each in getattr(self, f"_in_{state}")(is_last) if each[1]]
-            self.content_spans += [range(start, start + len(x)) for kind, x in found if kind == "content"]
-            parts += found
+            if not self._call:
+                self._part_start = self._pushed - len(self._held) - len(CALL_START) * (state == "call")
+            for kind, value in getattr(self, f"_in_{state}")(is_last):
+                if value:
+                    parts.append((kind, value))
+                if value and kind == "content":
+                    self.content_spans.append(range(self._part_start, self._part_start + len(value)))
         return parts
 
     def split(self, text: str, is_last: bool = False) -> tuple[str, str]:
@@ -81,18 +90,23 @@ class Parser:
         return [("content", text)]
 
     def _in_call(self, is_last: bool) -> list[Part]:
-        text = self._held.lstrip()
-        try:
-            end = (
-                json.JSONDecoder().raw_decode(text)[1] if CALL_END in text else 0
-            )  # a string may hold the marker
-        except (ValueError, RecursionError):
-            end = len(text)
-        inner, closing, rest = text[end:].partition(CALL_END)
+        """Each character is scanned once. A string may hold the closing marker."""
+        text, closing = self._held, ""
+        end = len(text) if is_last else partial_match(text, CALL_END)
+        for found in _CALL_SYNTAX.finditer(text):
+            if found[0] == '"':
+                self._is_quoted = not self._is_quoted
+            elif found[0] == "\\" and not is_last:
+                end = found.start()
+            elif found[0] == CALL_END and not self._is_quoted:
+                end, closing = found.start(), CALL_END
+                break
+        self._call.append(text[:end])
+        self._held = text[end + len(closing) :]
         if not (closing or is_last):
             return []
-        whole, self._held, self._state = CALL_START + self._held.removesuffix(rest), rest, "content"
-        parts = self._calls(text[:end] + inner, whole)
+        inner, self._call, self._state = "".join(self._call), [], "content"
+        parts = self._calls(inner.lstrip(), CALL_START + inner + closing)
         self._strips = parts[0][0] == "call"
         return parts
 
@@ -110,8 +124,9 @@ class Parser:
             call = json.loads(text)
             name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
             if name in self._functions and isinstance(arguments, dict):
+                written = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
                 self.calls += 1
-                return [("call", {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)})]
+                return [("call", {"name": name, "arguments": written})]
         except (ValueError, LookupError, TypeError, RecursionError):
             pass
         return [("content", otherwise)]

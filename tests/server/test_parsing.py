@@ -12,6 +12,7 @@ from specc.runtime.server.schema import Chat, validated
 from specc.runtime.text.parsing import MARKERS, Parser
 
 CALL = '{"name": "f", "arguments": {"x": "</tool_call>"}}'
+INFINITE = '{"name": "f", "arguments": {"x": 1e999}}'
 PARSED = "call", {"name": "f", "arguments": '{"x": "</tool_call>"}'}
 
 
@@ -38,6 +39,17 @@ def parsed(pieces, **options):
         ),
         ('<tool_call>{"name": "g"}</tool_call>', {}, [("content", '<tool_call>{"name": "g"}</tool_call>')]),
         ('<tool_call>{"name": "f", "arg', {}, [("content", '<tool_call>{"name": "f", "arg')]),
+        (
+            f"<tool_call>{{f}}</tool_call><tool_call>{CALL}",
+            {},
+            [("content", "<tool_call>{f}</tool_call>"), PARSED],
+        ),
+        (
+            r'<tool_call>{"name": "f", "arguments": {"\"": "\\"}}</tool_call>a',
+            {},
+            [("call", {"name": "f", "arguments": r'{"\"": "\\"}'}), ("content", "a")],
+        ),
+        (INFINITE, {"tool_format": "llama"}, [("content", INFINITE)]),
         (CALL.replace("arguments", "parameters"), {"tool_format": "llama"}, [PARSED]),
         ('{"a": 1}', {"tool_format": "llama"}, [("content", '{"a": 1}')]),
     ],
@@ -48,7 +60,7 @@ def test_known_answers_whole_and_a_character_at_a_time(text, options, expected):
 
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(
-    st.lists(st.sampled_from([*MARKERS, CALL, "<", "{", '"', " ", "\n", "a"])),
+    st.lists(st.sampled_from([*MARKERS, CALL, "<", "{", '"', "\\", " ", "\n", "a"])),
     st.booleans(),
     st.sampled_from(["hermes", "llama"]),
 )
