@@ -1,7 +1,8 @@
 """Hugging Face chat templates, rendered in a sandbox without transformers."""
 
+import itertools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -9,11 +10,16 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from specc.runtime.errors import SpeccError
 
 Message = Mapping[str, Any]
+
+# A small request can multiply both: templates compare messages in pairs, and repeat a variable for each.
+MAX_LOOP_STEPS, MAX_CHARACTERS = 1 << 22, 64 << 20
+_STEPS = "loop steps"  # no template can spell this name
 
 
 class ChatTemplate:
@@ -28,9 +34,8 @@ class ChatTemplate:
         try:
             # Late, so that raw prompts work even if it is broken, and under no lock that a fork could strand.
             self._compiled = self._compiled or self._compile()
-            return self._compiled.render(
-                {**defaults, **self._special_tokens, **variables, "messages": messages}
-            )
+            given = {**defaults, **self._special_tokens, **variables, "messages": messages}
+            return _joined(self._compiled.generate(given | {_STEPS: itertools.count(1)}))
         except Exception as error:  # a template is a program, and can fail in any way
             cause = " ".join(str(error).split())
             raise SpeccError(
@@ -44,7 +49,11 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
-        return environment.from_string(self.source)
+        environment.filters["counted"] = _counted
+        tree = environment.parse(self.source)
+        for loop in list(tree.find_all(nodes.For)):
+            loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
+        return environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
 
 
 class _GenerationTag(Extension):
@@ -55,6 +64,23 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> nodes.Node:
         line = next(parser.stream).lineno
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True), lineno=line)
+
+
+@jinja2.pass_context
+def _counted(context: Context, items: Iterable[Any]) -> Iterator[Any]:
+    for item, step in zip(items, context[_STEPS], strict=False):
+        if step > MAX_LOOP_STEPS:
+            raise jinja2.TemplateError(f"its loops take over {MAX_LOOP_STEPS} steps")
+        yield item
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    kept, length = [], 0
+    for piece in pieces:
+        kept.append(piece)
+        if (length := length + len(piece)) > MAX_CHARACTERS:
+            raise jinja2.TemplateError(f"it writes over {MAX_CHARACTERS} characters")
+    return "".join(kept)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:

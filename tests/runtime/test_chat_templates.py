@@ -2,6 +2,7 @@ import pytest
 from scripted import byte_tokenizer
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.text import chat_template
 from specc.runtime.text.chat_template import ChatTemplate
 
 MESSAGES = [
@@ -52,3 +53,27 @@ def test_a_template_renders_as_in_transformers():
 def test_a_failing_template_is_one_line(source, message):
     with pytest.raises(SpeccError, match=f"chat template failed: .*{message}"):
         ChatTemplate(source, {}).render(MESSAGES, {})
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{% for a in messages %}{% for b in messages %}{% endfor %}{% endfor %}", "over 11 steps"),
+        ("{% macro f() %}{% for a in range(12) %}{% endfor %}{% endmacro %}{{ f() }}", "over 11 steps"),
+        ("{% for a in messages %}{{ eos_token }}{% endfor %}", "over 11 characters"),
+    ],
+)
+def test_a_render_is_bounded(monkeypatch, source, message):
+    monkeypatch.setattr(chat_template, "MAX_LOOP_STEPS", 11)
+    monkeypatch.setattr(chat_template, "MAX_CHARACTERS", 11)
+    template = ChatTemplate(source, {"eos_token": "</s>"})
+    with pytest.raises(SpeccError, match=message):
+        template.render(MESSAGES, {})
+
+
+def test_loops_are_counted_afresh_and_keep_their_helpers(monkeypatch):
+    monkeypatch.setattr(chat_template, "MAX_LOOP_STEPS", 3)
+    source = "{% for m in messages[1:] %}{{ loop.revindex }}{{ loop.last }}{% endfor %}"
+    source += "{% for m in a %}{% else %}!{% endfor %}"
+    template = ChatTemplate(source, {})
+    assert template.render(MESSAGES, {}) == template.render(MESSAGES, {}) == "2False1True!"
