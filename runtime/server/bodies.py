@@ -83,13 +83,13 @@ def parse_json(text: bytes | bytearray | str, what: str = "the body") -> Any:
     try:
         if not isinstance(text, str):
             text = text.decode(json.detect_encoding(text), "surrogatepass")
-        _require_simple(text, what)
+        require_simple(text, what)
         return json.loads(text, parse_constant=_refuse_constant)
     except ValueError as error:
         raise ApiError(f"{what} is not JSON: {error}") from None
 
 
-def _require_simple(text: str, what: str) -> None:
+def require_simple(text: str, what: str) -> None:
     """Checked before parsing, which holds the GIL and takes long over many arrays and objects."""
     outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     structure = outside_strings.encode(errors="replace").translate(None, _NOT_STRUCTURE)

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from specc.runtime.server.bodies import parse_json
+from specc.runtime.server.bodies import parse_json, require_simple
 from specc.runtime.server.errors import ApiError
 from specc.runtime.server.schema import Chat, Message, ResponseFormat, Tool, ToolFunction
 from specc.runtime.text.grammar import Vocabulary
@@ -39,6 +39,8 @@ def offered(body: Chat) -> list[ToolFunction]:
 
 def conversation(body: Chat, template: str) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """The messages and the template's variables. A template that knows no tools gets them as text."""
+    arguments = (call.function.arguments for each in body.messages for call in each.tool_calls or ())
+    require_simple("".join(each for each in arguments if isinstance(each, str)), "the JSON in the calls")
     messages = [_message(each, number) for number, each in enumerate(body.messages)]
     tools = [each.model_dump(exclude_unset=True) for each in body.tools]
     _require_small(tools, "tools")
