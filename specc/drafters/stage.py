@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 from specc.frontend.capture import capture_function, capture_model
 from specc.frontend.exported import EXAMPLE_LENGTH, Exported
 from specc.frontend.incremental import Site, longest_length, make_incremental
+from specc.frontend.rope import fixed_rope
 from specc.ir import ops
 from specc.ir.attention import KvHeads
 from specc.ir.errors import CompileError
@@ -164,7 +165,8 @@ class Stage:
         if key not in self._captures:
             examples = {"positions": torch.arange(EXAMPLE_LENGTH)[None]}
             examples |= {name: _example(type_) for name, type_ in types.items()}
-            self._captures[key] = capture_function(self._drafter, function, examples)
+            with fixed_rope(self._drafter, self._site.signature.context):
+                self._captures[key] = capture_function(self._drafter, function, examples)
         exported, returns_list = self._captures[key]
         results = self._inline(
             self._translate(key, exported, types), rows, dict(zip(types, values, strict=True))
@@ -175,7 +177,8 @@ class Stage:
         """The logits of a whole causal language model, which gets a cache of its own."""
         tokens = self.tokens(rows)
         if model not in self._captures:
-            self._captures[model] = capture_model(model, name)
+            with fixed_rope(model, self._site.signature.context):
+                self._captures[model] = capture_model(model, name)
         graph = self._translate(model, self._captures[model], {"tokens": type_of(tokens)})
         return self._inline(graph, rows, {"tokens": tokens})[0]
 

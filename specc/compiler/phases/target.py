@@ -12,6 +12,7 @@ from specc.drafters.reading import read_pair
 from specc.frontend.capture import capture_model
 from specc.frontend.exported import Exported
 from specc.frontend.incremental import Site, make_incremental, residual_stream
+from specc.frontend.rope import fixed_rope
 from specc.ir import ops
 from specc.ir.errors import CompileError
 from specc.ir.graph import calls
@@ -41,7 +42,13 @@ def read_models(job: Compilation) -> None:
 
 
 def capture(job: Compilation) -> None:
-    job.exported = job.shared.once("capture", lambda: capture_model(job.source.model, job.source.name))
+    source, context = job.source, job.settings.context
+
+    def captured() -> Exported:
+        with fixed_rope(source.model, context):
+            return capture_model(source.model, source.name)
+
+    job.exported = job.shared.once(("capture", context), captured)
 
 
 def choose_defaults(job: Compilation) -> None:
