@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from specc.frontend.sources.architecture import resolve_architecture
 from specc.frontend.sources.config import read_config
@@ -16,6 +17,7 @@ from specc.frontend.sources.location import locate, public_name
 from specc.frontend.sources.source import Source
 
 Module = TypeVar("Module", bound=nn.Module)
+_LARGEST_BUFFER = 1 << 26  # elements
 
 
 def stand_in_source(name: str, tokenizer: str | None = None) -> Source:
@@ -33,9 +35,21 @@ def stand_in_model(folder: Path) -> nn.Module:
 
 def stand_in(model_class: Any, config: Any) -> nn.Module:
     # Parameters alone go to the meta device: buffers such as RoPE's frequencies must be real.
-    with register_module_parameter_registration_hook(_on_meta):
+    with register_module_parameter_registration_hook(_on_meta), _HugeTensorsOnMeta():
         model = model_class(config).eval()
     return with_stand_ins(model)
+
+
+class _HugeTensorsOnMeta(TorchFunctionMode):
+    """One layer's experts may be more than the system will allocate, even untouched."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros):
+            on_meta = function(*args, **kwargs | {"device": "meta"})
+            if on_meta.numel() > _LARGEST_BUFFER:
+                return on_meta
+        return function(*args, **kwargs)
 
 
 def _on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
