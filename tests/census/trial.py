@@ -9,7 +9,6 @@ from kit import logits_through, tokens
 from transformers.models.auto import modeling_auto as auto
 
 import specc
-from census.sizes import POSITIONS
 
 _SAVED_TYPES = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES | auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 _PROMPT, _GENERATED, _CHUNKS = 120, 30, (70, 1, 1, 78)
@@ -26,7 +25,7 @@ def difference(source, **options):
     with TemporaryDirectory() as folder:
         source.save_pretrained(saved := Path(folder) / "saved")
         given = saved if source.config.model_type in _SAVED_TYPES else source
-        with specc.compile(given, output=Path(folder) / "artifact", context=POSITIONS, **options) as model:
+        with specc.compile(given, output=Path(folder) / "artifact", **options) as model:
             prompt = tokens(_PROMPT)
             text = prompt + model.generate(prompt, max_tokens=_GENERATED, ignore_eos=True).token_ids
             found = logits_through(model, text, _CHUNKS)
