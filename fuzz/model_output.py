@@ -14,7 +14,7 @@ from specc.runtime.text.parsing import CALL_END, CALL_START, MARKERS, THINK_END,
 from specc.runtime.text.tokenizer import Tokenizer
 
 WORDS = (*MARKERS, "</", "<tool", "</thi", '"name"', '"parameters"', '{"name": "f"}', "NaN", "1e999", "\n\n")
-_LONGEST = 2048  # bytes; benchmarks/limits.py tries long outputs
+_LONGEST = 512  # bytes; benchmarks/limits.py tries long outputs
 _TOKENIZER = Tokenizer(byte_tokenizer())
 _LIMITS = Limits(258, 1 << 20, max_draft_tokens=1, max_tree_tokens=1, end_ids=(), has_tokenizer=True)
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from specc.runtime.artifact.manifest import WEIGHTS_FILE
-from specc.runtime.artifact.plan import PLAN_FILE, AnyPlan, CpuPlan, GpuPlan
+from specc.runtime.artifact.plan import PLAN_FILE, STATE_SPACES, AnyPlan, CpuPlan, GpuPlan
 from specc.runtime.artifact.records import RecordError
 
 _ITEM_BYTES, _DTYPES = 4, ("int32", "float32")  # of every buffer and count
@@ -31,9 +31,16 @@ def check_plan(plan: AnyPlan) -> None:
         ):
             raise RecordError(f"is not a matrix of {' or '.join(_DTYPES)}", "buffers", name)
         _require_inside(plan, each.offset, each.capacity * each.pitch, "buffers", name)
+    for name, each in plan.state.items():
+        if (
+            each.extent not in STATE_SPACES
+            or not 0 <= each.offset < each.offset + each.row_bytes < _MOST_BYTES
+        ):
+            raise RecordError("does not lie in the pool", "state", name)
     if plan.schedules:
         _require_all(_REQUIRED_BUFFERS, plan.buffers, "buffers")
-        if plan.page_size < 1 or not 0 < plan.page_bytes * plan.pages_per_sequence < _MOST_BYTES:
+        least = max(plan.unit_bytes("pages"), 1)
+        if plan.page_size < 1 or not least <= plan.page_bytes < _MOST_BYTES // plan.pages_per_sequence:
             raise RecordError("or page_bytes is out of range", "page_size")
 
 

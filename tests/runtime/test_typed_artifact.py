@@ -91,6 +91,7 @@ def test_a_sealed_plan_that_is_not_valid_is_one_line(tmp_path, change, message):
         (lambda _, plan: plan["buffers"]["rows"].update(capacity=2**40), "buffers.rows does not lie in"),
         (lambda _, plan: plan["buffers"].pop("page_table"), "buffers.page_table is missing"),
         (lambda _, plan: plan["counts"].update(rows=-4), "counts.rows does not lie in"),
+        (lambda _, plan: plan["state"]["history"].update(extent=None), "state.history does not lie in"),
         (lambda _, plan: plan["entries"].pop("round"), "entries.round is missing"),
         (lambda _, plan: plan.update(page_bytes=0), "page_bytes is out of range"),
         (lambda _, plan: plan.update(arena_bytes=2**64), "arena_bytes does not fit"),
