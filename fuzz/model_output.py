@@ -41,9 +41,12 @@ def check(case: Case, scratch: Path) -> bool:
 
     def parsed(pieces: Any) -> list[Part]:
         parser = Parser(is_reasoning, {"f"}, choice(("hermes", "llama"), case["format"]))
-        return _joined(
-            [part for each in pieces for part in parser.push(each)] + parser.push("", is_last=True)
-        )
+        parts = []
+        for piece, is_last in [*((each, False) for each in pieces), ("", True)]:
+            parts += (new := parser.push(piece, is_last))
+            spanned = [text[each.start : each.stop] for each in parser.content_spans]
+            assert spanned == [value for kind, value in new if kind == "content"], "a span is misplaced"
+        return _joined(parts)
 
     pieces = _generated(data, rounds, parse_options({}, _LIMITS), is_reasoning)
     assert "".join(pieces) == text

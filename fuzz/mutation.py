@@ -22,6 +22,8 @@ class Mutator:
             name: sorted({json.dumps(holder[key]) for holder, key in places})
             for name, places in _places(seeds).items()
         }
+        holders = (holder for places in _places(seeds).values() for holder, _ in places)
+        self._objects = list({tuple(x): x for x in holders if isinstance(x, dict)}.values())
         self._keys, self._seeds = list(self._known), [json.dumps(each).encode() for each in seeds]
         self.accepted = deque[bytes](maxlen=256)  # by the parser, lately
 
@@ -70,11 +72,17 @@ class Mutator:
                     ([], [self._seen(pick(self._keys))], value[start:stop] * 2, value[start:stop][::-1])
                 )
                 return value[:start] + deepcopy(middle) + value[stop:]
-            case dict() if value and random.random() < 0.5:
+            case dict() if value and random.random() < 0.3:
                 moved = value.pop(key := pick(list(value)))
                 return pick((value, value | {self._edited_text(key): moved}))
-            case dict():
-                return value | {(key := pick(self._keys)).rstrip("[]"): self._seen(key)}
+            case dict():  # gains a key from a seed's object that is like it
+                alike = [
+                    each
+                    for each in self._objects
+                    if each.keys() & value.keys() and each.keys() - value.keys()
+                ]
+                key = pick(list(pick(alike or self._objects)))
+                return value | {key: self._seen(key)}
         return self._seen(pick(self._keys))
 
     def _edited_text(self, text: str) -> str:
