@@ -2,12 +2,12 @@
 
 import json
 import random
-from collections import Counter
+import string
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from scripted import EOS
-from server_kit import CALL, THINK, THOUGHT, serving, write_artifact
+from server_kit import CALL, CONTEXT, THINK, THOUGHT, serving, write_artifact
 from tiers import first_quick
 
 NAN = ord("~")  # the target's embedding of it
@@ -58,8 +58,11 @@ def random_request(draw):
         "".join(draw.choices("abc ", k=draw.randint(1, 50))),
         draw.choice(["free", "schema", "tools"]),
     )
+    if body["stream"]:
+        body["stream_options"] = {"include_usage": True}
     if kind == "free":
         body |= sometimes(0.3, min_tokens=min(body["max_tokens"], 9)) or sometimes(0.3, ignore_eos=True)
+        body |= sometimes(0.3, ignore_eos=True, stop=draw.sample(string.ascii_letters, 12))
     elif kind == "schema":
         wanted = {"name": "answer", "schema": draw.choice(SCHEMAS)}
         body["response_format"] = {"type": "json_schema", "json_schema": wanted}
@@ -75,6 +78,11 @@ def random_request(draw):
         return body | {"prompt": text} | sometimes(0.3, logprobs=2)
     body |= sometimes(0.4, chat_template_kwargs={"enable_thinking": True}) | sometimes(0.2, logprobs=True)
     return body | {"messages": [{"role": "user", "content": text}]}
+
+
+def at_the_context_s_end(draw):
+    prompt = [97] * (CONTEXT - draw.randint(1, 12))
+    return {"prompt": prompt, "seed": 1, "max_tokens": 20, "ignore_eos": True, "logit_bias": {str(NAN): -100}}
 
 
 def answer(server, body):
@@ -105,21 +113,26 @@ def answer(server, body):
     return found
 
 
+def ending(body, found):
+    if found["error"]:
+        return next((x for x in ("not finite", "be followed") if x in found["error"]), found["error"])
+    if found["finish_reason"] == "length":
+        return "max_tokens" if found["tokens"] == body["max_tokens"] else "context"
+    if found["finish_reason"] == "stop" and body.get("stop"):
+        return "stop string" if body.get("ignore_eos") else "EOS or stop string"
+    return "EOS" if found["finish_reason"] == "stop" else found["finish_reason"]
+
+
 @pytest.mark.parametrize(("seed", "count"), first_quick((0, 40), (1, 120)))
 def test_speculation_changes_no_answer(spoiled, seed, count):
-    draw, seen = random.Random(seed), Counter()
-    bodies = [random_request(draw) for _ in range(count)]
+    draw, seen = random.Random(seed), set()
+    bodies = [random_request(draw) for _ in range(count)] + [at_the_context_s_end(draw) for _ in range(3)]
     asked = [body | each for body in bodies for each in ({"draft_tokens": 0}, draw.choice(SPECULATION))]
     with ThreadPoolExecutor(4) as pool:
         answers = list(pool.map(lambda body: answer(spoiled, body), asked))
     for body, plain, speculated in zip(asked[1::2], answers[::2], answers[1::2], strict=True):
         assert speculated == plain, body
-        causes = [each for each in ("not finite", "could not be followed") if each in (plain["error"] or "")]
-        seen.update(
-            [
-                *(causes or [plain["error"] or plain["finish_reason"]]),
-                *["reasoning"] * bool(plain["reasoning"]),
-            ]
-        )
-    assert set(seen) == {"stop", "length", "tool_calls", "reasoning", "not finite", "could not be followed"}
+        seen |= {ending(body, plain), *["reasoning"] * bool(plain["reasoning"])}
+    stops = {"EOS", "stop string", "max_tokens", "context", "tool_calls"}
+    assert seen - {"EOS or stop string"} == stops | {"reasoning", "not finite", "be followed"}
     assert spoiled.metric("spec_decode_num_accepted_tokens_total") > count
