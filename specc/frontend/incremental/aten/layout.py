@@ -37,7 +37,8 @@ def _keeps_every_position(t: Translation, node: Node) -> bool:
     """A part of the sequence would be followed rightly at the probe's length alone."""
     read = (source for source in sources(node) if source in t.data)
     growth = max(_growth(t, value) for source in read for value in _values(source))
-    return all(_growth(t, value) == growth for value in _values(node))
+    allowed = (growth, 2) if 1 < growth < 2 else (growth,)  # a convolution's padding may be cut off
+    return all(_growth(t, value) in allowed for value in _values(node))
 
 
 def _values(node: Node) -> Sequence[Tensor]:
