@@ -122,3 +122,8 @@ def test_a_missing_path_is_not_sent_to_the_hub(hub, name):
 
 def test_an_empty_name(hub):
     assert_refused("", "name is empty")
+
+
+def test_a_drafter_s_mask_embedding_is_fetched(hub):
+    (hub.remote / "mask_embedding.pt").write_bytes(b"PK")
+    assert (locate("owner/tiny") / "mask_embedding.pt").exists()
