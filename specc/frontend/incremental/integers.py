@@ -24,12 +24,10 @@ def is_integer(value: Any) -> bool:
 
 def require_small(t: Translation, node: Node) -> None:
     """If the node makes integers."""
-    if is_integer(node) and _magnitude(t, node, {}) > min(LARGEST_INTEGER, _limit(node.meta["val"].dtype)):
+    if is_integer(node) and _magnitude(t, node, {}) > min(
+        LARGEST_INTEGER, torch.iinfo(node.meta["val"].dtype).max
+    ):
         raise Unsupported("makes integers that may be too large to compute in floats, as a hash of ids does")
-
-
-def _limit(dtype: torch.dtype) -> int:
-    return torch.iinfo(dtype).max
 
 
 def _magnitude(t: Translation, node: Any, known: dict[Node, float]) -> float:
@@ -50,12 +48,13 @@ def _from_sources(t: Translation, node: Node, known: dict[Node, float]) -> float
         return t.site.signature.vocabulary
     if name in _PLACES:
         return math.prod(t.shape(sources(node)[0]))
-    numbers = [each for each in node.args if isinstance(each, int)]
-    sizes = [_magnitude(t, each, known) for each in (*sources(node), *numbers)]
-    if name in ("add", "sub"):
-        return sum(_magnitude(t, each, known) for each in node.args) * abs(node.kwargs.get("alpha", 1))  # type: ignore[arg-type]
     if name == "mul":
         return math.prod(_magnitude(t, each, known) for each in node.args)
+    if name in ("add", "sub"):
+        return sum(_magnitude(t, each, known) for each in node.args) * _magnitude(
+            t, node.kwargs.get("alpha", 1), known
+        )
     if name == "sum":
-        return sizes[0] * math.prod(t.shape(sources(node)[0]))
-    return math.inf if name == "pow" else max(sizes)
+        return _magnitude(t, node.args[0], known) * math.prod(t.shape(sources(node)[0]))
+    operands = [*sources(node), *(each for each in node.args if isinstance(each, int))]
+    return math.inf if name == "pow" else max(_magnitude(t, each, known) for each in operands)

@@ -82,8 +82,14 @@ def masked_assignment(
 ) -> Tensor:
     """`x[mask] = number`."""
     mask, *others = indices
-    is_mask = mask is not None and mask.meta["val"].dtype == torch.bool
-    if not is_mask or others or accumulate or not isinstance(number := t.operand(values), float):
+    number = t.operand(values)
+    if (
+        not mask
+        or mask.meta["val"].dtype != torch.bool
+        or others
+        or accumulate
+        or not isinstance(number, float)
+    ):
         raise Unsupported("has no lowering unless it puts one number where a mask is true")
     x, condition = t.cells(input), t.cells(mask)
     condition = condition.view(*condition.shape, *[1] * (x.ndim - condition.ndim))
