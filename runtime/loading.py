@@ -14,7 +14,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.executors.cpu import NativeExecutor
 from specc.runtime.executors.gpu.executor import GpuExecutor
 from specc.runtime.executors.machine import cpu_name, usable_cores
-from specc.runtime.executors.memory import Memory
+from specc.runtime.executors.memory import Memory, bytes_beside_pages
 from specc.runtime.options import real_number, whole_number
 from specc.runtime.speculation.profiler import Profiler
 
@@ -30,8 +30,9 @@ def open_engine(
 ) -> Engine:
     """`gpu` is a number among those that this process sees. The default is the first."""
     plan = artifact.plan
-    pages = None if cache_gb is None else _pages_within(plan, cache_gb)
-    rounds = open_rounds(artifact.path, plan, threads, pages, checked_gpu(artifact, gpu))
+    room = None if cache_gb is None else int(real_number("cache_gb", cache_gb, 0, 1e5) * 1e9)
+    pages = None if room is None else _pages_within(plan, room)
+    rounds = open_rounds(artifact.path, plan, threads, pages, checked_gpu(artifact, gpu), room)
     idle = (pages or max(_IDLE_BYTES // plan.page_bytes, 1)) * prefix_cache
     return Engine(rounds, profiler(artifact, threads, rounds), idle)
 
@@ -52,22 +53,27 @@ def profiler(artifact: Artifact, threads: int | None, rounds: Rounds) -> Profile
     return Profiler(key, artifact.metadata.target.vocabulary)
 
 
-def _pages_within(plan: AnyPlan, cache_gb: float) -> int:
-    least = -(-(plan.max_drafts + 3) // plan.page_size)
-    if (pages := int(real_number("cache_gb", cache_gb, 0, 1e5) * 1e9) // plan.page_bytes) < least:
+def _pages_within(plan: AnyPlan, room: int) -> int:
+    least, taken = -(-(plan.max_drafts + 3) // plan.page_size), bytes_beside_pages(plan, room)
+    if (pages := (room - taken) // plan.page_bytes) < least:
         raise SpeccError(
-            f"cache_gb is too small for a request; give over {least * plan.page_bytes / 1e9:.3g}"
+            f"cache_gb is too small for a request; give over {(taken + least * plan.page_bytes) / 1e9:.3g}"
         )
     return pages
 
 
 def open_rounds(
-    folder: Path, plan: AnyPlan, threads: int | None = None, pages: int | None = None, gpu: int = 0
+    folder: Path,
+    plan: AnyPlan,
+    threads: int | None = None,
+    pages: int | None = None,
+    gpu: int = 0,
+    room: int | None = None,
 ) -> Rounds:
     if isinstance(plan, GpuPlan):
-        executor = GpuExecutor(folder, plan, pages, gpu)
+        executor = GpuExecutor(folder, plan, pages, gpu, room)
         return Rounds(plan, executor.memory, executor)
-    memory = Memory(plan, pages)
+    memory = Memory(plan, pages, room=room)
     if isinstance(plan, CpuPlan):
         return Rounds(plan, memory, NativeExecutor(folder, plan, memory, threads or usable_cores()))
     try:

@@ -82,7 +82,7 @@ class NativeExecutor:
         spaces = {
             "arena": (arena, 1),
             "weights": (self._weights.data.ctypes.data, 1),
-            "pool": (memory.pool.ctypes.data, memory.pages),
+            **memory.state_spaces(memory.pool.ctypes.data),
         }
         operands = (operand for launch in launches for operand in launch.operands)
         pairs = [
