@@ -78,7 +78,7 @@ class SimulatedRounds:
     page_size, max_rows, max_sequences, max_drafts, looped_rounds, pages = 1024, 288, 32, 15, 1, 1000
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
-        self.scenario, self.drafter, self.memory = scenario, scenario.drafter, self
+        self.scenario, self.drafter, self.memory, self.slots = scenario, scenario.drafter, self, 0
         self.traces: dict[Request, tuple[Trace, bool]] = {}
         self.clock, self._tokens, self._noise = 0.0, 0, random.Random(seed)
 

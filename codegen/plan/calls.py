@@ -14,7 +14,7 @@ from specc.ir.graph import is_weight, results_of, type_of, weight_of
 from specc.ir.op import Op, RowBound
 from specc.ir.program import Program
 from specc.ir.quantization import BITS
-from specc.runtime.artifact.plan import LaunchPlan
+from specc.runtime.artifact.plan import STATE_SPACES, LaunchPlan
 
 
 @dataclass(frozen=True)
@@ -132,4 +132,4 @@ def gate_of(node: Node) -> str:
     if results := new_results(node):
         made = type_of(results[0]).extent
         return made if made and made in read else "sequences"
-    return next(extent for extent in read if extent and extent not in ("pages", "sequences"))
+    return next(extent for extent in read if extent and extent not in (*STATE_SPACES, "sequences"))

@@ -12,7 +12,7 @@ from specc.codegen.plan.lowered import Lowered
 from specc.ir.graph import results_of, type_of
 from specc.ir.op import RowBound
 from specc.ir.types import Type
-from specc.runtime.artifact.plan import GpuBinary, GpuLaunch, GpuPlan, Grid, GridBound
+from specc.runtime.artifact.plan import STATE_SPACES, GpuBinary, GpuLaunch, GpuPlan, Grid, GridBound
 
 _UNLIMITED = 1 << 30
 
@@ -43,7 +43,7 @@ class GpuPlanBuilder:
             self._written[kind, call.shapes] = write(f"{kind}_{len(self._written)}", call.shapes)
         # Rows that cannot exist need no counting either: nothing that would read the count is launched.
         made = (type_of(each).extent for each in results_of(node))
-        gate = next((each for each in made if each not in ("pages", "sequences")), None) or call.gate
+        gate = next((each for each in made if each not in (*STATE_SPACES, "sequences")), None) or call.gate
         self._entries.setdefault(entry, []).extend(
             (each, call, gate) for each in self._written[kind, call.shapes]
         )

@@ -1,5 +1,6 @@
-"""Where the host finds a program's named buffers, row counts and paged state."""
+"""Where the host finds a program's named buffers, row counts and state."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -38,6 +39,7 @@ _INPUTS = (
     "sequences",
     "sampling",
     "end_ids",
+    "slot_table",
     "page_table",
     "bias_ids",
     "bias_values",
@@ -51,7 +53,7 @@ def round_up(size: int, unit: int) -> int:
 
 def pitch_of(type_: Type) -> int:
     """Rows of floats are padded, so that kernels store whole vectors."""
-    is_dense = type_.dtype == "int32" or type_.extent == "pages"
+    is_dense = type_.dtype == "int32" or type_.is_state
     return type_.width if is_dense else round_up(type_.width, PANEL)
 
 
@@ -85,7 +87,8 @@ class Layout:
     The arena holds a round's results, the counts, its inputs, other buffers, and from `end` on temporaries.
     So one copy takes results and counts down from a GPU, and one takes counts and inputs up.
 
-    The pool holds one array for each state, at its offset times the number of pages.
+    The pool holds each kind of state in turn. Within a kind, an array lies at its offset times the number of
+    pages or slots.
     """
 
     program: Program
@@ -137,13 +140,14 @@ def lay_out(program: Program) -> Layout:
     for graph in program.entries.values():
         offsets: dict[Node, int] = {}  # one value may go by two names
         for name, node in [*inputs(graph).items(), *outputs(graph).items()]:
-            if type_of(node).extent != "pages":
+            if not type_of(node).is_state:
                 if name not in buffers and first_version(node) not in offsets:
                     buffers[name], end = end, end + bytes_of(type_of(node))
                 offset = buffers[name] if name in buffers else offsets[first_version(node)]
                 buffers[name] = offsets[first_version(node)] = offset
 
-    state, page_bytes = {}, 0
+    state, unit_bytes = {}, Counter[str | None]()
     for name, type_ in program.state().items():
-        state[name], page_bytes = page_bytes, page_bytes + type_.width * ITEM_BYTES[type_.dtype]
-    return Layout(program, counts, buffers, transfers, tables_end, end, state, page_bytes)
+        state[name] = unit_bytes[type_.extent]
+        unit_bytes[type_.extent] += type_.width * ITEM_BYTES[type_.dtype]
+    return Layout(program, counts, buffers, transfers, tables_end, end, state, unit_bytes["pages"])

@@ -10,11 +10,12 @@ from specc.ir import ops
 from specc.ir.graph import arguments, inputs, is_call, is_weight, outputs, results_of, type_of
 from specc.ir.op import Op
 from specc.ir.types import ITEM_BYTES
+from specc.runtime.artifact.plan import STATE_SPACES
 
 
 @dataclass(frozen=True)
 class Place:
-    space: str  # "arena", "pool" or "weights"
+    space: str  # "arena", "weights", or that of a kind of state
     offset: int  # in bytes
     pitch: int  # elements from one row to the next
 
@@ -30,7 +31,8 @@ def plan_memory(graph: Graph, layout: Layout) -> MemoryPlan:
     """A value's bytes are reused after its last reader. A call's results never overlap its arguments."""
     places: dict[Node, Place] = {}
     for name, node in [*inputs(graph).items(), *outputs(graph).items()]:
-        space, offsets = ("pool", layout.state) if name in layout.state else ("arena", layout.buffers)
+        space = STATE_SPACES.get(str(type_of(node).extent), "arena")
+        offsets = layout.state if name in layout.state else layout.buffers
         places[first_version(node)] = Place(space, offsets[name], pitch_of(type_of(node)))
     views = {node for node in graph.nodes if node not in places and can_be_a_view(node)}
 

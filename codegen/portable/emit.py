@@ -27,6 +27,7 @@ def require(formats: Sequence[str]) -> None:
 
 
 def emit(program: Program, context: int, end_ids: list[int], formats: Sequence[str], folder: Path) -> None:
+    program.refuse_recurrent_state("--emit", "leave it out")
     steps = Steps(program, context)
     save_file(steps.weights, folder / WEIGHTS_FILE)
     (folder / INTERFACE_FILE).write_text(

@@ -57,6 +57,7 @@ def _example(name: str, type_: Type, drafts: int) -> Tensor:
     tables: dict[str, Any] = {
         "rows": [[0, i, i, i - 1] for i in range(_ROWS)],
         "scored": [[i, 0] for i in range(_ROWS - _SCORED, _ROWS)],
+        "slot_table": [[0, 0, 0, _ROWS, 0, 0]],
         "page_table": [[min(i, _PAGES - 1) for i in range(type_.width)]],
     }
     fields: dict[str, dict[Any, int]] = {

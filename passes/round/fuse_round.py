@@ -42,7 +42,8 @@ def fused(stages: Stages, loops: bool = False) -> Program:
     """
     plain = stages.rewrite_plain(_stitch([stages.verify, stages.accept], [], keeps_taps=True))
     entries = {"plain": _stitch([plain], []), "round": _stitch([plain], [stages.draft])}
-    if loops:
+    if loops:  # only the host says which logged drafts to replay
+        Program(entries, {}).refuse_recurrent_state("--fusion looped", "use --fusion fused")
         entries["loop"] = _stitch([plain], [stages.draft, _advance_stage(entries["round"], stages.signature)])
     return Program(entries, {name: [name] for name in entries})
 

@@ -4,13 +4,18 @@ from torch.fx import Graph
 
 from specc.ir import ops
 from specc.ir.graph import add_input, arguments, call, calls, inline, outputs, type_of
+from specc.ir.ops.model.recurrent import RECURRENT_OPS
 from specc.ir.signature import Signature
+from specc.ir.types import slotted
 
 
 def verify_stage(target: Graph, signature: Signature) -> Graph:
-    """Runs the target on every row. Gives the scored rows' logits, the taps and the caches."""
+    """Runs the target on every row. Gives the scored rows' logits, the taps and the state."""
     graph = Graph()
-    results = inline(graph, target, {"page_table": signature.input(graph, "page_table")})
+    sized = {"page_table": signature.input(graph, "page_table")}
+    for log in (arguments(node)[1] for op in RECURRENT_OPS for node in calls(target, op)):
+        sized[log.target] = add_input(graph, log.target, slotted(type_of(log).width * signature.max_drafts))
+    results = inline(graph, target, sized)
     results["logits"] = call(graph, ops.take_rows, results.pop("result0"), signature.input(graph, "scored"))
     graph.output(results)
     return graph

@@ -64,9 +64,9 @@ class LaunchPlan:
 
     def __post_init__(self) -> None:
         for table, known in COLUMNS.items():
-            if table not in self.columns:
+            if table not in self.columns and (table != "slot" or self.slot_bytes):
                 raise RecordError("is missing", "columns", table)
-            if unknown := set(self.columns[table]) - set(known):
+            if unknown := set(self.columns.get(table, ())) - set(known):
                 raise RecordError(f"has the unknown column {min(unknown)}", "columns", table)
 
     @property

@@ -97,6 +97,17 @@ ODDS_COLUMNS = {
 }
 
 
+class SlotField(IntEnum):
+    """Where a sequence's recurrent state is. The numbers of the `ACCEPTED` entries follow, oldest first."""
+
+    SOURCE = 0  # the slot that is read; -1 for a state of zeros
+    DESTINATION = 1  # the slot that is written, which may be the same
+    FIRST_ROW = 2
+    KEPT = 3  # its first rows, which enter the state: a chunk of prefill, or the anchor
+    DRAFTS = 4  # its other rows, which are only logged
+    ACCEPTED = 5  # entries of the source's log that come before its first row
+
+
 class Move(IntEnum):
     SEQUENCE = 0
     SOURCE = 1
@@ -110,5 +121,6 @@ _TABLES = {
     "sampling": Sampling,
     "outcome": Outcome,
     "origin": Origin,
+    "slot": SlotField,
 }
 COLUMNS = {name: tuple(map(str.lower, table.__members__)) for name, table in _TABLES.items()}

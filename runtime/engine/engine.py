@@ -4,12 +4,11 @@ from collections import Counter, deque
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 
-from specc.runtime.engine.full_pages import FullPages
-from specc.runtime.engine.pages import PagePool
+from specc.runtime.engine.combined_state import state_for
 from specc.runtime.engine.request import Request, Verification
 from specc.runtime.engine.rounds import Block, BlockResult, Rounds
 from specc.runtime.engine.sequences import Sequence
-from specc.runtime.engine.state import StateCache, require
+from specc.runtime.engine.state import require
 from specc.runtime.errors import SpeccError
 from specc.runtime.speculation.drafts import Drafts
 from specc.runtime.speculation.policy import Batch, DraftPolicy
@@ -41,9 +40,7 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets every request and cached prefix, as is needed after a step that was interrupted."""
-        rounds = self.rounds
-        pool = PagePool(rounds.memory.pages, self._idle_pages)
-        self.state: StateCache = FullPages(pool, rounds.page_size, rounds.drafter.reads_states)
+        self.state = state_for(self.rounds, self._idle_pages)
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Sequence] = {}
 
@@ -59,7 +56,7 @@ class Engine:
         try:
             if self.state.can_reserve({scratch: 1}):
                 self.state.reserve(scratch, 1)
-                self._policy.learn_costs(self.rounds, self.state.indices(scratch)[0])
+                self._policy.learn_costs(self.rounds, self.state.indices(scratch)["pages"][0])
         finally:
             self.state.release(scratch)
 
@@ -169,7 +166,7 @@ class Engine:
                 room -= count + 1
         left = min(room, most // _PREFILL_SHARE) if batch or adaptive else room
         for each in running:
-            if count := min(left, each.prefill_left):
+            if count := min(left, each.prefill_left and self.state.prefill_stop(each) - each.cached):
                 batch.append((each, self._prefill_block(each, count)))
                 left, room = left - count, room - count
         if adaptive:
@@ -179,7 +176,8 @@ class Engine:
 
     def _prefill_block(self, sequence: Sequence, count: int) -> Block:
         request, start, scored = sequence.request, sequence.cached, int(count == sequence.prefill_left)
-        block = Block(request, self.state.indices(sequence), start, request.text(start, count), scored)
+        tokens = request.text(start, count)
+        block = Block(request, start=start, tokens=tokens, scored=scored, **self.state.indices(sequence))
         block.absorbed = sequence.absorbed
         self._policy.instruct(sequence, block)
         return block
@@ -187,7 +185,10 @@ class Engine:
     def _verify_block(self, sequence: Sequence, count: int) -> Block:
         request, (drafts, parents, chain) = sequence.request, sequence.drafts.laid_out(count)
         tokens = [request.token_ids[-1], *drafts]
-        block = Block(request, self.state.indices(sequence), sequence.cached, tokens, count + 1, parents)
+        where = self.state.indices(sequence)
+        block = Block(
+            request, start=sequence.cached, tokens=tokens, scored=count + 1, parents=parents, **where
+        )
         block.absorbed = min(sequence.absorbed, sequence.cached + 1 + chain)
         self._policy.instruct(sequence, block, chain)
         return block

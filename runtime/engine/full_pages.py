@@ -1,12 +1,12 @@
 """A paged KV cache that keeps every position of a sequence, with prefix caching."""
 
-import hashlib
-from array import array
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
+from typing import Any
 
 from specc.runtime.engine.pages import PagePool
+from specc.runtime.engine.prefixes import prefix_keys
 from specc.runtime.engine.sequences import Sequence
 from specc.runtime.engine.state import require
 
@@ -52,8 +52,11 @@ class FullPages:
         for _ in range(self._missing(sequence, positions)):
             self._holdings[sequence].pages.append(self.pool.take())
 
-    def indices(self, sequence: Sequence) -> list[int]:
-        return self._holdings[sequence].pages
+    def prefill_stop(self, sequence: Sequence) -> int:
+        return sequence.prefill_length
+
+    def indices(self, sequence: Sequence) -> dict[str, Any]:
+        return {"pages": self._holdings[sequence].pages}
 
     def commit(self, sequence: Sequence) -> None:
         holding, end = self._holdings[sequence], sequence.cached
@@ -86,12 +89,4 @@ class FullPages:
         return max(-(-positions // self._size) - len(self._holdings[sequence].pages), 0)
 
     def _keys(self, sequence: Sequence, has_drafter: bool) -> Iterator[bytes]:
-        """Each hashes the text to its page's end, and one token more, on which an EAGLE's last entry depends.
-
-        Requests without the drafter leave its entries out, so they share pages only with each other.
-        """
-        key, start = bytes([has_drafter]), 0
-        while True:
-            tokens = array("i", sequence.request.text(start, self._size + 1))
-            key, start = hashlib.blake2b(key + tokens.tobytes(), digest_size=16).digest(), start + self._size
-            yield key
+        return prefix_keys(sequence.request, has_drafter, self._size)

@@ -1,4 +1,4 @@
-"""The pool's pages: which are free, which are shared, and which hold a prefix that may come again."""
+"""A pool's pages or slots: which are free, which are shared, and which hold a prefix that may come again."""
 
 import heapq
 from collections import Counter, OrderedDict
@@ -60,6 +60,12 @@ class PagePool:
         self._idle.pop(page, None)
         self._holders[page] += 1
         return page, is_absorbed
+
+    def withdraw(self, key: bytes) -> None:
+        """Frees what was published under the key, if that is idle."""
+        if key in self._published and (page := self._published[key][0]) in self._idle:
+            self._idle.move_to_end(page, last=False)
+            self._forget_oldest()
 
     def key_of(self, page: int) -> bytes | None:
         return self._keys.get(page)

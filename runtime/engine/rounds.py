@@ -1,17 +1,19 @@
 """One round: blocks of tokens into the program's buffers, its calls, and the results back out."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import numpy as np
 
 from specc.runtime.artifact.plan import LaunchPlan
 from specc.runtime.artifact.tables import NO_TOKEN
-from specc.runtime.engine.request import Mask, Request, TokenLogprobs
+from specc.runtime.engine.blocks import Block, BlockResult
+from specc.runtime.engine.request import TokenLogprobs
+from specc.runtime.engine.slot_table import SlotTable
 from specc.runtime.executors.memory import Memory
-from specc.runtime.speculation.drafts import CHAIN, EVEN_ODDS, Drafts
+from specc.runtime.speculation.drafts import CHAIN, Drafts
 
 _DRAFTS = ("drafts", "draft_parents", "confidences", "origins")
 
@@ -41,46 +43,6 @@ class Executor(Protocol):
     def close(self) -> None: ...
 
 
-@dataclass
-class Block:
-    """One sequence's rows. The last `scored` of them are its anchor and the drafts after it."""
-
-    request: Request
-    pages: Sequence[int]
-    start: int  # positions already in the target's cache
-    tokens: Sequence[int]
-    scored: int
-    parents: Sequence[int] | None = None  # a row of this block for each, the first being -1; None for a chain
-    masks: dict[int, Mask] = field(default_factory=dict)  # by scored row
-    draft_steps: int = -1  # -1: leave the drafter alone; 0: absorb only
-    min_survival: float = 0.0
-    absorbed: int = 0  # positions in the drafter's cache
-    tree_size: int = 0  # of the next drafts; 0 for a chain
-    odds: Mapping[str, float] = field(default_factory=lambda: EVEN_ODDS)  # by column
-
-
-@dataclass(frozen=True)
-class BlockResult:
-    """`committed` stops short of a row that gave no valid token, so it is empty if the anchor's gave none.
-
-    Otherwise that row is the next round's anchor, and fails there, just as it would in plain decoding.
-    """
-
-    committed: list[int]
-    logprobs: list[TokenLogprobs]
-    absorbed: int
-    steps: int  # that the drafter took
-    drafts: Drafts
-
-    def first(self, count: int) -> "BlockResult":
-        """With only that many tokens committed. The drafts followed the last, and go with it."""
-        if count == len(self.committed):
-            return self
-        return replace(
-            self, committed=self.committed[:count], logprobs=self.logprobs[:count], drafts=Drafts()
-        )
-
-
 class Rounds:
     """`seconds` and `drafting_seconds` are those of the last round."""
 
@@ -90,6 +52,7 @@ class Rounds:
         self.max_rows, self.max_sequences = plan.max_rows, plan.max_sequences
         self.drafter, self.looped_rounds = plan.drafter, plan.loop.rounds if plan.loop else 1
         self._first_result = memory.end_of("outcome", 0)
+        self._slots = SlotTable(plan.columns["slot"], plan.max_drafts) if plan.slot_bytes else None
         self.seconds = self.drafting_seconds = 0.0
 
     def run(self, blocks: Sequence[Block]) -> list[BlockResult]:
@@ -196,6 +159,8 @@ class Rounds:
         put("sequences", number, [values[name] for name in self.plan.columns["sequence"]])
         put("sampling", number, [values[name] for name in self.plan.columns["sampling"]])
         put("page_table", number, block.pages)
+        if self._slots:
+            put("slot_table", number, self._slots.row(number, block, first_row))
         put("end_ids", number, request.end_ids)
         if bias := sampling.logit_bias:
             put("bias_ids", number, list(bias))
@@ -205,6 +170,8 @@ class Rounds:
         get, names = self.memory.get, self.plan.columns["outcome"]
         outcome = dict(zip(names, get("outcome", number, len(names)), strict=True))
         committed = get("committed", number, outcome["count"])
+        if self._slots:
+            self._slots.note(number, outcome["last_row"])
         logprobs = []
         if (top := block.request.top_logprobs) is not None:
             for token, source in zip(committed, get("sources", number, len(committed)), strict=True):

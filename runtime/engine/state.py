@@ -1,7 +1,7 @@
 """What the engine asks of a model's state, whichever way that is stored."""
 
 from collections.abc import Collection, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from specc.runtime.engine.sequences import Sequence
 
@@ -44,8 +44,11 @@ class StateCache(Protocol):
     def reserve(self, sequence: Sequence, positions: int) -> None:
         """Lets a round write up to that length, as `can_reserve` allowed. May evict idle prefixes."""
 
-    def indices(self, sequence: Sequence) -> list[int]:
-        """Where the program finds its state. The list is live: `reserve` and `commit` may change it."""
+    def prefill_stop(self, sequence: Sequence) -> int:
+        """The position that its next chunk of prefill must not pass."""
+
+    def indices(self, sequence: Sequence) -> dict[str, Any]:
+        """Where the next round finds its state, as fields of a `Block`. `reserve` may still extend them."""
 
     def commit(self, sequence: Sequence) -> None:
         """The state before `sequence.cached` is now final. Only such state may be shared, never a draft's."""

@@ -105,7 +105,7 @@ def divide_pool(plan: LaunchPlan, room: int, pages: int | None = None) -> dict[s
     """
     slots = 0
     if plan.slot_bytes:
-        wanted = 1 + _SLOTS_A_SEQUENCE * plan.max_sequences
+        wanted = 1 + _SLOTS_A_SEQUENCE * plan.buffers["slot_table"].capacity
         slots = max(_LEAST_SLOTS, min(wanted, room // 2 // plan.slot_bytes))
     if not pages:
         least, fitting = plan.pages_per_sequence, (room - slots * plan.slot_bytes) // plan.page_bytes

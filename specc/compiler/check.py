@@ -164,7 +164,7 @@ def _spread(values: Tensor, counted: Tensor) -> Tensor:
 
 def _with_float32_state(plan: TorchPlan) -> TorchPlan:
     state, size = {}, 0
-    for name, entry in plan.state.items():
+    for name, entry in (each for each in plan.state.items() if each[1].extent == "pages"):
         state[name] = replace(entry, offset=size, dtype="int32" if entry.dtype == "int32" else "float32")
         size += 4 * entry.width
-    return replace(plan, state=state, page_bytes=size)
+    return replace(plan, state={**plan.state, **state}, page_bytes=size)

@@ -15,6 +15,7 @@ from torch.fx import config as fx_config
 
 from specc.frontend.exported import EXAMPLE_LENGTH, Exported
 from specc.frontend.exporting import export, from_archive
+from specc.frontend.scans import scans_as_ops
 from specc.frontend.sources.messages import quiet_libraries
 from specc.ir.errors import CompileError
 
@@ -55,7 +56,7 @@ class _Method(nn.Module):
 
 
 def _capture(module: nn.Module, examples: Mapping[str, Tensor], name: str) -> tuple[Exported, bool]:
-    with _evaluating(module), _tracing():
+    with _evaluating(module), _tracing(), scans_as_ops(module, name):
         try:
             from specc.frontend.recording.record import record
         except (ImportError, AttributeError):  # it uses private parts of torch, which a release may move

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Graph
 
+from specc.ir.errors import CompileError
 from specc.ir.graph import inputs, is_weight, outputs, type_of, weight_of
 from specc.ir.types import Type
 from specc.ir.weights import Weight
@@ -22,14 +23,18 @@ class Program:
     drafter: DrafterTraits = field(default_factory=DrafterTraits)
 
     def buffers(self) -> dict[str, Type]:
-        return {name: type_ for name, type_ in self._named().items() if type_.extent != "pages"}
+        return {name: type_ for name, type_ in self._named().items() if not type_.is_state}
 
     def state(self) -> dict[str, Type]:
-        return {name: type_ for name, type_ in self._named().items() if type_.extent == "pages"}
+        return {name: type_ for name, type_ in self._named().items() if type_.is_state}
 
     def weights(self) -> dict[str, Weight]:
         nodes = (node for graph in self.entries.values() for node in graph.nodes if is_weight(node))
         return {weight_of(node).name: weight_of(node) for node in nodes}
+
+    def refuse_recurrent_state(self, what: str, way_out: str) -> None:
+        if any(each.extent == "slots" for each in self.state().values()):
+            raise CompileError(f"{what} has no support for recurrent layers (convolve, scan); {way_out}")
 
     def _named(self) -> dict[str, Type]:
         return {

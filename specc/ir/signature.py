@@ -5,9 +5,17 @@ from dataclasses import dataclass, field
 from torch.fx import Graph, Node
 
 from specc.ir.graph import add_input
-from specc.ir.limits import LEAST_ROWS, BatchLimits
+from specc.ir.limits import LEAST_ROWS, MAX_DRAFTS, BatchLimits
 from specc.ir.types import PAGE_SIZE, Type, paged
-from specc.runtime.artifact.tables import MAX_BIASED_TOKENS, MAX_END_IDS, Row, Sampling, Scored, SequenceField
+from specc.runtime.artifact.tables import (
+    MAX_BIASED_TOKENS,
+    MAX_END_IDS,
+    Row,
+    Sampling,
+    Scored,
+    SequenceField,
+    SlotField,
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,7 @@ class Signature:
             "sequences": sequences,
             "sampling": sequences.floats(len(Sampling)),
             "page_table": sequences.integers(-(-(self.context + self.slack) // PAGE_SIZE)),
+            "slot_table": sequences.integers(len(SlotField) + MAX_DRAFTS),
             "bias_ids": sequences.integers(MAX_BIASED_TOKENS),
             "bias_values": sequences.floats(MAX_BIASED_TOKENS),
             "end_ids": sequences.integers(MAX_END_IDS),

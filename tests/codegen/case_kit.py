@@ -26,6 +26,7 @@ class Case:
     tolerance: float = 2e-5
     tolerances: dict[str, float] = field(default_factory=dict)  # of the back ends that need another
     cleaned: Callable[[dict], None] = lambda results: None  # blanks what a kernel may leave unwritten
+    refused_by: tuple[str, ...] = ()  # back ends
 
 
 def case(function):
@@ -70,7 +71,7 @@ def by_definition(made, given):
             ]
             if isinstance(node.target, Op) and all(map(len, touched)):
                 exercised.add(node.target)
-    kept = {name: node for name, node in outputs(made.graph).items() if type_of(node).extent != "pages"}
+    kept = {name: node for name, node in outputs(made.graph).items() if not type_of(node).is_state}
     return {name: values[node].numpy().copy() for name, node in kept.items()}, exercised
 
 

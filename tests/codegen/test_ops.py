@@ -2,10 +2,12 @@
 
 import model_cases  # noqa: F401  (fills CASES)
 import pytest
+import recurrent_cases  # noqa: F401
 import round_cases  # noqa: F401
 from back_ends import GPU_BACKENDS, OWN_ISA, on
 from case_kit import CASES, TWINS, assert_as_defined, batches, built, by_definition
 
+from specc.ir.errors import CompileError
 from specc.ir.op import OPS
 
 
@@ -35,4 +37,8 @@ def test_an_op_without_a_case_is_found():
     indirect=["kind"],
 )
 def test_kernels_match_the_definitions(name, kind):
-    assert_as_defined(built(name), kind)
+    if kind in (made := built(name)).refused_by:
+        with pytest.raises(CompileError, match="has no support"):
+            assert_as_defined(made, kind)
+    else:
+        assert_as_defined(made, kind)

@@ -1,6 +1,7 @@
 """The engine's books, audited after every step of random histories, over a stand-in for the program."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -23,22 +24,38 @@ class SlotProgram:
     page_size, max_rows, max_sequences, max_drafts, looped_rounds = 4, 12, 4, 3, 1
     seconds, drafting_seconds = 1.0, 0.0
 
-    def __init__(self, pages, seed=0, reads_states=False):
+    plan = SimpleNamespace(page_bytes=1, slot_bytes=1)
+
+    def __init__(self, pages, seed=0, reads_states=False, slots=0):
         self.memory, self.pages, self.drafter = self, pages, DrafterTraits(3, reads_states=reads_states)
-        self.slots, self.chooser = {}, random.Random(seed)
+        self.entries, self.chooser, self.slots, self.recurrent = {}, random.Random(seed), slots, {}
 
     def run(self, blocks):
         assert len(blocks) <= self.max_sequences and sum(len(x.tokens) for x in blocks) <= self.max_rows
+        if self.slots:
+            self.advance_slots(blocks)
         return list(map(self.result, blocks))
+
+    def advance_slots(self, blocks):
+        """A recurrent slot holds the text up to its anchor, and then its drafts, right or wrong."""
+        for block in blocks:
+            (source, destination), text = block.slots, block.request.text(0, block.start)
+            others = [slot for each in blocks if each is not block for slot in each.slots]
+            assert 0 < destination < self.slots and destination not in others
+            if block.start:
+                kept, held = self.recurrent[source]
+                assert kept <= block.start and held[: block.start] == text
+            text += block.tokens
+            self.recurrent[destination] = len(text) - max(block.scored - 1, 0), text
 
     def result(self, block):
         def slot(position):
             return block.pages[position // self.page_size], position % self.page_size
 
         text = block.request.text(0, block.start)
-        assert all(self.slots[slot(i)] == text[: i + 1] for i in range(block.start))
+        assert all(self.entries[slot(i)] == text[: i + 1] for i in range(block.start))
         text, committed = text + list(block.tokens), []
-        self.slots |= {slot(i): text[: i + 1] for i in range(block.start, len(text))}
+        self.entries |= {slot(i): text[: i + 1] for i in range(block.start, len(text))}
         first = len(text) - block.scored + 1
         while len(committed) < min(block.scored, block.request.tokens_left):
             committed.append(next_token(text[: first + len(committed)]))
@@ -59,10 +76,13 @@ def answer(prompt, count):
     return text[len(prompt) :]
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_any_history_balances_the_books_and_reads_only_its_own_state(seed):
+@pytest.mark.parametrize(
+    ("seed", "slots"),
+    [*((seed, 0) for seed in range(24)), (0, 5), (13, 9), (18, 5), (20, 20), (21, 7), (23, 3)],
+)
+def test_any_history_balances_the_books_and_reads_only_its_own_state(seed, slots):
     chooser, pages = random.Random(seed), 12 + seed % 3 * 4
-    engine = Engine(SlotProgram(pages, seed, bool(seed % 2)), idle_pages=[0, 3, 8, pages][seed // 6])
+    engine = Engine(SlotProgram(pages, seed, bool(seed % 2), slots), idle_pages=[0, 3, 8, pages][seed // 6])
     stem, requests = chooser.choices(range(3), k=20), []
     for _ in range(800):
         if (event := chooser.random()) < 0.25 and len(engine.waiting) < 4:
@@ -80,12 +100,17 @@ def test_any_history_balances_the_books_and_reads_only_its_own_state(seed):
     while engine.step():
         engine.check_integrity()
     assert engine.state.free_positions == engine.state.max_positions
-    assert engine.totals.preemptions and bool(engine.totals.cached_tokens) == (seed >= 6)
+    if slots != 3:  # the fewest, which two running sequences take
+        assert engine.totals.preemptions and bool(engine.totals.cached_tokens) == (seed >= 6)
     assert all(each.token_ids == answer(each.prompt, len(each.token_ids)) for each in requests)
 
 
+def pages_of(engine, sequence):
+    return engine.state.indices(sequence)["pages"]
+
+
 def swap_shared_pages(engine, sequence):
-    pages = engine.state.indices(sequence)
+    pages = pages_of(engine, sequence)
     pages[0], pages[1] = pages[1], pages[0]
 
 
@@ -93,10 +118,10 @@ def swap_shared_pages(engine, sequence):
     ("fault", "invariant"),
     [
         (lambda engine, _: engine.state.pool.take(), "counts its holders"),
-        (lambda engine, x: engine.state.pool.give_back(engine.state.indices(x)[-1:]), "counts its holders"),
+        (lambda engine, x: engine.state.pool.give_back(pages_of(engine, x)[-1:]), "counts its holders"),
         (lambda engine, _: engine.state.pool._returned.append(0), "either held, idle or free"),
         (lambda engine, _: engine.state.pool._published.popitem(), "pages and keys pair off"),
-        (lambda engine, x: engine.state.pool.publish(engine.state.indices(x)[-1], b"", True), "is private"),
+        (lambda engine, x: engine.state.pool.publish(pages_of(engine, x)[-1], b"", True), "is private"),
         (swap_shared_pages, "published for the text"),
         (lambda engine, x: engine.running.pop(x.request), "just the running sequences"),
         (lambda engine, x: engine.waiting.append(x.request), "either running or waiting"),
@@ -111,6 +136,57 @@ def test_the_audit_names_a_fault(fault, invariant):
     fault(engine, engine.running[request])
     with pytest.raises(IntegrityError, match=invariant):
         engine.check_integrity()
+
+
+def tenancy(engine, sequence):
+    return engine.state.kinds[1]._tenancies[sequence]
+
+
+@pytest.mark.parametrize(
+    ("fault", "invariant"),
+    [
+        (lambda engine, _: engine.state.kinds[1].pool.take(), "counts its holders"),
+        (
+            lambda engine, x: engine.state.kinds[1].pool.publish(tenancy(engine, x).slot, b"", True),
+            "is private",
+        ),
+        (lambda engine, x: setattr(tenancy(engine, x), "position", 3), "followed every commit"),
+        (lambda engine, x: setattr(tenancy(engine, x), "has_drafter", False), "published for the text"),
+    ],
+)
+def test_the_audit_names_a_fault_in_recurrent_state(fault, invariant):
+    engine = Engine(SlotProgram(12, slots=5), idle_pages=12)
+    engine.submit(request := Request([0, 1, 2] * 6, 20, draft_tokens=1))
+    engine.step()
+    engine.check_integrity()
+    fault(engine, engine.running[request])
+    with pytest.raises(IntegrityError, match=invariant):
+        engine.check_integrity()
+
+
+def hits(engine, *prompts, max_tokens=1):
+    """Each prompt's cached tokens, one after the other."""
+    requests = [Request(prompt, max_tokens, draft_tokens=3) for prompt in prompts]
+    for request in requests:
+        engine.submit(request)
+        while engine.step():
+            engine.check_integrity()
+        assert request.token_ids == answer(request.prompt, max_tokens)
+    return [each.cached_tokens for each in requests]
+
+
+@pytest.mark.parametrize("reads_states", [False, True])
+def test_a_chat_s_next_turn_is_a_hit_on_a_hybrid(reads_states):
+    engine = Engine(SlotProgram(99, reads_states=reads_states, slots=6), idle_pages=99)
+    prompt = random.Random(0).choices(range(3), k=41)
+    continued = [*prompt, *answer(prompt, 30), 1, 1]
+    rewritten = [*prompt[:-4], *[7] * 9]  # as by a template that drops the reasoning
+    assert hits(engine, prompt, continued, rewritten, max_tokens=30) == [0, 68, 32]
+
+
+def test_a_checkpoint_is_left_where_two_prompts_part():
+    engine, system = Engine(SlotProgram(99, slots=9), idle_pages=99), [0, 1, 2] * 10
+    assert hits(engine, *([*system, *[question] * 20] for question in (5, 6, 7))) == [0, 0, 28]
 
 
 def test_pages_go_out_lowest_first():

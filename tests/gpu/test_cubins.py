@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 import triton
 from tiers import beyond_ci
@@ -27,6 +28,9 @@ from specc.ir.graph import add_input, add_weight, call, inputs, outputs, type_of
 from specc.ir.op import OPS
 from specc.ir.ops.round.drafting import Span
 from specc.ir.program import Program
+from specc.ir.recurrence import Recurrence, log_offsets
+from specc.ir.signature import Signature
+from specc.ir.types import slotted
 from specc.ir.weights import WeightTable
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
@@ -91,8 +95,32 @@ def with_other_ops(build, drafter, graph, quantized):
         results["routed"] = call(rest, ops.put_columns, x, chosen, call(rest, ops.convert, ids, "float32"))
         results["f"] = call(rest, ops.concat, [x, x])
         results["e"] = call(rest, ops.linear, x, [full], ("operand", 0), [])
+        if quantized:
+            results |= recurrent_layers(rest, x, rows, table)
     rest.output_node().args = (results,)
     return rest
+
+
+def recurrent_layers(graph, x, rows, table):
+    """At the sizes of Qwen3.5, Kimi Linear and Nemotron-H."""
+    slots, results = Signature(1, 1, 1).input(graph, "slot_table"), {}
+
+    def add(op, width, logged, *arguments):
+        names = [f"{each}{len(results)}" for each in ("out", "state", "log")]
+        sizes = width, 15 * log_offsets(type_of(each).width for each in logged if each)[-1]
+        held = (add_input(graph, name, slotted(size)) for name, size in zip(names[1:], sizes, strict=True))
+        results.update(zip(names, call(graph, op, *held, *arguments), strict=True))
+
+    add(ops.convolve, 3 * 4096, [x], x, add_weight(graph, table.add(torch.ones(4, 4096))), rows, slots, 1)
+    for spec, decays, has_rates in (
+        (Recurrence(32, 16, 128, 128), 32, True),
+        (Recurrence(32, 32, 128, 128), 4096, True),
+        (Recurrence(64, 8, 128, 64), 64, False),
+    ):
+        widths = spec.key_heads * spec.key_width, 4096, decays, spec.heads * has_rates
+        logged = [call(graph, ops.slice_columns, x, 0, width) if width else None for width in widths]
+        add(ops.scan, spec.state_width, logged, logged[0], *logged, rows, slots, spec)
+    return results
 
 
 def test_every_op_has_a_triton_kernel():
@@ -119,10 +147,10 @@ def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, bac
         .plan
     )
     kinds = {re.sub(r"(_\d+)+$", "", name) for name in plan.kernels}
-    merged = {"rope", "logprobs"} if backend == "triton" else set()
-    assert kinds >= SIMPLE_OPS - merged - {"append_candidates"}
+    absent = {"rope", "logprobs"} if backend == "triton" else {"convolve", "scan"}
+    assert kinds >= SIMPLE_OPS - absent - {"append_candidates"}
     assert max(kernel.shared for kernel in plan.kernels.values()) <= ARCHITECTURES[architecture]
-    hot = [name for name in plan.kernels if re.match("linear|routed_linear|attention", name)]
+    hot = [name for name in plan.kernels if re.match("linear|routed_linear|attention|scan|convolve", name)]
     for name in hot:
         cubin = tmp_path / plan.kernels[name].file
         usage = subprocess.run(

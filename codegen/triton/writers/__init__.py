@@ -1,5 +1,15 @@
 """For each kind of call, the choice of tiles and the few lines that tie the kernels' parts to its shapes."""
 
-from specc.codegen.triton.writers import bookkeeping, cache, matmul, merged, routing, rowwise, sampling, trees
+from specc.codegen.triton.writers import (
+    bookkeeping,
+    cache,
+    matmul,
+    merged,
+    recurrent,
+    routing,
+    rowwise,
+    sampling,
+    trees,
+)
 
-__all__ = ["bookkeeping", "cache", "matmul", "merged", "routing", "rowwise", "sampling", "trees"]
+__all__ = ["bookkeeping", "cache", "matmul", "merged", "recurrent", "routing", "rowwise", "sampling", "trees"]

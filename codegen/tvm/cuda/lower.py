@@ -36,6 +36,7 @@ def nvcc() -> str:
 
 
 def lower(program: Program, architecture: str, folder: Path, weights: WeightFile) -> Lowered:
+    program.refuse_recurrent_state("TVM's CUDA back end", "use --backend triton")
     program = decompose(program)  # a pick needs every block of its head to have ended, and so its own launch
     placement = Placement(program, weights)
     plan, functions, binaries = GpuPlanBuilder(placement), {}, {}

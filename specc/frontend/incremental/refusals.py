@@ -17,7 +17,7 @@ _RECURRENT = (
     "associative_scan",
     "while_loop",
 )
-_ACROSS_POSITIONS = ("convolution", "cumsum", "cumprod", "cummax", "logcumsumexp", "avg_pool2d", "_fft_r2c")
+_ACROSS_POSITIONS = ("cumsum", "cumprod", "cummax", "logcumsumexp", "avg_pool2d", "_fft_r2c")
 
 
 def refuse_sequence_ops(exported: Exported) -> None:
@@ -33,7 +33,8 @@ def refuse_sequence_ops(exported: Exported) -> None:
 def refusal(exported: Exported, node: Node, cause: Unsupported) -> CompileError:
     return CompileError(
         f"{exported.name} cannot be served: {described(node)} {cause}; "
-        "specc takes causal models in which only softmax attention joins positions"
+        "specc takes causal models in which positions are joined only by softmax attention, short "
+        "convolutions, gated delta nets or Mamba-2"
     )
 
 

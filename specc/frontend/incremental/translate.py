@@ -11,6 +11,7 @@ from specc.frontend.incremental.cells import PROBE_LENGTH, MixesPositions, Unsup
 from specc.frontend.incremental.indexers import without_indexers
 from specc.frontend.incremental.integers import is_integer
 from specc.frontend.incremental.refusals import described, refusal, refuse_sequence_ops
+from specc.frontend.incremental.residual import mark_module
 from specc.frontend.incremental.site import Site
 from specc.frontend.incremental.translation import OP_RULES, VALUE_RULES, Translation
 from specc.frontend.sources.messages import unforeseen
@@ -28,6 +29,7 @@ def make_incremental(exported: Exported, site: Site, input_types: Mapping[str, T
         for node in exported.live_nodes():
             if node in t.data:
                 t.values[node] = _input(t, node, input_types) if node in exported.roles else _call(t, node)
+                mark_module(t.graph, node)
         for number, node in enumerate(exported.results):
             results[f"result{number}"] = _result(t, node)
     except Unsupported as cause:
@@ -36,7 +38,7 @@ def make_incremental(exported: Exported, site: Site, input_types: Mapping[str, T
         raise
     except Exception as error:
         raise CompileError(f"rewriting {described(node)} of {exported.name} {unforeseen(error)}") from error
-    t.graph.output({**results, **t.caches.newest})
+    t.graph.output({**results, **t.caches.newest, **t.slots})
     remove_dead_nodes(t.graph)
     return t.graph
 

@@ -54,6 +54,7 @@ class Translation:
         self.constants = Constants(exported, site.length)
         self.masks = MaskReader(exported, self.constants.full)
         self.caches = Caches(self.columns, site)
+        self.slots: dict[str, Node] = {}  # the newest of each array of recurrent state
         self.data = self.constants.data
         self.values: dict[Node, Any] = {}
         self._tables: dict[str, Tensor] = {}

@@ -1,6 +1,7 @@
 """The `specc` ops."""
 
 from specc.ir.ops.model.cache import attention, move_entries, read_history, record, write_cache
+from specc.ir.ops.model.recurrent import convolve, scan
 from specc.ir.ops.model.routing import convert, put_columns, routed_linear, spread, take_columns, top_k
 from specc.ir.ops.model.rowwise import (
     concat,
@@ -31,6 +32,7 @@ __all__ = [
     "chain_rows",
     "concat",
     "convert",
+    "convolve",
     "find_rows",
     "gather_columns",
     "gather_rows",
@@ -53,6 +55,7 @@ __all__ = [
     "reduce",
     "rope",
     "routed_linear",
+    "scan",
     "shifted_rows",
     "slice_columns",
     "spread",

@@ -6,6 +6,7 @@ from specc.frontend.incremental.aten import (  # noqa: F401
     layout,
     pointwise,
     products,
+    recurrent,
     reductions,
     selection,
 )

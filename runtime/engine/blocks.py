@@ -1,0 +1,50 @@
+"""One sequence's part of a round, and what came of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from specc.runtime.engine.request import Mask, Request, TokenLogprobs
+from specc.runtime.speculation.drafts import EVEN_ODDS, Drafts
+
+SPARE_SLOT = 0  # of recurrent state. No sequence owns it, so checks and timings may write on it.
+
+
+@dataclass
+class Block:
+    """One sequence's rows. The last `scored` of them are its anchor and the drafts after it."""
+
+    request: Request
+    pages: Sequence[int]
+    start: int  # positions already in the target's cache
+    tokens: Sequence[int]
+    scored: int
+    parents: Sequence[int] | None = None  # a row of this block for each, the first being -1; None for a chain
+    masks: dict[int, Mask] = field(default_factory=dict)  # by scored row
+    draft_steps: int = -1  # -1: leave the drafter alone; 0: absorb only
+    min_survival: float = 0.0
+    absorbed: int = 0  # positions in the drafter's cache
+    tree_size: int = 0  # of the next drafts; 0 for a chain
+    odds: Mapping[str, float] = field(default_factory=lambda: EVEN_ODDS)  # by column
+    slots: Sequence[int] = (SPARE_SLOT, SPARE_SLOT)  # of recurrent state: the one read, and the one written
+
+
+@dataclass(frozen=True)
+class BlockResult:
+    """`committed` stops short of a row that gave no valid token, so it is empty if the anchor's gave none.
+
+    Otherwise that row is the next round's anchor, and fails there, just as it would in plain decoding.
+    """
+
+    committed: list[int]
+    logprobs: list[TokenLogprobs]
+    absorbed: int
+    steps: int  # that the drafter took
+    drafts: Drafts
+
+    def first(self, count: int) -> "BlockResult":
+        """With only that many tokens committed. The drafts followed the last, and go with it."""
+        if count == len(self.committed):
+            return self
+        return replace(
+            self, committed=self.committed[:count], logprobs=self.logprobs[:count], drafts=Drafts()
+        )
