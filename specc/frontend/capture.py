@@ -24,11 +24,7 @@ def capture_model(model: nn.Module | ExportedProgram, name: str) -> Exported:
     """A model that maps `input_ids[1, T]` to logits."""
     if isinstance(model, nn.Module):
         _refuse_recurrent_layers(model, name)
-        try:
-            exported, _ = _capture(model, {"tokens": torch.zeros(1, EXAMPLE_LENGTH, dtype=torch.long)}, name)
-        except CompileError:
-            _refuse_changing_rope(model, name)
-            raise
+        exported, _ = _capture(model, {"tokens": torch.zeros(1, EXAMPLE_LENGTH, dtype=torch.long)}, name)
     else:
         with _tracing():
             exported = from_archive(model, name)
@@ -70,18 +66,6 @@ def _refuse_recurrent_layers(model: nn.Module, name: str) -> None:
             raise CompileError(
                 f"{name} is recurrent ({type(layer).__name__}); use a model built on attention"
             )
-
-
-def _refuse_changing_rope(model: nn.Module, name: str) -> None:
-    """Export sees only a buffer that is written, or a branch. `rope_type` is transformers' attribute."""
-    for layer in model.modules():
-        declared = getattr(layer, "rope_type", None)
-        for kind in declared.values() if isinstance(declared, dict) else [declared]:
-            if kind in ("longrope", "dynamic"):
-                raise CompileError(
-                    f"{name} has {kind} RoPE scaling, whose frequencies change as the sequence grows; "
-                    "use a checkpoint with no RoPE scaling, or a fixed one such as YaRN"
-                )
 
 
 @contextlib.contextmanager
