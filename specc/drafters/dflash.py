@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from specc.drafters.layers import Layer, Linear, Norm, SelfAttention, Sight, Sizes
+from specc.drafters.layers import Layer, Linear, Norm, SelfAttention, Sight, Sizes, after_first, softcapped
 from specc.drafters.protocol import FILL_IN
 from specc.drafters.stage import Stage
 from specc.drafters.tables import ReleasedDrafter, Tables
@@ -26,6 +26,7 @@ class BlockConfig:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     softcap: float = 0.0
+    has_mask_embedding: bool = False  # in place of the mask token's row of the table
 
 
 class DFlash(ReleasedDrafter):
@@ -37,6 +38,7 @@ class DFlash(ReleasedDrafter):
         self.fc = Linear(len(block.taps) * sizes.hidden, sizes.hidden, bias=False)
         self.hidden_norm, self.norm = Norm(sizes.hidden, sizes.epsilon), Norm(sizes.hidden, sizes.epsilon)
         self.layers = nn.ModuleList(Layer(sizes, i, sight) for i, sight in enumerate(block.sights))
+        self.mask_embedding = nn.Parameter(torch.zeros(sizes.hidden)) if block.has_mask_embedding else None
 
     @property
     def idle_slots(self) -> int:
@@ -72,16 +74,20 @@ class DFlash(ReleasedDrafter):
         attentions = (each for each in self.modules() if isinstance(each, SelfAttention))
         return [entry.flatten(2) for each in attentions for entry in each.entries(positions, features)]
 
-    def denoise(self, positions: Tensor, states: Tensor) -> Tensor:
-        if self.block.embedding_scale != 1:
-            states = states * self.block.embedding_scale
+    def denoise(self, positions: Tensor, embeddings: Tensor) -> Tensor:
+        states = self.first_states(embeddings)
         for layer in self.layers:
             states = layer(positions, states)
         return self.norm(states)
 
+    def first_states(self, embeddings: Tensor) -> Tensor:
+        if self.mask_embedding is not None:
+            is_mask = after_first(embeddings)
+            embeddings = is_mask * self.mask_embedding.float() + (1 - is_mask) * embeddings
+        return embeddings if self.block.embedding_scale == 1 else embeddings * self.block.embedding_scale
+
     def _rescale(self, positions: Tensor, logits: Tensor) -> Tensor:
-        logits, cap = logits * self.block.logit_scale, self.block.softcap
-        return cap * torch.tanh(logits / cap) if cap else logits
+        return softcapped(logits * self.block.logit_scale, self.block.softcap)
 
 
 @dataclass(frozen=True)

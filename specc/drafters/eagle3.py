@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from specc.drafters.layers import Layer, Linear, Norm, SelfAttention, Sight, Sizes
+from specc.drafters.layers import Layer, Linear, Norm, SelfAttention, Sight, Sizes, softcapped
 from specc.drafters.pairs import draft_from_pairs
 from specc.drafters.stage import Stage
 from specc.drafters.tables import ReleasedDrafter, Tables
@@ -26,6 +26,8 @@ class Eagle:
     norm_before_residual: bool = False
     feeds_back_normed: bool = False
     norm_before_head: bool = True
+    embedding_scale: float = 1.0
+    softcap: float = 0.0
 
 
 def default_taps(target_layers: int) -> tuple[int, ...]:
@@ -41,8 +43,7 @@ class PairLayer(Layer):
     def join(self, positions: Tensor, embeddings: Tensor, states: Tensor) -> Tensor:
         normed = self.hidden_norm(states)
         attended = self.self_attn(positions, torch.cat([self.input_layernorm(embeddings), normed], -1))
-        states = (normed if self.norm_before_residual else states) + attended
-        return states + self.mlp(self.post_attention_layernorm(states))
+        return self.after_attention(normed if self.norm_before_residual else states, attended)
 
 
 class Eagle3(ReleasedDrafter):
@@ -72,7 +73,10 @@ class Eagle3(ReleasedDrafter):
 
         def draft(rows: Node, outputs: Node) -> Node:
             normed = stage.run(self._normed, rows, outputs) if self.options.norm_before_head else outputs
-            stage.draft(rows, self.logits(stage, rows, normed), ids=self.token_ids())
+            logits = self.logits(stage, rows, normed)
+            if self.options.softcap:
+                logits = stage.run(self._capped, rows, logits)
+            stage.draft(rows, logits, ids=self.token_ids())
             return normed if self.options.feeds_back_normed else outputs
 
         accepted, taps = stage.accepted(self.sizes.hidden)
@@ -83,6 +87,8 @@ class Eagle3(ReleasedDrafter):
         return self.fc(torch.cat([norm(part) for norm, part in zip(self.fc_norm, parts, strict=True)], -1))
 
     def decode(self, positions: Tensor, embeddings: Tensor, states: Tensor) -> Tensor:
+        if self.options.embedding_scale != 1:
+            embeddings = embeddings * self.options.embedding_scale
         for layer in self.layers:
             if isinstance(layer, PairLayer):
                 states = layer.join(positions, embeddings, states)
@@ -92,3 +98,6 @@ class Eagle3(ReleasedDrafter):
 
     def _normed(self, positions: Tensor, states: Tensor) -> Tensor:
         return self.norm(states)
+
+    def _capped(self, positions: Tensor, logits: Tensor) -> Tensor:
+        return softcapped(logits, self.options.softcap)

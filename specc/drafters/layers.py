@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -47,12 +48,40 @@ def earlier(x: Tensor, back: int) -> Tensor:
     return torch.ops.specc.earlier_rows(x, back)
 
 
+def after_first(x: Tensor) -> Tensor:
+    """`[1, T, 1]`: 0 at a sequence's first row of this call, and 1 at the others."""
+    return earlier(x[..., :1] * 0 + 1, 1)
+
+
+def softcapped(logits: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(logits / cap) if cap else logits
+
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_pytorch_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
 class Sight(NamedTuple):
     """The last arguments of `attend`."""
 
     window: int = 0
     causal: bool = True
     anchored: bool = False
+
+
+@dataclass(frozen=True)
+class LayerStyle:
+    """How a layer departs from Llama's."""
+
+    activation: str = "silu"
+    interleaved_rope: bool = False  # it rotates neighbouring columns, not those half a head apart
+    unscaled_scores: bool = False
+    value_scale: float = 1.0
+    value_norm: bool = False
+    keys_as_values: bool = False  # one projection makes both
+    sandwich_norms: bool = False  # a norm after each sublayer too, and a scale on the layer's output
 
 
 @dataclass(frozen=True)
@@ -68,6 +97,8 @@ class Sizes:
     frequencies: Tensor  # of RoPE, after any scaling
     rope_gain: float
     rope_settings: Mapping[str, Any]  # as a config spells them
+    style: LayerStyle = LayerStyle()
+    sliding: "Sizes | None" = None  # of the layers with a window, if their RoPE differs
 
 
 class Linear(nn.Linear):
@@ -89,33 +120,42 @@ class Norm(nn.Module):
 class Mlp(nn.Module):
     def __init__(self, sizes: Sizes) -> None:
         super().__init__()
+        self.activation = ACTIVATIONS[sizes.style.activation]
         self.gate_proj = Linear(sizes.hidden, sizes.intermediate, bias=False)
         self.up_proj = Linear(sizes.hidden, sizes.intermediate, bias=False)
         self.down_proj = Linear(sizes.intermediate, sizes.hidden, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(functional.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
 
 
 class SelfAttention(nn.Module):
     def __init__(self, sizes: Sizes, inputs: int, number: int, sight: Sight) -> None:
         super().__init__()
-        self.sizes, self.number, self.sight = sizes, number, sight
+        self.sizes = sizes.sliding if sight.window and sizes.sliding else sizes
+        self.number, self.sight = number, sight
         self.attend: Callable[..., Tensor] = attend  # training puts its own here
         size, bias = sizes.head_size, sizes.attention_bias
         self.q_proj = Linear(inputs, sizes.heads * size, bias)
         self.k_proj = Linear(inputs, sizes.kv_heads * size, bias)
-        self.v_proj = Linear(inputs, sizes.kv_heads * size, bias)
+        self.v_proj = None if sizes.style.keys_as_values else Linear(inputs, sizes.kv_heads * size, bias)
         self.o_proj = Linear(sizes.heads * size, sizes.hidden, bias)
         self.q_norm = Norm(size, sizes.epsilon) if sizes.head_norms else nn.Identity()
         self.k_norm = Norm(size, sizes.epsilon) if sizes.head_norms else nn.Identity()
 
     def entries(self, positions: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
-        keys = self._rotated(positions, self.k_norm(self._by_head(self.k_proj(x))))
-        return keys, self._by_head(self.v_proj(x))
+        style, keys = self.sizes.style, self._by_head(self.k_proj(x))
+        values = keys if self.v_proj is None else self._by_head(self.v_proj(x))
+        if style.value_norm:
+            values = functional.rms_norm(values, values.shape[-1:], None, self.sizes.epsilon)
+        if style.value_scale != 1:
+            values = values * style.value_scale
+        return self._rotated(positions, self.k_norm(keys)), values
 
     def forward(self, positions: Tensor, x: Tensor) -> Tensor:
         queries = self._rotated(positions, self.q_norm(self._by_head(self.q_proj(x))))
+        if self.sizes.style.unscaled_scores:
+            queries = queries * self.sizes.head_size**0.5
         keys, values = self.entries(positions, x)
         return self.o_proj(self.attend(queries, keys, values, self.number, *self.sight))
 
@@ -125,6 +165,8 @@ class SelfAttention(nn.Module):
     def _rotated(self, positions: Tensor, x: Tensor) -> Tensor:
         angles = positions[..., None, None].float() * self.sizes.frequencies.repeat(2)
         cos, sin = (table * self.sizes.rope_gain for table in (angles.cos(), angles.sin()))
+        if self.sizes.style.interleaved_rope:  # queries and keys are reordered alike, so no score changes
+            x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
         low, high = x.chunk(2, -1)
         return x * cos + torch.cat([-high, low], -1) * sin
 
@@ -137,8 +179,19 @@ class Layer(nn.Module):
         self.input_layernorm = Norm(sizes.hidden, sizes.epsilon)
         self.self_attn = SelfAttention(sizes, sizes.hidden, number, sight)
         self.post_attention_layernorm = Norm(sizes.hidden, sizes.epsilon)
-        self.mlp = Mlp(sizes)
+        self.mlp, self.is_sandwich = Mlp(sizes), sizes.style.sandwich_norms
+        if self.is_sandwich:
+            self.pre_feedforward_layernorm = Norm(sizes.hidden, sizes.epsilon)
+            self.post_feedforward_layernorm = Norm(sizes.hidden, sizes.epsilon)
+            self.layer_scalar = nn.Parameter(torch.ones(1))
 
     def forward(self, positions: Tensor, states: Tensor) -> Tensor:
-        states = states + self.self_attn(positions, self.input_layernorm(states))
-        return states + self.mlp(self.post_attention_layernorm(states))
+        return self.after_attention(states, self.self_attn(positions, self.input_layernorm(states)))
+
+    def after_attention(self, states: Tensor, attended: Tensor) -> Tensor:
+        if not self.is_sandwich:
+            states = states + attended
+            return states + self.mlp(self.post_attention_layernorm(states))
+        states = states + self.post_attention_layernorm(attended)
+        states = states + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(states)))
+        return states * self.layer_scalar.float()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 if TYPE_CHECKING:
     from specc.drafters.stage import Stage
+    from specc.frontend.sources.source import Source
 
 FILL_IN, NEXT_TOKEN = SLOT_LAYOUTS = ("fill-in", "next-token")
 
@@ -32,6 +33,9 @@ class Drafter(nn.Module):
     def draft_counts(self) -> tuple[int, int | None]:
         """How many tokens it proposes by default, and at most."""
         return 7, None
+
+    def fit_target(self, target: Source) -> None:
+        """Takes from the target what its own checkpoint leaves out."""
 
     def choose_taps(self, target_layers: int) -> tuple[int, ...]:
         return tuple(self.taps)

@@ -155,6 +155,13 @@ class Stage:
             )
         return self._call(ops.linear, states, [head], operand(0), [])
 
+    def head_rows(self, ids: Node) -> Node:
+        """The rows of the target's output matrix for each of a row's token ids, side by side."""
+        head = self._borrowed(self._target.head, "output matrix")
+        return self._call(
+            ops.concat, [self._call(ops.lookup, head, ids, i) for i in range(type_of(ids).width)]
+        )
+
     def run(self, function: Callable[..., Any], rows: Node, *values: Node) -> Any:
         """Captures `function(positions, *values)`, whose tensors are all `[1, T, ...]`, and calls it on rows.
 

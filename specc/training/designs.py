@@ -14,7 +14,7 @@ from specc.drafters.eagle3 import Eagle, Eagle3, default_taps
 from specc.drafters.formats import speculators
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import skeleton
-from specc.drafters.formats.speculators_writer import config_of, tensors_of, vocabulary_maps
+from specc.drafters.formats.speculators_writer import can_express, config_of, tensors_of, vocabulary_maps
 from specc.drafters.layers import Sight, Sizes
 from specc.drafters.peagle import PEagle
 from specc.drafters.protocol import FILL_IN, NEXT_TOKEN
@@ -60,6 +60,11 @@ def released(teacher: Teacher, options: TrainingOptions) -> Trainable:
         )
     if options.kind not in (None, drafter.kind):
         raise SpeccError(f"{options.init} is {drafter.kind}, not {options.kind}; leave --kind out")
+    if not can_express(drafter):
+        raise SpeccError(
+            f"{options.init} has layers that the speculators format cannot describe; leave --init out"
+        )
+    drafter.fit_target(teacher.source)
     theirs = drafter.sizes.hidden, drafter.tables.vocabulary, drafter.target_layers or teacher.layers
     if theirs != (ours := (teacher.hidden, teacher.vocabulary, teacher.layers)):
         raise SpeccError(

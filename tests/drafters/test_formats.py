@@ -21,32 +21,27 @@ TAPS = "eagle_aux_hidden_state_layer_ids"
 SILENT = {"sample_from_anchor": None}
 
 
-@pytest.fixture
-def read(tmp_path, target):
-    def drafter(name, **changes):
-        folder = changed_copy(name, tmp_path / str(len(list(tmp_path.iterdir()))), **changes)
-        return read_pair(target, folder, None, False)[1]
-
-    return drafter
-
-
 @pytest.mark.parametrize(
     ("name", "changes", "cause"),
     [
         ("dflash_zlab", {"tensors": {"extra.weight": torch.zeros(2)}}, "has no use for extra.weight"),
         ("dflash_zlab", {"tensors": {"norm.weight": None}}, "lacks norm.weight"),
         ("dflash_zlab", {"config": {"intermediate_size": 81}}, "wrong shape for layers.0.mlp"),
-        ("dflash_zlab", {"config": {"dflash_config": {"projector_type": "dspark"}}}, "uses projector_type"),
-        ("dflash_zlab", {"config": {"dflash_config": {"use_swa": True}}}, "uses use_swa"),
+        (
+            "dflash_zlab",
+            {"config": {"dflash_config": {"projector_type": "domino"}}},
+            "uses projector_type domino",
+        ),
+        ("dflash_zlab", {"config": {"dflash_config": {"use_swa": True}}}, "has no sliding_window"),
         ("dflash_zlab", {"config": {"dflash_config": {"mask_token_id": 320}}}, "mask_token_id of 320"),
         ("dflash_zlab", {"config": {"block_size": "16"}}, "block_size that is not of type int"),
         ("dflash_zlab", {"config": {"partial_rotary_factor": 0.5}}, "uses partial_rotary_factor"),
         ("dflash_zlab", {"config": {"architectures": ["DominoDraftModel"]}}, "DominoDraftModel"),
-        ("dspark_deepspec", {"config": {"architectures": ["Gemma4DSparkModel"]}}, "Gemma4DSparkModel"),
+        ("dspark_deepspec", {"config": {"architectures": ["Gemma5DSparkModel"]}}, "Gemma5DSparkModel"),
         ("dspark_deepspec", {"config": {"markov_head_type": "lstm"}}, "Markov head lstm"),
         ("dspark_deepspec", {"config": {"dspark_block_size": 5}}, "built into its target"),
-        ("eagle3_deepspec", {"config": {"architectures": ["Gemma4Eagle3Model"]}}, "Gemma4Eagle3Model"),
-        ("eagle3_specforge", {"config": {"architectures": ["PEagleDraftModel"]}}, "PEagleDraftModel"),
+        ("eagle3_deepspec", {"config": {"architectures": ["Gemma5Eagle3Model"]}}, "Gemma5Eagle3Model"),
+        ("eagle3_specforge", {"config": {"architectures": ["PEagleDraftModel"]}}, "lacks .*mask_hidden"),
         ("eagle3_specforge", {"tensors": {"d2t": None}}, "lacks d2t"),
         ("eagle3_specforge", {"tensors": {"d2t": torch.full((128,), 200)}}, "d2t whose offsets"),
         ("eagle3_speculators", {"config": {"speculators_model_type": "mtp"}}, "the algorithm mtp"),

@@ -37,6 +37,7 @@ def choose_passes(job: Compilation) -> None:
 def read_models(job: Compilation) -> None:
     settings = job.settings
     job.source, drafter = read_pair(job.model, job.draft, settings.tokenizer, settings.trust_code)
+    drafter.fit_target(job.source)
     job.drafter = _overridden(drafter, settings)
     defaults.draft_count(job.drafter, settings)  # to refuse before the long part
 

@@ -9,25 +9,33 @@ from torch import Tensor
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import Reader, skeleton
 from specc.drafters.protocol import Drafter
+from specc.frontend.sources.files import FETCH_AGAIN, is_present
+from specc.frontend.sources.layout import MASK_EMBEDDING
 from specc.frontend.sources.messages import refusal
 from specc.frontend.sources.pretrained import check_tensors_fit
 from specc.frontend.sources.quantized import refuse_quantized_tensors
+from specc.frontend.sources.saved import read_saved
 from specc.frontend.sources.tensors import read_tensor_file, read_tensors
 
-_RESPELLINGS = ((r"^midlayer\.", "layers.0."), (r"_codebook\.weight$", "_codebook"))
+_RESPELLINGS = (
+    (r"^(model|logit_head)\.", ""),
+    (r"^midlayer\.", "layers.0."),
+    (r"_codebook\.weight$", "_codebook"),
+)
 _WAY_OUT = "it may be a variant that is not supported, or its config may be another model's"
 
 
 def load(reader: Reader, config: Config, path: Path) -> Drafter:
     """`path` is its folder, or its file of weights."""
-    if ((path if path.is_dir() else path.parent) / "mask_embedding.pt").exists():
-        raise config.unsupported("mask_embedding.pt")
+    folder, subject = path if path.is_dir() else path.parent, f"the drafter {config.name}"
     is_folder = path.is_dir() or path.suffix == ".json"
-    tensors = _respelled(
-        read_tensors(path if path.is_dir() else path.parent) if is_folder else read_tensor_file(path)
-    )
+    tensors = _respelled(read_tensors(folder) if is_folder else read_tensor_file(path))
     tensors.pop("t2d", None)  # it says which tokens `d2t` reaches, and nothing more
-    subject = f"the drafter {config.name}"
+    for key in [key for key in tensors if key.endswith("_version")]:  # DSpine's, of its own arithmetic
+        if tensors.pop(key).flatten().tolist() != [1]:
+            raise config.unsupported(f"another {key} than 1")
+    if is_present(folder / MASK_EMBEDDING):
+        tensors["mask_embedding"] = _read_mask_embedding(folder / MASK_EMBEDDING)
     refuse_quantized_tensors({key: value for key, value in tensors.items() if key != "d2t"}, config.name)
     drafter = skeleton(reader, config, tensors)
     wanted = drafter.state_dict()
@@ -47,6 +55,14 @@ def load(reader: Reader, config: Config, path: Path) -> Drafter:
             raise refusal(subject, "has a d2t whose offsets do not lead to distinct tokens", _WAY_OUT)
     drafter.load_state_dict(tensors, assign=True)
     return drafter
+
+
+def _read_mask_embedding(path: Path) -> Tensor:
+    saved = read_saved(path, way_out="save the embedding alone")
+    embedding = saved.get("embedding") if isinstance(saved, dict) else saved
+    if not isinstance(embedding, Tensor):
+        raise refusal(path, "holds no embedding", FETCH_AGAIN)
+    return embedding.flatten()
 
 
 def _respelled(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -5,8 +5,9 @@ from collections.abc import Container
 from specc.drafters.dflash2 import Extras
 from specc.drafters.dspark import MARKOV_KINDS, DSparkHeads
 from specc.drafters.eagle3 import Eagle
-from specc.drafters.formats.config import Config
+from specc.drafters.formats.config import FULL, LAYER_TYPES, SLIDING, Config
 from specc.drafters.layers import Sight
+from specc.drafters.protocol import FILL_IN, NEXT_TOKEN
 from specc.drafters.tables import Tables
 
 MAX_LAYERS = 256
@@ -25,17 +26,37 @@ def mask_token(config: Config, key: str = "mask_token_id") -> int:
 
 
 def windows(config: Config) -> list[int]:
-    """For each layer; 0 where it sees everything."""
-    layers = config.count("num_hidden_layers", most=MAX_LAYERS)
-    kinds = config.get("layer_types", list, ["full_attention"] * layers)
-    if len(kinds) != layers or any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        raise config.refusal("has layer_types that do not describe its layers")
-    return [config.count("sliding_window") if kind == "sliding_attention" else 0 for kind in kinds]
+    """For each layer; 0 where it sees everything. `use_swa` makes all slide, unless some already do."""
+    slides = _sliding_layers(config)
+    if config.flag("use_swa") and not any(slides):
+        slides = [True] * len(slides)
+    key = "sliding_window" if config.values.get("swa_window_size") is None else "swa_window_size"
+    return [config.count(key) if each else 0 for each in slides]
 
 
 def moving_sights(config: Config) -> list[Sight]:
-    """A sliding layer is causal within the block, and a full one is not, unless `is_causal` says."""
-    return [Sight(window, config.get("is_causal", bool, window > 0)) for window in windows(config)]
+    """A layer whose type is sliding is causal in the block, and others are not, unless the config says."""
+    return [
+        Sight(window, config.get("is_causal", bool, config.get("causal", bool, slides)))
+        for window, slides in zip(windows(config), _sliding_layers(config), strict=True)
+    ]
+
+
+def _sliding_layers(config: Config) -> list[bool]:
+    layers = config.count("num_hidden_layers", most=MAX_LAYERS)
+    kinds = config.get("layer_types", list, [FULL] * layers)
+    if len(kinds) != layers or any(kind not in LAYER_TYPES for kind in kinds):
+        raise config.refusal("has layer_types that do not describe its layers")
+    return [kind == SLIDING for kind in kinds]
+
+
+def slot_layout(config: Config, from_anchor: bool) -> str:
+    """`from_anchor` is the format's default."""
+    return NEXT_TOKEN if config.get("sample_from_anchor", bool, from_anchor) else FILL_IN
+
+
+def softcap(config: Config) -> float:
+    return max(config.get("final_logit_softcapping", float, 0.0), 0.0)
 
 
 def heads(config: Config) -> DSparkHeads:

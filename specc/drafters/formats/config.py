@@ -1,18 +1,19 @@
 """A drafter's config.json, read with its types checked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 
-from specc.drafters.layers import Sizes
+from specc.drafters.layers import ACTIVATIONS, LayerStyle, Sizes
 from specc.frontend.sources.messages import one_line, quiet_libraries, refusal, refusing
 from specc.frontend.sources.quantized import refuse_quantized_config
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
 MAX_TAPS = 256
+FULL, SLIDING = LAYER_TYPES = ("full_attention", "sliding_attention")
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,10 @@ class Config:
 
     def overlaid(self, key: str) -> "Config":
         """With a nested object's settings over the outer ones."""
-        inner = {name: value for name, value in self.get(key, dict).items() if value is not None}
-        return Config(self.name, {**self.values, **inner})
+        return self.changed({name: value for name, value in self.get(key, dict).items() if value is not None})
+
+    def changed(self, values: Mapping[str, Any]) -> "Config":
+        return Config(self.name, {**self.values, **values})
 
     @property
     def architecture(self) -> str:
@@ -86,14 +89,16 @@ class Config:
         )
         if heads % kv_heads or head_size % 2:
             raise self.refusal("has numbers of heads, or a head_dim, that do not fit together")
-        if (activation := self.get("hidden_act", str, "silu")) != "silu":
+        if (activation := self.get("hidden_act", str, "silu")) not in ACTIVATIONS:
             raise self.unsupported(f"the activation {activation}")
         if self.count("target_hidden_size", hidden) != hidden:
             raise self.unsupported("a target_hidden_size other than its own")
         with torch.device("cpu"):
-            rope = self._rope(head_size)
+            rope, sliding = (self._rope(head_size, kind) for kind in LAYER_TYPES)
+        interleaved = not self.get("is_neox_style", bool, True)
+        style = LayerStyle(activation, interleaved, value_scale=self.get("attention_value_scale", float, 1.0))
         epsilon, bias = self.get("rms_norm_eps", float, 1e-6), self.get("attention_bias", bool, False)
-        return Sizes(
+        sizes = Sizes(
             hidden,
             self.count("intermediate_size"),
             heads,
@@ -103,18 +108,31 @@ class Config:
             bias,
             head_norms,
             *rope,
+            style,
         )
+        if sliding[2] == rope[2]:
+            return sizes
+        own = replace(sizes, frequencies=sliding[0], rope_gain=sliding[1], rope_settings=sliding[2])
+        return replace(sizes, sliding=own)
 
-    def _rope(self, head_size: int) -> tuple[torch.Tensor, float, dict[str, Any]]:
+    def rope_parameters(self, layer_type: str) -> dict[str, Any]:
+        """They may be given for each type of layer. A type that the drafter lacks takes the other's."""
+        given = self.get("rope_scaling", dict, {}) | self.get("rope_parameters", dict, {})
+        nested = [kind for kind in LAYER_TYPES if isinstance(given.get(kind), dict)]
+        used = [kind for kind in nested if kind in self.get("layer_types", list, [FULL])] or nested
+        return given[layer_type if layer_type in used else used[0]] if used else given
+
+    def _rope(self, head_size: int, layer_type: str) -> tuple[torch.Tensor, float, dict[str, Any]]:
         from transformers import LlamaConfig
         from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
         rope: dict[str, Any] = {"rope_theta": self.get("rope_theta", float, 10000.0)}
-        rope |= self.get("rope_scaling", dict, {}) | self.get("rope_parameters", dict, {})
+        rope |= self.rope_parameters(layer_type)
         kind = rope.setdefault("rope_type", rope.get("type", "default"))
-        if rope.get("partial_rotary_factor", self.get("partial_rotary_factor", float, 1.0)) != 1:
+        share = rope.get("partial_rotary_factor", self.get("partial_rotary_factor", float, 1.0))
+        if share != 1 and kind != "proportional":  # which gives the other columns a frequency of 0
             raise self.unsupported("partial_rotary_factor")
-        if kind not in ("default", "linear", "llama3", "yarn"):
+        if kind not in ("default", "linear", "llama3", "yarn", "proportional"):
             raise self.unsupported(f"{kind} RoPE")
         with (
             refusing(f"the drafter {self.name}", "has bad RoPE settings", "restore its config"),

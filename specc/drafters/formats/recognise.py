@@ -17,10 +17,11 @@ def reader_for(config: Config) -> Reader | None:
     reader, architecture = _reader(config), config.architecture
     if reader is None and architecture.endswith(_DRAFTER_ENDINGS):
         raise config.unsupported(f"the architecture {architecture} in this format")
-    if reader is not None:
-        for key in ("projector_type", "use_swa"):
-            if config.values.get(key) or config.part("dflash_config").values.get(key):
-                raise config.unsupported(key)
+    projector = config.values.get("projector_type") or config.part("dflash_config").values.get(
+        "projector_type"
+    )
+    if reader is not None and projector and (reader, projector) != (zlab.read, "dspark"):
+        raise config.unsupported(f"projector_type {projector}")
     return reader
 
 
@@ -30,10 +31,12 @@ def _reader(config: Config) -> Reader | None:
         if (algorithm := config.get("speculators_model_type", str)) not in speculators.ALGORITHMS:
             raise config.unsupported(f"the algorithm {algorithm}")
         return speculators.read
-    if "dflash_config" in values and architecture in ("", "DFlashDraftModel", "DFlash2DraftModel"):
+    if "dflash_config" in values and architecture in zlab.ARCHITECTURES:
         return zlab.read
-    if architecture in ("Qwen3DSparkModel", "Qwen3Eagle3Model"):
+    if architecture in deepspec.ARCHITECTURES:
         return deepspec.read
+    if architecture == "PEagleDraftModel":
+        return flat.read
     if values.keys() & {"ptd_token_id", "draft_vocab_size", "dflash_config"}:
         if architecture in ("", "LlamaForCausalLM", "LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM"):
             return flat.read

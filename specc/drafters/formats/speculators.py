@@ -8,16 +8,18 @@ from specc.drafters.dflash2 import DFlash2
 from specc.drafters.dspark import DSpark
 from specc.drafters.eagle3 import Eagle3
 from specc.drafters.formats import common
-from specc.drafters.formats.config import Config
+from specc.drafters.formats.config import SLIDING, Config
 from specc.drafters.layers import Sight
 from specc.drafters.peagle import PEagle
-from specc.drafters.protocol import FILL_IN, NEXT_TOKEN, Drafter
+from specc.drafters.protocol import Drafter
+from specc.drafters.xpress import XPress
 
-ALGORITHMS = ("dflash", "dflash2", "dspark", "eagle3", "peagle")
+ALGORITHMS = ("dflash", "dflash2", "dspark", "eagle3", "peagle", "xpress")
 
 
 def read(config: Config, stored: Container[str]) -> Drafter:
     algorithm, config = config.get("speculators_model_type", str), config.overlaid("transformer_layer_config")
+    config = config.changed(_one_rope(config))
     proposal = config.part("speculators_config").part("proposal_methods")
     suggested, tables = proposal.count("speculative_tokens", 0, least=0), common.tables(config, stored)
     if algorithm in ("eagle3", "peagle"):
@@ -31,14 +33,22 @@ def read(config: Config, stored: Container[str]) -> Drafter:
 
     size = config.count("block_size", least=2)
     # Where the config is silent, the number of drafts that it suggests gives the layout away.
-    from_anchor = config.get(
-        "sample_from_anchor", bool, suggested == size or (algorithm == "dspark" and suggested != size - 1)
+    layout = common.slot_layout(
+        config, suggested == size or (algorithm == "dspark" and suggested != size - 1)
     )
     is_causal = not config.get("sliding_window_non_causal", bool, algorithm == "dflash2")
     sights = [Sight(window, is_causal and window > 0, anchored=True) for window in common.windows(config)]
     taps = config.required_numbers("aux_hidden_state_layer_ids")
-    block = BlockConfig(size, NEXT_TOKEN if from_anchor else FILL_IN, common.mask_token(config), taps, sights)
+    block = BlockConfig(size, layout, common.mask_token(config), taps, sights)
     parts = config.sizes(head_norms=True), tables, block
     if algorithm == "dspark":
         return DSpark(*parts, common.heads(config))
+    if algorithm == "xpress":
+        return XPress(*parts, config.count("xpress_rank", 256), config.count("xpress_mlp_ratio", 2))
     return DFlash2(*parts, common.extras(config)) if algorithm == "dflash2" else DFlash(*parts)
+
+
+def _one_rope(config: Config) -> dict[str, object]:
+    """Given one for each type of layer, it trains every layer with the sliding type's."""
+    sliding = config.get("rope_parameters", dict, {}).get(SLIDING)
+    return {} if sliding is None else {"rope_parameters": sliding}

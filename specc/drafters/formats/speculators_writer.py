@@ -13,12 +13,18 @@ from torch import Tensor
 from specc.drafters.dflash import DFlash
 from specc.drafters.dspark import DSpark
 from specc.drafters.eagle3 import Eagle3
-from specc.drafters.layers import Sight, Sizes
+from specc.drafters.layers import LayerStyle, Sight, Sizes
 from specc.drafters.peagle import PEagle
 from specc.drafters.protocol import NEXT_TOKEN
 
 _FORMAT_OF = "0.9.0"
 _ARCHITECTURES = {"dflash": "DFlash", "dspark": "DSpark", "eagle3": "Eagle3", "peagle": "PEagle"}
+
+
+def can_express(drafter: DFlash | Eagle3) -> bool:
+    """False if it has no near relative in this format."""
+    has_own_mask = isinstance(drafter, DFlash) and drafter.mask_embedding is not None
+    return drafter.sizes.style == LayerStyle() and drafter.sizes.sliding is None and not has_own_mask
 
 
 def config_of(drafter: DFlash | Eagle3, taps: Sequence[int], verifier: Mapping[str, Any]) -> dict[str, Any]:
