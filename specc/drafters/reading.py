@@ -7,6 +7,7 @@ from typing import Any
 
 from specc.compiler.drafter_names import MTP, NGRAM, keyword_of, resolve_auto
 from specc.drafters.formats import checkpoint
+from specc.drafters.formats.assistant import is_assistant, read_assistant, stand_in_assistant
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.mtp_head import read_head, stand_in_head
 from specc.drafters.formats.recognise import named_target, reader_for, skeleton
@@ -28,7 +29,7 @@ _NAME_BOTH = "name both: specc compile TARGET --draft DRAFTER"
 def read_pair(model: Any, draft: Any, tokenizer: Any, trust_code: bool) -> tuple[Source, Drafter]:
     """With no `draft`, `model` may be a drafter whose config names its target."""
     config = _config(model)
-    if config is None or reader_for(config) is None:
+    if config is None or not (reader_for(config) or is_assistant(config)):
         released = read_released(draft)  # first, since it is the smaller download and the likelier refusal
         target = load_source(model, tokenizer=tokenizer, trust_code=trust_code)
         return target, released or _other_drafter(draft, target, trust_code)
@@ -60,6 +61,8 @@ def read_released(draft: Any) -> Drafter | None:
         return None
     if any(key.startswith("dspark_") for key in config.values):
         raise config.unsupported("a DSpark that is built into its target")
+    if is_assistant(config):
+        return read_assistant(config, _folder(locate(draft)))
     reader = reader_for(config)
     return checkpoint.load(reader, config, locate(draft)) if reader else None
 
@@ -75,6 +78,8 @@ def stand_in_drafter(draft: Any, target: Source) -> Drafter:
         return stand_in_head(target)
     if keyword_of(draft) or (config := _config(draft)) is None:
         return Ngram()
+    if is_assistant(config):
+        return stand_in_assistant(config)
     if reader := reader_for(config):
         return with_stand_ins(skeleton(reader, config, stored=()))
     return SmallModel(stand_in_source(draft))

@@ -4,8 +4,8 @@ Rows and values are nodes of the stage's graph. Rows say which sequences and pos
 value has one vector, or one token, for each of some rows.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
+from specc.drafters.target_cache import heads_of, share_caches
 from specc.frontend.capture import capture_function, capture_model
 from specc.frontend.exported import EXAMPLE_LENGTH, Exported
 from specc.frontend.incremental import Site, longest_length, make_incremental
@@ -46,6 +47,7 @@ class TargetView:
     taps: list[Type]
     embedding: Weight | None
     head: Weight | None
+    cache_writes: Mapping[bool, Node] = field(default_factory=dict)  # see `last_writes`
 
 
 class Stage:
@@ -167,18 +169,29 @@ class Stage:
 
         Returns a value, or a list of them if the function returns a list or tuple.
         """
-        types = {f"value{i}": type_of(value) for i, value in enumerate(values)}
-        key = (function, *((type_.dtype, type_.width) for type_ in types.values()))
-        if key not in self._captures:
-            examples = {"positions": torch.arange(EXAMPLE_LENGTH)[None]}
-            examples |= {name: _example(type_) for name, type_ in types.items()}
-            with fixed_rope(self._drafter, self._site.signature.context):
-                self._captures[key] = capture_function(self._drafter, function, examples)
-        exported, returns_list = self._captures[key]
-        results = self._inline(
-            self._translate(key, exported, types), rows, dict(zip(types, values, strict=True))
-        )
-        return results if returns_list else results[0]
+        return self._run(function, rows, values, {})
+
+    def run_on_target_cache(
+        self, function: Callable[..., Any], rows: Node, head_sizes: Mapping[bool, int], *values: Node
+    ) -> Any:
+        """As `run`, but for each of `head_sizes` the function also gets keys and values.
+
+        Attention over those reads the cache of the target's last layer with a window (True), or without.
+        """
+        writes = {}
+        for is_sliding, size in head_sizes.items():
+            write = self._target.cache_writes.get(is_sliding)
+            if write is None or {heads_of(write).key_width, heads_of(write).value_width} != {size}:
+                raise CompileError(
+                    f"the drafter attends to a {'sliding' if is_sliding else 'full'} layer with heads of "
+                    f"{size}, and the target has none; use its own target"
+                )
+            writes[f"keys{len(writes)}"] = write
+        return self._run(function, rows, values, writes)
+
+    def as_ids(self, value: Node) -> Node:
+        """Integers that `run` has looked up or computed come back as floats."""
+        return call(self._graph, ops.convert, value, "int32")
 
     def run_model(self, model: nn.Module | ExportedProgram, name: str, rows: Node) -> Node:
         """The logits of a whole causal language model, which gets a cache of its own."""
@@ -186,7 +199,7 @@ class Stage:
         if model not in self._captures:
             with fixed_rope(model, self._site.signature.context):
                 self._captures[model] = capture_model(model, name)
-        graph = self._translate(model, self._captures[model], {"tokens": type_of(tokens)})
+        graph = self._translate(model, self._captures[model], {"tokens": type_of(tokens)}, {})
         return self._inline(graph, rows, {"tokens": tokens})[0]
 
     def match_history(self, rows: Node) -> tuple[Node, Node]:
@@ -293,14 +306,36 @@ class Stage:
             )
         return add_weight(self._graph, weight)
 
-    def _translate(self, key: object, exported: Exported, types: Mapping[str, Type]) -> Graph:
+    def _run(
+        self, function: Callable[..., Any], rows: Node, values: Sequence[Node], writes: Mapping[str, Node]
+    ) -> Any:
+        named = {f"value{i}": value for i, value in enumerate(values)}
+        types = {name: type_of(value) for name, value in named.items()}
+        for name, heads in zip(writes, map(heads_of, writes.values()), strict=True):
+            types[name] = types[f"values_of_{name}"] = type_of(rows).floats(heads.count * heads.key_width)
+        key = (function, *((type_.dtype, type_.width) for type_ in types.values()))
+        if key not in self._captures:
+            examples = {"positions": torch.arange(EXAMPLE_LENGTH)[None]}
+            examples |= {name: _example(type_) for name, type_ in types.items()}
+            with fixed_rope(self._drafter, self._site.signature.context):
+                self._captures[key] = capture_function(self._drafter, function, examples)
+        exported, returns_list = self._captures[key]
+        results = self._inline(self._translate(key, exported, types, writes), rows, named)
+        return results if returns_list else results[0]
+
+    def _translate(
+        self, key: object, exported: Exported, types: Mapping[str, Type], writes: Mapping[str, Node]
+    ) -> Graph:
         if key in self._translated:
             return self._translated[key]
         # Past the end of its tables a drafter repeats their last entry, which costs only acceptance.
         site = replace(self._site, length=longest_length(exported, self._site.length))
         rows = site.signature.types()["rows"]
         per_row = {name: replace(rows, width=type_.width, dtype=type_.dtype) for name, type_ in types.items()}
-        self._translated[key] = self._rewrite(make_incremental(exported, site, per_row), exported.name)
+        graph = make_incremental(exported, site, per_row)
+        if writes:
+            share_caches(graph, writes)
+        self._translated[key] = self._rewrite(graph, exported.name)
         return self._translated[key]
 
     def _inline(self, graph: Graph, rows: Node, values: dict[str, Node]) -> list[Node]:

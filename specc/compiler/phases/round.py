@@ -10,6 +10,7 @@ from specc.compiler.compilation import Compilation
 from specc.compiler.phases.target import float_precision
 from specc.compiler.settings import PRECISIONS, QUANTIZED
 from specc.drafters.stage import Stage, TargetView
+from specc.drafters.target_cache import last_writes
 from specc.frontend.incremental import Site, residual_stream
 from specc.ir import ops
 from specc.ir.errors import CompileError
@@ -50,7 +51,8 @@ def build_draft(job: Compilation) -> None:
     driver = replace(job.driver, weights=site.weights)
     rewrite = partial(driver.run, job.passes.on(MODEL))
     outcome = type_of(outputs(job.accept_stage)["outcome"])
-    stage = Stage(job.drafter, job.view, outcome, site, rewrite, job.target.captures, drafts)
+    view = replace(job.view, cache_writes=last_writes(job.verify_stage))
+    stage = Stage(job.drafter, view, outcome, site, rewrite, job.target.captures, drafts)
     with torch.no_grad():
         job.drafter.absorb(stage)
         job.drafter.propose(stage, drafts)
