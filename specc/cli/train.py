@@ -17,7 +17,7 @@ from specc.training.options import TrainingOptions
 
 def train(
     context: typer.Context,
-    target: Annotated[str, typer.Argument(metavar="TARGET", help="A Hub id or a folder.")],
+    target: Annotated[str, typer.Argument(metavar="TARGET", help="A Hub id, a folder or a file.")],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="DIR", help="The folder to write, or the run to resume.")
     ],

@@ -17,6 +17,7 @@ class Drafter(nn.Module):
     """`absorb` and `propose` run once, at compile time, and describe every round."""
 
     taps: tuple[int, ...] = ()  # target states to read: 0 is the embedding, and i the output of layer i - 1
+    taps_head_input = False  # one more tap, after the others: what the target's head reads
     slot_layout: str | None = None  # of a block: whether a slot predicts its own position or the next
     is_learned = True  # so poor acceptance is a fault, and worth a probe
     name = ""

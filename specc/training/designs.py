@@ -24,10 +24,11 @@ from specc.runtime.errors import SpeccError
 from specc.training import copying
 from specc.training.corpus import Sample
 from specc.training.options import KINDS, TrainingOptions
-from specc.training.teacher import Teacher
+from specc.training.teacher import HEAD_KEYS, Teacher
 
 Trainable = DFlash | Eagle3
 _DEFAULT_BLOCK, _DEFAULT_WINDOW, _BLOCK_TAPS = 7, 1024, 5
+_HEAD_SIZE = 64
 _FIRST_GAIN = 0.3  # under a tied head, an untrained drafter is sure that every token repeats
 _PROMPT_WEIGHT = 0.1  # answers copy from their prompts
 
@@ -100,7 +101,7 @@ def taps_of(teacher: Teacher, options: TrainingOptions) -> Sequence[int]:
 
 
 def design_of(drafter: Trainable, teacher: Teacher) -> Design:
-    verifier = {"name_or_path": teacher.source.name, "architectures": [type(teacher.model).__name__]}
+    verifier = {"name_or_path": teacher.source.name, "architectures": teacher.architectures}
     config = config_of(drafter, drafter.choose_taps(teacher.layers), verifier)
     return Design(config, tensors_of(drafter, teacher.embedding, teacher.head))
 
@@ -159,16 +160,19 @@ def _layers(teacher: Teacher, options: TrainingOptions) -> int:
 
 
 def _sizes(teacher: Teacher, options: TrainingOptions) -> Sizes:
-    shared = ("num_attention_heads", "num_key_value_heads", "head_dim")
-    values = {name: getattr(teacher.config, name, None) for name in shared} | {
+    values: dict[str, Any] = dict(teacher.attention_heads)
+    if not values["num_attention_heads"]:  # it has no attention
+        heads = max(teacher.hidden // _HEAD_SIZE, 1)
+        values = dict(zip(HEAD_KEYS, (heads, heads, _HEAD_SIZE), strict=True))
+    values |= {
         "hidden_size": teacher.hidden,
         "intermediate_size": options.width or 2 * teacher.hidden,
         "rope_theta": 100_000.0,
-        "max_position_embeddings": teacher.source.context,
+        "max_position_embeddings": teacher.context,
     }
     if starts_copying(teacher, options):
         groups = max(teacher.hidden // (copying.GROUP * copying.HEAD_SIZE), copying.GROUPS)
-        values |= dict(zip(shared, (groups * copying.GROUP, groups, copying.HEAD_SIZE), strict=True))
+        values |= dict(zip(HEAD_KEYS, (groups * copying.GROUP, groups, copying.HEAD_SIZE), strict=True))
         values["rope_theta"] = copying.ROPE_THETA
     return Config(f"for {teacher.source.name}", values).sizes(head_norms=True)
 

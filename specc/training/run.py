@@ -13,11 +13,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from specc.compiler.threads import limited_threads
 from specc.frontend.sources.load import load_source
 from specc.frontend.sources.location import public_name
+from specc.frontend.sources.source import Source
 from specc.runtime.errors import SpeccError
 from specc.runtime.version import __version__
 from specc.tools.prompts import PromptEntry
 from specc.training import designs
 from specc.training.batches import Readings
+from specc.training.compiled_teacher import CompiledTeacher
 from specc.training.corpus import Corpus, Plan, Sample, extend, split
 from specc.training.engine_writer import EngineWriter
 from specc.training.folder import RunFolder
@@ -27,7 +29,7 @@ from specc.training.publish import can_plot, publish
 from specc.training.ranks import Ranks, joined
 from specc.training.states import StateStore
 from specc.training.student import Student
-from specc.training.teacher import Teacher
+from specc.training.teacher import Teacher, TransformersTeacher, language_model_of
 from specc.training.text import Text
 from specc.training.writers import TransformersWriter
 
@@ -63,7 +65,9 @@ def train(
         stack.callback((folder := RunFolder(output)).release)
         reporter = reporter if reporter and ranks.is_first else Reporter()
         try:
-            summary = _Run(target, entries, folder, options, ranks, reporter).train()
+            source = load_source(target, tokenizer=options.tokenizer, trust_code=options.trust_code)
+            teacher = stack.enter_context(closing(teacher_for(source, ranks)))
+            summary = _Run(teacher, entries, folder, options, ranks, reporter).train()
         except torch.OutOfMemoryError:
             raise SpeccError(
                 "out of memory; lower --cache-gb, or start over with a lower --batch or --max-length"
@@ -71,10 +75,14 @@ def train(
     return summary if ranks.is_first else None
 
 
+def teacher_for(source: Source, ranks: Ranks) -> Teacher:
+    return (CompiledTeacher if language_model_of(source) is None else TransformersTeacher)(source, ranks)
+
+
 class _Run:
     def __init__(
         self,
-        target: Any,
+        teacher: Teacher,
         entries: Sequence[PromptEntry],
         folder: RunFolder,
         options: TrainingOptions,
@@ -82,11 +90,10 @@ class _Run:
         reporter: Reporter,
     ) -> None:
         self._folder, self._options, self._ranks, self._reporter = folder, options, ranks, reporter
-        source = load_source(target, tokenizer=options.tokenizer, trust_code=options.trust_code)
-        self._teacher = teacher = Teacher(source, ranks)
+        self._teacher, source = teacher, teacher.source
         designs.check_shape(teacher, options)
         self._released = designs.released(teacher, options) if options.init else None
-        self._longest = min(options.max_length, source.context or options.max_length)
+        self._longest = min(options.max_length, teacher.context or options.max_length)
         text = Text(source, teacher.vocabulary, options.chat_template_kwargs)
         self._plan = Plan(entries, text, self._longest, options)
         # Names, and never paths: these are published.

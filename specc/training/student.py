@@ -77,7 +77,7 @@ class Student(nn.Module):
             numbers, shifts = columns.sample(self._popularity, ids, needed, seed)
             ids, head = ids[numbers], head[numbers]
         drafts, texts = self.propose(reading, anchors, columns=numbers, every=anchors.every)
-        wanted = objective.labels(self._teacher.logits(reading.finals, head), options.loss, shifts)
+        wanted = objective.labels(self._teacher.logits(reading.finals, head, ids), options.loss, shifts)
         log_chances, picks = objective.log_chances(drafts.logits, shifts), reading.picks[anchors.rows]
         drafted = ids[drafts.logits.argmax(-1)]
         weights = objective.position_weights(drafted == picks, anchors.is_judged, options.position_weights)

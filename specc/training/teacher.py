@@ -1,6 +1,7 @@
 """The frozen target, as training sees it."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,15 +16,61 @@ from specc.frontend.sources.source import Source
 from specc.runtime.errors import SpeccError
 from specc.training.ranks import Ranks
 
+HEAD_KEYS = ("num_attention_heads", "num_key_value_heads", "head_dim")
 
-class Teacher:
-    def __init__(self, source: Source, ranks: Ranks) -> None:
-        model: Any = pretrained_inside(source.model.model) if isinstance(source.model, Logits) else None
-        if model is None or model.get_output_embeddings() is None:
+
+class Teacher(ABC):
+    layers: int
+    context: int | None
+    attention_heads: dict[str, int | None]  # by HEAD_KEYS; None where it does not say
+    architectures: list[str]
+
+    def __init__(self, source: Source, ranks: Ranks, embedding: Tensor, head: Tensor, hidden: int) -> None:
+        self.source, self.device, self.embedding, self.head = source, ranks.device, embedding, head
+        self.vocabulary, self.hidden = head.shape
+        if embedding.shape != head.shape or hidden != self.hidden:
             raise SpeccError(
-                f"training reads hidden states through transformers, and {source.name} is not one of its "
-                "language models; give a Hub id or a folder with a config.json"
+                f"a drafter borrows its target's embedding and head, but those of {source.name} differ in "
+                "shape from each other or from its layers; draft for it with a small model or ngram"
             )
+
+    def fingerprint(self) -> str:
+        """Of the start of every tensor, which tells a model from its fine-tunes."""
+        starts = torch.cat([each.detach().flatten()[:256].float() for each in self.source.tensors()])
+        return xxhash.xxh3_64_hexdigest(starts.numpy().tobytes())
+
+    @abstractmethod
+    def read(self, tokens: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The tapped states side by side, and the states that the head reads.
+
+        Padding goes on the right. Nothing may use the last position's states.
+        """
+
+    @abstractmethod
+    def logits(self, finals: Tensor, head: Tensor, ids: Tensor) -> Tensor:
+        """Of those tokens. `head` has their rows."""
+
+    @abstractmethod
+    def picks(self, finals: Tensor) -> Tensor:
+        """Its greedy choices."""
+
+    def final_norm(self) -> nn.Module | None:
+        """The module that makes what the head reads, if one alone does."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what it holds besides memory."""
+
+
+def language_model_of(source: Source) -> Any | None:
+    """The transformers model that it is."""
+    model: Any = pretrained_inside(source.model.model) if isinstance(source.model, Logits) else None
+    return None if model is None or model.get_output_embeddings() is None else model
+
+
+class TransformersTeacher(Teacher):
+    def __init__(self, source: Source, ranks: Ranks) -> None:
+        model: Any = language_model_of(source)
         read_weights(model)
         is_emulated = model.dtype != torch.float32 and not ranks.has_bfloat16
         if is_emulated or ranks.device.type != "cpu":
@@ -33,33 +80,22 @@ class Teacher:
                 for each in model.parameters()
             }
             model = copy.deepcopy(model, moved).to(ranks.device)
-        self.source, self.model, self.device = source, model.eval(), ranks.device
-        self.config = model.config.get_text_config()
-        self.embedding: Tensor = model.get_input_embeddings().weight.detach()
-        self.head: Tensor = model.get_output_embeddings().weight.detach()
-        self.vocabulary, self.hidden = self.head.shape
-        if self.embedding.shape != self.head.shape or self.config.hidden_size != self.hidden:
-            raise SpeccError(
-                f"a drafter borrows its target's embedding and head, but those of {source.name} differ in "
-                "shape from each other or from its layers; draft for it with a small model or ngram"
-            )
-        self.layers: int = self.config.num_hidden_layers
-        self._softcap = getattr(self.config, "final_logit_softcapping", None)
+        self.model, config = model.eval(), model.config.get_text_config()
+        embedding, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
+        super().__init__(source, ranks, embedding.detach(), head.detach(), config.hidden_size)
+        self.layers, self.context = config.num_hidden_layers, source.context
+        stated = config.per_layer_config[0] if getattr(config, "is_heterogeneous", False) else config
+        self.attention_heads = {key: getattr(stated, key, None) for key in HEAD_KEYS}
+        self.architectures = [type(model).__name__]
+        self._softcap = getattr(config, "final_logit_softcapping", None)
         self._scale = 1.0 if self._softcap else self._logit_scale()
-
-    def fingerprint(self) -> str:
-        """Of the start of every tensor, which tells a model from its fine-tunes."""
-        starts = torch.cat([each.detach().flatten()[:256].float() for each in self.source.tensors()])
-        return xxhash.xxh3_64_hexdigest(starts.numpy().tobytes())
 
     @torch.no_grad()
     def read(self, tokens: Tensor, taps: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The tapped states side by side, and the states that the head reads. Padding goes on the right."""
         output = self.model.base_model(tokens, output_hidden_states=True, use_cache=False)
         return torch.cat([output.hidden_states[tap] for tap in taps], -1), output.last_hidden_state
 
     def final_norm(self) -> nn.Module | None:
-        """The module that makes what the head reads, if one alone does."""
         made: list[tuple[nn.Module, Any]] = []
         leaves = (each for each in self.model.base_model.modules() if not list(each.children()))
         hooks = [
@@ -71,15 +107,14 @@ class Teacher:
         module, output = made[-1]
         return module if "norm" in type(module).__name__.lower() and output.equal(finals) else None
 
-    def logits(self, finals: Tensor, head: Tensor) -> Tensor:
-        """Under some rows of its head."""
+    def logits(self, finals: Tensor, head: Tensor, ids: Tensor) -> Tensor:
         logits = functional.linear(finals, head).float()
         if self._softcap:
             return self._softcap * torch.tanh(logits / self._softcap)
         return logits if self._scale == 1 else logits * self._scale
 
     def picks(self, finals: Tensor) -> Tensor:
-        """Its greedy choices, a few rows at a time since the vocabulary is large."""
+        """A few rows at a time, since the vocabulary is large."""
         return torch.cat([functional.linear(rows, self.head).argmax(-1) for rows in finals.split(2048)])
 
     @torch.no_grad()

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 
-from specc.frontend.sources.messages import refusing
-from specc.training.teacher import Teacher
+from specc.frontend.sources.messages import refusal, refusing
+from specc.training.teacher import Teacher, TransformersTeacher
 
 CHUNK, _LARGEST_CHUNK = 256, 32768  # a kill loses a chunk
 _GPU_FILLS = 12
@@ -72,6 +72,8 @@ class TransformersWriter:
     """
 
     def __init__(self, teacher: Teacher, context: int) -> None:
+        if not isinstance(teacher, TransformersTeacher):
+            raise refusal(teacher.source.name, "is not a transformers model", "use --writer specc")
         self._teacher, self._is_cuda = teacher, teacher.device.type == "cuda"
         # transformers is renaming this argument.
         known = inspect.signature(teacher.model.forward).parameters

@@ -71,7 +71,8 @@ def test_writers_continue_prompts_of_any_lengths_as_the_model_does(writer, famil
 def test_the_teacher_s_logits_are_the_model_s(family, config):
     model, ids = tiny(family, **config), torch.tensor([tokens(6)])
     teacher = teacher_of(model)
-    torch.testing.assert_close(teacher.logits(teacher.read(ids, [0])[1], teacher.head), model(ids).logits)
+    logits = teacher.logits(teacher.read(ids, [0])[1], teacher.head, torch.arange(teacher.vocabulary))
+    torch.testing.assert_close(logits, model(ids).logits)
 
 
 def test_stacked_experts_are_read_once_and_keep_the_fingerprint(tmp_path):

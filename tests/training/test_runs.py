@@ -6,7 +6,6 @@ import sys
 
 import pytest
 import torch
-from decoders import Decoder
 from kit import tiny
 from tiers import first_quick
 from training_kit import assert_same_weights, prompt_file, samples_in, trained, weights_in
@@ -135,7 +134,6 @@ def test_a_loss_that_is_no_number_overwrites_nothing(target, tmp_path, monkeypat
 
 def test_targets_that_cannot_teach_are_refused_and_block_no_other(target, tmp_path):
     for model, message in (
-        (Decoder(layers=1), "not one of its language models"),
         (tiny("OPT", word_embed_proj_dim=16, ffn_dim=16), "differ in shape"),
         (tiny("Mamba"), "no plain cache"),
     ):

@@ -12,8 +12,7 @@ from specc.training.corpus import Sample
 from specc.training.drafting import Texts, draft
 from specc.training.options import TrainingOptions
 from specc.training.ranks import Ranks
-from specc.training.run import train
-from specc.training.teacher import Teacher
+from specc.training.run import teacher_for, train
 
 QUICK = {"writer": "transformers", "answer_tokens": 20, "batch": 64, "block": 3, "device": "cpu"}
 
@@ -43,7 +42,7 @@ def assert_same_weights(first, second):
 
 
 def teacher_of(target):
-    return Teacher(load_source(target), Ranks(torch.device("cpu")))
+    return teacher_for(load_source(target), Ranks(torch.device("cpu")))
 
 
 @torch.no_grad()

@@ -29,7 +29,7 @@ def build_verify_and_accept(job: Compilation) -> None:
     job.signature = replace(target.site.signature, max_drafts=max(job.choices.drafts, job.choices.tree_size))
     job.driver = Driver(target.driver.weights, job.observers, target.driver.matches.copy())
     _fit_drafter(job)
-    graph = _tapped(target.graph, job.drafter.choose_taps(target.layers))
+    graph = _tapped(target.graph, job.drafter.choose_taps(target.layers), job.drafter.taps_head_input)
     job.view = _view(graph, job.signature)
     graph = job.driver.run(passes.on(MODEL), graph, "the target")
     job.verify_stage = job.driver.run(
@@ -97,7 +97,7 @@ def _fit_drafter(job: Compilation) -> None:
         )
 
 
-def _tapped(graph: Graph, taps: tuple[int, ...]) -> Graph:
+def _tapped(graph: Graph, taps: tuple[int, ...], head_input: bool = False) -> Graph:
     """A copy with the tapped states among its results."""
     stream = residual_stream(graph)
     if beyond := [tap for tap in taps if not 0 <= tap < len(stream)]:
@@ -107,7 +107,9 @@ def _tapped(graph: Graph, taps: tuple[int, ...]) -> Graph:
         )
     copy, copies = Graph(), {}  # type: ignore[var-annotated]
     copy.graph_copy(graph, copies)
-    results = outputs(graph) | {f"tap{i}": stream[tap] for i, tap in enumerate(taps)}
+    tapped = [stream[tap] for tap in taps]
+    tapped += [arguments(head)[0] for head in calls(graph, ops.linear)[-1:] if head_input]
+    results = outputs(graph) | {f"tap{i}": node for i, node in enumerate(tapped)}
     copy.output({name: copies[node] for name, node in results.items()})
     return copy
 
