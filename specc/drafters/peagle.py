@@ -3,6 +3,8 @@
 The rows after them hold a mask token and a learned stand-in for the target's states.
 """
 
+from typing import Any
+
 import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
@@ -26,7 +28,7 @@ class PEagle(Eagle3):
         """SpecForge does not save the mask token. Unless told another, it takes the first of these."""
         if self.mask_token != UNSTATED:
             return
-        choices = []
+        choices: list[Any] = []
         if text := target.text:
             tokenizer = Tokenizer.from_str(text.tokenizer_json)
             names = (text.special_tokens.get(f"{role}_token") for role in ("mask", "pad", "eos", "unk"))

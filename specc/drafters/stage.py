@@ -178,7 +178,7 @@ class Stage:
 
         Attention over those reads the cache of the target's last layer with a window (True), or without.
         """
-        writes = {}
+        writes: dict[str, Node] = {}
         for is_sliding, size in head_sizes.items():
             write = self._target.cache_writes.get(is_sliding)
             if write is None or {heads_of(write).key_width, heads_of(write).value_width} != {size}:

@@ -74,7 +74,7 @@ def stub(is_accepted, has_chat_template=True):
 
     metadata = SimpleNamespace(
         target=SimpleNamespace(name="owner/Model-8B"),
-        drafter=SimpleNamespace(taps=(2, 9), slot_layout=None),
+        drafter=SimpleNamespace(kind="eagle3", taps=(2, 9), slot_layout=None),
         options=SimpleNamespace(max_draft_tokens=1),
     )
     text = {
