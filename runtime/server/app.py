@@ -9,20 +9,24 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from specc.runtime.artifact import Artifact
 from specc.runtime.engine.engine import Engine
 from specc.runtime.errors import SpeccError
-from specc.runtime.server.bodies import BodyReader, authorise, parse_json
+from specc.runtime.server.bodies import SMALL_BODY_BYTES, BodyReader, authorise, parse_json
 from specc.runtime.server.errors import EVENT_STREAM, ApiError, end_of_stream, event
+from specc.runtime.server.formats import may_need_grammar
 from specc.runtime.server.jobs import Job, JobMaker
 from specc.runtime.server.metrics import Metrics
 from specc.runtime.server.replies import Reply
 from specc.runtime.server.scheduler import Scheduler
 from specc.runtime.server.schema import Body, Chat, Completion, validated
 from specc.runtime.text.prompt_encoder import PromptEncoder, PromptTooLongError
+
+_GRAMMAR_THREADS = 8  # of the pool's 40: a schema can take seconds, and other requests must not wait for it
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Server:
         self._card = {"id": self.name, "object": "model", "created": int(time.time()), "owned_by": "specc"}
         self._card["max_model_len"] = encoder.limits.context
         engine.know_costs()
-        self._bodies = BodyReader()
+        self._bodies, self._grammar_threads = BodyReader(), asyncio.Semaphore(_GRAMMAR_THREADS)
         self.metrics = Metrics(engine, self.name)
         self.scheduler = Scheduler(engine, self.metrics, options.max_queue)
 
@@ -84,12 +88,16 @@ class Server:
         self.scheduler.require_room(1)
         arrived = time.monotonic()
 
-        def prepare(text: bytearray) -> Job:
+        def prepare(text: bytearray) -> Job | Body:
             body = validated(kind, parse_json(text))
             self._require_served(body.model)
-            return make(body)
+            # A large body is already waiting its turn, and has to keep it until it is tokenized.
+            return body if may_need_grammar(body) and len(text) <= SMALL_BODY_BYTES else make(body)
 
         job = await self._bodies.read(request, prepare)
+        if not isinstance(job, Job):
+            async with self._grammar_threads:
+                job = await run_in_threadpool(make, job)
         self.scheduler.submit(job, arrived)
         return _Answer(job, Reply(job, self.name, self._maker.vocabulary), self.scheduler)
 

@@ -19,7 +19,7 @@ MAX_BODY_BYTES = 4 << 20
 MAX_NESTING = 64
 MAX_BRACKETS_AND_KEYS = 1 << 18
 _SECONDS_TO_SEND = 60
-_SMALL_BODY_BYTES = 128 << 10
+SMALL_BODY_BYTES = 128 << 10
 _MOST_HELD_BYTES = 256 << 20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{}:"))
 _DEPTH_CHANGE = dict(zip(b"[]{}:", (1, -1, 1, -1, 0), strict=True))
@@ -48,7 +48,7 @@ class BodyReader:
         body = bytearray()
         try:
             await self._receive(request, body)
-            async with self._turn if len(body) > _SMALL_BODY_BYTES else nullcontext():
+            async with self._turn if len(body) > SMALL_BODY_BYTES else nullcontext():
                 return await run_in_threadpool(parse, body)
         except SpeccError as error:
             # Its frames hold the parsed body, in a cycle that only the garbage collector would free.
@@ -66,7 +66,7 @@ class BodyReader:
                     body += chunk
                     self._held += len(chunk)
                     _require_small_body(len(body))
-                    if len(body) > _SMALL_BODY_BYTES and self._held > _MOST_HELD_BYTES:
+                    if len(body) > SMALL_BODY_BYTES and self._held > _MOST_HELD_BYTES:
                         raise queue_full()
         except (TimeoutError, ClientDisconnect):
             raise ApiError(

@@ -5,7 +5,7 @@ from typing import Any
 
 from specc.runtime.server.bodies import parse_json, require_simple
 from specc.runtime.server.errors import ApiError
-from specc.runtime.server.schema import Chat, Message, ResponseFormat, Tool, ToolFunction
+from specc.runtime.server.schema import Chat, Common, Message, ResponseFormat, Tool, ToolFunction
 from specc.runtime.text.grammar import Vocabulary
 from specc.runtime.text.grammar_limits import require_short_patterns
 from specc.runtime.text.parsing import CALL_END, CALL_START
@@ -25,6 +25,10 @@ To call one, write <tool_call>
 
 def tool_format_of(template: str) -> str:
     return "llama" if CALL_START not in template and "ipython" in template else "hermes"
+
+
+def may_need_grammar(body: Common) -> bool:
+    return bool(body.response_format or (isinstance(body, Chat) and body.tools))
 
 
 def offered(body: Chat) -> list[ToolFunction]:

@@ -14,10 +14,12 @@ import pytest
 from server_kit import CONTEXT, HELLO, eventually, serving
 
 from specc.runtime.artifact import open_artifact
+from specc.runtime.errors import SpeccError
 from specc.runtime.loading import open_engine
 from specc.runtime.server.app import Server, ServerOptions
 from specc.runtime.server.bodies import MAX_BODY_BYTES
 from specc.runtime.text.detokenizer import Detokenizer
+from specc.runtime.text.grammar import Constraint, Vocabulary
 
 LONG = {"prompt": "a", "max_tokens": CONTEXT, "ignore_eos": True, "n": 16}
 
@@ -222,6 +224,26 @@ def test_a_stop_string_is_found_off_the_engine_s_thread_and_frees_the_pages(insi
     assert "specc engine" not in {each.name for each in threads} and threading.current_thread() in threads
 
 
+def test_slow_schemas_hold_up_no_request_that_has_none(inside, monkeypatch):
+    (_, ask), gate = inside, threading.Event()
+
+    def compile_slowly(*_):
+        gate.wait()
+        raise SpeccError("too costly")
+
+    async def together():
+        slow = asyncio.gather(*(ask({"prompt": "a", **schema({})}) for _ in range(50)))
+        try:
+            await asyncio.sleep(0.1)
+            assert (await asyncio.wait_for(ask({"prompt": "a"}), 30))[0] == 200
+        finally:
+            gate.set()
+        assert {status for status, _ in await slow} == {400}
+
+    monkeypatch.setattr(Vocabulary, "matchers", compile_slowly)
+    asyncio.run(together())
+
+
 def fail_once(owner, name):
     def fail(*_):
         delattr(owner, name)
@@ -231,9 +253,6 @@ def fail_once(owner, name):
 
 
 def test_a_request_that_fails_harms_no_other(inside, monkeypatch):
-    from specc.runtime.errors import SpeccError
-    from specc.runtime.text.grammar import Constraint
-
     (engine, ask), body = inside, {"prompt": "a", "max_tokens": 300, "ignore_eos": True, "seed": 1}
 
     def fail(*_):
