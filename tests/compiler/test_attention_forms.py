@@ -7,11 +7,13 @@ import pytest
 import torch
 from decoders import HEADS, Decoder
 from kit import block, greedy, logits_through, quick_only, rounds_of, tiny, tokens
+from tiers import beyond_ci
 
 import specc
 
 pytestmark = pytest.mark.usefixtures("no_probe")
 TEXT = tokens(70)
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.1] * 6, "long_factor": [3.0] * 6}
 FAMILIES = {
     "GptOss": {"sliding_window": 11, "num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 12},
     "GraniteSWA": {"sliding_window": 11},  # its sinks are a sigmoid of a logsumexp
@@ -96,3 +98,31 @@ def test_all_forms_at_once_keep_their_bits_in_any_chunk_or_tree():
 def test_what_only_resembles_sinks_is_refused(decoder, cause):
     with pytest.raises(specc.SpeccError, match=cause):
         specc.compile(decoder(layers=1), backend="torch")
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        pytest.param(
+            "Phi3",
+            {"rope_parameters": LONGROPE, "original_max_position_embeddings": 50},
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "Llama",
+            {
+                "rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0},
+                "max_position_embeddings": 50,
+            },
+            marks=beyond_ci,
+        ),
+    ],
+)
+def test_rope_that_changes_with_the_length_is_fixed_by_the_context(family, options):
+    source = tiny(family, num_hidden_layers=1, **options)
+    with specc.compile(source, backend="torch", context=70) as model:
+        assert_same_logits(model, source)
+    with specc.compile(source, backend="torch") as model:
+        assert model.artifact.manifest["options"]["context"] == 50
+        assert_same_logits(model, source, TEXT[:49])
+    assert "forward" not in vars(source.model.rotary_emb)
