@@ -247,6 +247,7 @@ struct team *specc_start(int64_t threads, char *scratch, int64_t private_bytes) 
     *team = (struct team){.size = threads, .private_bytes = private_bytes, .scratch = scratch, .pause = FIRST_PAUSE};
     sigset_t all, callers;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS); /* of truncated weights, which is fatal if it is blocked */
     pthread_sigmask(SIG_SETMASK, &all, &callers); /* signals are for the host's threads */
     for (int64_t i = 0; i < threads; team->started = ++i) {
         struct worker *worker = team->workers + i;

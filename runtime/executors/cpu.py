@@ -1,11 +1,9 @@
 """Loads an artifact's kernels and replays its launch plans, one native call each."""
 
 import ctypes
-import mmap
 import os
 import re
 import time
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +15,7 @@ from specc.runtime.artifact import WEIGHTS_FILE
 from specc.runtime.artifact.plan import CpuLaunch, CpuPlan, machine_name
 from specc.runtime.errors import SpeccError
 from specc.runtime.executors.machine import cpu_features
+from specc.runtime.executors.mapped_file import MappedFile
 from specc.runtime.executors.memory import Memory, allocate
 
 _WORD, _ADDRESS = ctypes.c_int64, ctypes.c_void_p
@@ -136,31 +135,20 @@ class _LoadedWeights:
     """A small file is copied to huge pages, which read faster. A large one loads sooner if it is mapped."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._mapped_file = path, None
+        self._mapped: MappedFile | None = None
         with path.open("rb") as file:
-            self._version = _version_of(file.fileno())
-            if (size := self._version[0]) <= _MOST_COPIED_BYTES:
+            if (size := os.fstat(file.fileno()).st_size) <= _MOST_COPIED_BYTES:
                 self.data = allocate(size)[:size]
                 file.readinto(self.data.data)
-                return
-            flags = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
-            self.data = np.frombuffer(mmap.mmap(file.fileno(), 0, flags=flags, prot=mmap.PROT_READ), np.uint8)
-            self._mapped_file = os.dup(file.fileno())
-            self._close_file = weakref.finalize(self, os.close, self._mapped_file)
+            else:
+                self._mapped = MappedFile(file)
+                self.data = self._mapped.data
 
     def require_unchanged(self) -> None:
-        """A mapping follows writes to its file, and reading past a new end is SIGBUS."""
-        if self._mapped_file is not None and _version_of(self._mapped_file) != self._version:
-            raise SpeccError(
-                f"{self._path} was overwritten while in use; load it again, and replace artifacts by renaming"
-            )
+        if self._mapped:
+            self._mapped.require_unchanged()
 
     def close(self) -> None:
-        if self._mapped_file is not None:
-            self._close_file()
-        self.data, self._mapped_file = np.empty(0, np.uint8), None
-
-
-def _version_of(descriptor: int) -> tuple[int, int]:
-    status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
+        if self._mapped:
+            self._mapped.close()
+        self.data, self._mapped = np.empty(0, np.uint8), None
