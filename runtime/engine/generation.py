@@ -24,7 +24,7 @@ class Generation:
         self.pieces: list[str] = []  # of the text; it only grows
         self.result: Result | None = None
         self.is_streamed = self._has_token = False
-        self._started = self._first_token_at = 0.0
+        self._started = self._first_token_at = self._last_round_at = 0.0
         self._checkpoint = 0, 0  # the request's tokens and verifications after its last whole round
         self._repeated = 0  # characters to come that were given out before a rewind
         self._start_reading()
@@ -38,10 +38,10 @@ class Generation:
         self._started = time.perf_counter()
 
     def catch_up(self) -> None:
-        """Take in what the last round added. Call it between rounds."""
-        request = self.request
+        """Take in what the last round added, and note its time. Call it between rounds."""
+        request, self._last_round_at = self.request, time.perf_counter()
         if not self._has_token:
-            self._first_token_at, self._has_token = time.perf_counter(), bool(request.token_ids)
+            self._first_token_at, self._has_token = self._last_round_at, bool(request.token_ids)
         if not request.finish_reason:
             self._checkpoint = len(request.token_ids), len(request.verifications)
         if self.is_text_awaited or request.finish_reason:  # the tokenizer is cold after a round
@@ -49,7 +49,7 @@ class Generation:
 
     def read(self, tokens: int, finish_reason: FinishReason | None) -> None:
         """Up to where some round ended, even if others have followed. Sets `result` at the output's end."""
-        text, now = "", time.perf_counter()
+        text = ""
         while self.count < tokens and not self._stops.found:
             token = self.request.token_ids[self.count]
             self.count += 1
@@ -60,7 +60,7 @@ class Generation:
         if text:
             self.pieces.append(text)
         if reason := ("stop" if self._stops.found else finish_reason):
-            self.result = self._result(reason, now)
+            self.result = self._result(reason)
 
     def rewind(self) -> None:
         """Undo a round that was cut short. Submitted again, the request goes on as after a pre-emption."""
@@ -96,9 +96,9 @@ class Generation:
         reasoning, answer = self._reasoning.split(text, is_last) if self._reasoning else ("", text)
         return reasoning + self._stops.push(answer, may_stop=self.count > self.request.min_tokens)
 
-    def _result(self, reason: FinishReason, now: float) -> Result:
+    def _result(self, reason: FinishReason) -> Result:
         request, rounds = self.request, self._rounds()
-        decoded, seconds = self.count - 1, now - self._first_token_at
+        decoded, seconds = self.count - 1, self._last_round_at - self._first_token_at
         return Result(
             text="".join(self.pieces) if self._detokenizer else None,
             token_ids=request.token_ids[: self.count],
