@@ -1,8 +1,8 @@
-"""Replaces transformers' chunked scans by one op while a model is captured.
+"""Replaces transformers' scans by one op while a model is captured.
 
-They loop over chunks in Python, or branch on the padding, so a trace of one holds for a single chunk. This
-table is the only place where specc knows a library's code by name. It trusts no name: each function that a
-capture called is compared with its replacement afterwards, over more than two chunks.
+They loop over chunks or positions in Python, or branch on the padding, so no trace holds at every length.
+A name in the table is not trusted: each function that a capture called is compared with its replacement
+afterwards, over more than two chunks.
 """
 
 import math
@@ -23,7 +23,8 @@ from specc.ir.recurrence import advanced, recalled
 
 _LIBRARY = torch.library.Library("specc", "FRAGMENT")
 _LIBRARY.define(
-    "linear_recurrence(Tensor query, Tensor key, Tensor value, Tensor decay, Tensor? rate) -> Tensor"
+    "linear_recurrence(Tensor query, Tensor key, Tensor value, Tensor decay, Tensor? rate, "
+    "Tensor? exponents) -> Tensor"
 )
 torch.library.register_fake(
     "specc::linear_recurrence", lambda query, key, value, *_: value.new_empty(value.shape), lib=_LIBRARY
@@ -37,14 +38,16 @@ _TOLERANCE = 1e-3  # of the largest result
 
 @torch.library.impl(_LIBRARY, "linear_recurrence", "CPU")
 def _linear_recurrence(
-    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor | None, exponents: Tensor | None
 ) -> Tensor:
     """A step for each position, from a state of zeros. All are `[batch, T, heads, ...]`."""
     out = torch.empty_like(value, memory_format=torch.contiguous_format)
     for batch in range(len(value)):
         state = value.new_zeros(value.shape[2], key.shape[3], value.shape[3])
         for at in ((batch, position) for position in range(value.shape[1])):
-            state = advanced(state, key[at], value[at], decay[at], None if rate is None else rate[at])
+            state = advanced(
+                state, key[at], value[at], decay[at], None if rate is None else rate[at], exponents
+            )
             out[at] = recalled(state, query[at])
     return out
 
@@ -58,7 +61,9 @@ def _delta_rule(
         query, key = (
             functional.rms_norm(x, [width], eps=_UNIT_EPSILON / width) * scale for x in (query, key)
         )
-    read = torch.ops.specc.linear_recurrence(query * scale, key, value.float(), g.float().exp(), beta.float())
+    read = torch.ops.specc.linear_recurrence(
+        query * scale, key, value.float(), g.float().exp(), beta.float(), None
+    )
     return read.to(dtype), None
 
 
@@ -73,8 +78,22 @@ def _state_space(
     least, most = options.get("dt_limit", (0.0, math.inf))
     dt = dt.clamp(least, None if most == math.inf else most)
     decay = (dt * A.float()).exp()
-    read = torch.ops.specc.linear_recurrence(C.float(), B.float(), x * dt[..., None], decay, None)
+    read = torch.ops.specc.linear_recurrence(C.float(), B.float(), x * dt[..., None], decay, None, None)
     return read if (skip := options.get("D")) is None else read + x * skip.float()[:, None]
+
+
+def _selective_scan(
+    hidden_states: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, **options: Any
+) -> Tensor:
+    """One head. Its positions are last."""
+    x, dt, B, C = (each.float().mT[:, :, None] for each in (hidden_states, dt, B, C))
+    if (bias := options.get("delta_bias")) is not None:
+        dt = dt + bias.float()
+    if options.get("delta_softplus"):
+        dt = functional.softplus(dt)
+    read = torch.ops.specc.linear_recurrence(C, B, x * dt, dt, None, A.float().T[None])
+    read = (read if (skip := options.get("D")) is None else read + x * skip.float())[:, :, 0].mT
+    return read if (gate := options.get("z")) is None else read * functional.silu(gate.float())
 
 
 @dataclass(frozen=True)
@@ -91,6 +110,12 @@ _SCANS = {
     "mamba2_chunk_scan": _LibraryScan(
         _state_space,
         {"hidden_states": "bthv", "dt": "bth", "A": "h", "B": "btgk", "C": "btgk", "D": "h", "dt_bias": "h"},
+        "A",
+    ),
+    "mamba_selective_scan": _LibraryScan(
+        _selective_scan,
+        {"hidden_states": "bvt", "dt": "bvt", "A": "vk", "B": "bkt", "C": "bkt"}
+        | {"D": "v", "z": "bvt", "delta_bias": "v"},
         "A",
     ),
 }

@@ -35,13 +35,24 @@ class Recurrence(Description):
         return self.heads * self.key_width * padded(self.value_width)
 
 
-def advanced(state: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor | None = None) -> Tensor:
+def advanced(
+    state: Tensor,
+    key: Tensor,
+    value: Tensor,
+    decay: Tensor,
+    rate: Tensor | None = None,
+    exponents: Tensor | None = None,
+) -> Tensor:
     """`state[heads, key, value]` after one more token. `decay` is by head, or by key channel.
 
     With a `rate` this is the gated delta rule, which writes only what the state fails to predict. Without
-    one it is Mamba-2's.
+    one it is Mamba-2's. With `exponents`, shaped as the state, it is Mamba's: `decay` is then a time step for
+    each value column, and an element decays by `exp(exponent * step)`.
     """
-    state = state * decay.view(len(state), -1, 1)
+    if exponents is None:
+        state = state * decay.view(len(state), -1, 1)
+    else:
+        state = state * (exponents * decay.view(len(state), 1, -1)).exp()
     if rate is not None:
         value = rate[:, None] * (value - recalled(state, key))
     return torch.addcmul(state, _for_each_head(key, state)[:, :, None], value[:, None])

@@ -55,13 +55,13 @@ def convolving(g, generator, width, taps, dilation):
     return three_rounds(g, generator, ops.convolve, tail, {"x": width}, ["x"], arguments)
 
 
-def scanning(g, generator, spec, decays, has_rates):
+def scanning(g, generator, spec, decays, has_rates, exponents=None):
     keys = spec.key_heads * spec.key_width
     inputs = {"queries": keys, "keys": keys, "values": spec.heads * spec.value_width, "decays": decays}
     inputs |= {"rates": spec.heads} if has_rates else {}
 
     def arguments(given, *tables):
-        return *[*given.values(), None][:5], *tables, spec
+        return *[*given.values(), None][:5], exponents, *tables, spec
 
     return three_rounds(g, generator, ops.scan, spec.state_width, inputs, list(inputs)[1:], arguments)
 
@@ -82,5 +82,5 @@ def decay_by_channel(g, generator):
 
 
 @twin
-def state_space(g, generator):
-    return scanning(g, generator, Recurrence(2, 2, 4, 16), 2, has_rates=False)
+def decay_by_element(g, generator):
+    return scanning(g, generator, Recurrence(1, 1, 4, 24), 24, False, g.weight(-torch.rand(4, 24)))

@@ -18,6 +18,7 @@ from specc.frontend.sources.load import load_source
 
 SCAN = "torch_chunk_gated_delta_rule"
 RARER = ("qwen3_next", "lfm2", "granitemoehybrid", "falcon_h1", "bamba", "zamba2", "olmo_hybrid")
+RARER += ("mamba2", "jamba", "falcon_mamba", "zamba")
 
 
 def convolving(**options):
@@ -40,7 +41,7 @@ def one_layer():
 @pytest.mark.parametrize(
     "kind",
     [
-        "mamba2",  # which has no attention
+        "mamba",  # which has no attention
         pytest.param("kimi_linear", marks=pytest.mark.slow),
         *(pytest.param(each, marks=beyond_ci) for each in RARER),
     ],

@@ -24,7 +24,7 @@ BAD = 99  # its embedding is NaN; it is not among the tokens of the compiler's c
 
 @pytest.fixture(
     scope="module",
-    params=["qwen3_5_text", *(pytest.param(x, marks=beyond_ci) for x in ("lfm2", "falcon_h1", "mamba2"))],
+    params=["qwen3_5_text", *(pytest.param(x, marks=beyond_ci) for x in ("lfm2", "falcon_h1", "mamba"))],
 )
 def source(request):
     model = tiny_instance(request.param, tie_word_embeddings=False)

@@ -102,7 +102,7 @@ def with_other_ops(build, drafter, graph, quantized):
 
 
 def recurrent_layers(graph, x, rows, table):
-    """At the sizes of Qwen3.5, Kimi Linear and Nemotron-H."""
+    """At the sizes of Qwen3.5, Kimi Linear, Nemotron-H and Mamba."""
     slots, results = Signature(1, 1, 1).input(graph, "slot_table"), {}
 
     def add(op, width, logged, *arguments):
@@ -116,10 +116,12 @@ def recurrent_layers(graph, x, rows, table):
         (Recurrence(32, 16, 128, 128), 32, True),
         (Recurrence(32, 32, 128, 128), 4096, True),
         (Recurrence(64, 8, 128, 64), 64, False),
+        (Recurrence(1, 1, 16, 4096), 4096, False),
     ):
         widths = spec.key_heads * spec.key_width, 4096, decays, spec.heads * has_rates
         logged = [call(graph, ops.slice_columns, x, 0, width) if width else None for width in widths]
-        add(ops.scan, spec.state_width, logged, logged[0], *logged, rows, slots, spec)
+        exponents = add_weight(graph, table.add(torch.ones(16, 4096))) if spec.heads == 1 else None
+        add(ops.scan, spec.state_width, logged, logged[0], *logged, exponents, rows, slots, spec)
     return results
 
 

@@ -97,6 +97,7 @@ def scan(
     values: tl.tensor,
     decays: tl.tensor,
     rates: tl.tensor,
+    exponents: tl.tensor,
     rows: tl.tensor,
     own: tl.tensor,
     OUT_PITCH: tl.constexpr,
@@ -105,6 +106,7 @@ def scan(
     VALUE_PITCH: tl.constexpr,
     DECAY_PITCH: tl.constexpr,
     RATE_PITCH: tl.constexpr,
+    EXPONENT_PITCH: tl.constexpr,
     STATE: tl.constexpr,
     LOG: tl.constexpr,
     ENTRY: tl.constexpr,
@@ -114,6 +116,7 @@ def scan(
     GROUP: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
+    BY_ELEMENT: tl.constexpr,
     BY_CHANNEL: tl.constexpr,
     HAS_RATES: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -133,6 +136,8 @@ def scan(
     exists = tile * 0 + tl.load(own + _SOURCE) >= 0
     current = tl.load(_slot(state, own, _SOURCE, STATE) + tile, mask & exists, 0.0)
     kept = tl.zeros_like(current)
+    if BY_ELEMENT:
+        powers = tl.load(exponents + channels[None, :] * EXPONENT_PITCH + value_at[:, None], mask, 0.0)
     for row in range(first - accepted, drafts + tl.load(own + _DRAFTS)):
         is_logged, hops = row < first, first * 0 + 1
         number = tl.load(own + _PATH + accepted + row - first, is_logged, 0)
@@ -151,7 +156,9 @@ def scan(
             given = tl.where(is_logged, entry + VALUE_AT, values + node * VALUE_PITCH)
             written = tl.load(given + value_at, is_column, 0.0)
             decay = tl.where(is_logged, entry + DECAY_AT, decays + node * DECAY_PITCH)
-            if BY_CHANNEL:
+            if BY_ELEMENT:
+                current *= tl.exp(powers * tl.load(decay + value_at, is_column, 0.0)[:, None])
+            elif BY_CHANNEL:
                 current *= tl.load(decay + head * KEY_WIDTH + channels, is_channel, 0.0)[None, :]
             else:
                 current *= tl.load(decay + head)

@@ -70,6 +70,7 @@ def scan(
     values: TritonMatrix,
     decays: TritonMatrix,
     rates: TritonMatrix | None,
+    exponents: TritonMatrix | None,
     rows: TritonMatrix,
     slot_table: TritonMatrix,
     spec: Recurrence,
@@ -77,17 +78,17 @@ def scan(
     channels = power_of_two(spec.key_width)
     columns = power_of_two(spec.value_width, most=max(_TILE_ELEMENTS // channels, 1))
     _each_sequence(s, slot_table, spec.heads, blocks(spec.value_width, columns))
-    given = queries, keys, values, decays, rates or decays
+    given = queries, keys, values, decays, rates or decays, exponents or decays
     offsets = log_offsets(each.width for each in (keys, values, decays, rates) if each)
     layout = *(each.pitch for each in (out, *given)), state.width, log.width, offsets[-1], *offsets[1:4]
     sizes = spec.heads // spec.key_heads, spec.key_width, spec.value_width
-    options = decays.width > spec.heads, rates is not None, channels, columns
+    options = exponents is not None, decays.width > spec.heads, rates is not None, channels, columns
     s.call("recurrent.scan", out, state, log, *given, rows, "own", *layout, *sizes, *options)
 
 
 @writes("scan")
 def log_drafts(s: KernelSource, *operands: Any) -> None:
-    out, _, log, _, *given, rows, slot_table, _ = operands
+    out, _, log, _, *given, _, rows, slot_table, _ = operands
     inputs = [each for each in given if each]
     *starts, width = log_offsets(each.width for each in inputs)
     each_element(s, out, max(each.width for each in inputs))

@@ -22,12 +22,13 @@ from specc.codegen.tvm.builder import (
 )
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.rowwise import copy
-from specc.codegen.tvm.maths import multiply_add
+from specc.codegen.tvm.maths import exp, multiply_add
 from specc.ir import ops
 from specc.ir.recurrence import Recurrence, log_offsets, padded
 from specc.runtime.artifact.tables import Row, SlotField
 
 _FLOAT_BYTES = 4
+_ByChannel = Callable[[Expr], list[Expr]]  # a tile's vectors for one key channel
 
 
 class _SlotRow:
@@ -119,6 +120,7 @@ def scan(
     values: Matrix,
     decays: Matrix,
     rates: Matrix | None,
+    exponents: Matrix | None,
     rows: Matrix,
     slot_table: Matrix,
     spec: Recurrence,
@@ -126,7 +128,7 @@ def scan(
     """Logged rows, kept rows and drafts go through one loop, so they cannot round differently."""
     inputs = [each for each in (keys, values, decays, rates) if each is not None]
     *starts, entry_width = log_offsets(each.width for each in inputs)
-    tile = _StateTile(k, spec, by_channel=decays.width > spec.heads)
+    tile = _StateTile(k, spec)
     space, branches = _AddressSpace(state.data), _Branches(k, rows, log.width // entry_width, tile.size)
     tiles = padded(spec.value_width) // tile.columns
 
@@ -136,7 +138,7 @@ def scan(
         head, column = k.let(div(number, tiles)), k.let(mod(number, tiles) * tile.columns)
         key_at = k.let(div(head, spec.heads // spec.key_heads) * spec.key_width)
         value_at = k.let(head * spec.value_width + column)
-        places = key_at, value_at, head * (decays.width // spec.heads), head
+        places = key_at, value_at, value_at if exponents else head * (decays.width // spec.heads), head
         source, kept = (state[slot] + number * tile.size for slot in (own.source, own.destination))
         with k.when(own.is_new), k.loop(0, tile.size, LANES) as at:
             kept.set_vector(at, splat(0.0))
@@ -156,7 +158,12 @@ def scan(
                 before.set(space.offset(space.choose(has_parent, parent, kept)))
                 after.set(space.offset(child))
             ends = space.base + before.get(), space.base + after.get(), source + tile.size
-            read = tile.step(*ends, queries[row] + key_at, *given)
+            key, value, decay, *rate = given
+            if exponents:
+                factors = tile.decay_by_element(decay, exponents, value_at)
+            else:
+                factors = tile.decay(decay, by_channel=decays.width > spec.heads)
+            read = tile.step(*ends, queries[row] + key_at, key, value, factors, *rate)
             with k.when(step >= 0):
                 tile.store(out[row] + value_at, read, spec.value_width - column)
 
@@ -194,10 +201,20 @@ class _Branches:
 class _StateTile:
     """Some columns of one head's matrix."""
 
-    def __init__(self, k: Kernel, spec: Recurrence, by_channel: bool) -> None:
-        self._k, self._spec, self._by_channel = k, spec, by_channel
+    def __init__(self, k: Kernel, spec: Recurrence) -> None:
+        self._k, self._spec = k, spec
         self.columns = LANES if spec.value_width % (2 * LANES) else 2 * LANES
         self.size, self._vectors = spec.key_width * self.columns, range(0, self.columns, LANES)
+
+    def decay(self, factors: Pointer, by_channel: bool) -> _ByChannel:
+        whole = splat(factors[0])
+        return lambda channel: [splat(factors[channel]) if by_channel else whole] * len(self._vectors)
+
+    def decay_by_element(self, time_steps: Pointer, exponents: Matrix, column: Expr) -> _ByChannel:
+        steps = {at: time_steps.vector(at) for at in self._vectors}
+        return lambda channel: [
+            exp(self._k, exponents[channel].vector(column + at) * step) for at, step in steps.items()
+        ]
 
     def step(
         self,
@@ -207,35 +224,33 @@ class _StateTile:
         query: Pointer,
         key: Pointer,
         value: Pointer,
-        decay: Pointer,
+        decay: _ByChannel,
         rate: Pointer | None = None,
     ) -> list[Expr]:
         """Returns what the query reads. The `upcoming` tile is fetched meanwhile."""
-        k, whole = self._k, splat(decay[0])
+        k = self._k
         written = [value.vector(at) for at in self._vectors]
 
-        def held(channel: Expr) -> list[Expr]:
-            return [before.vector(channel * self.columns + at) for at in self._vectors]
+        def decayed(channel: Expr) -> list[Expr]:
+            pairs = zip(self._vectors, decay(channel), strict=True)
+            return [before.vector(channel * self.columns + at) * factor for at, factor in pairs]
 
         if rate is not None:
-            if self._by_channel:
-                predicted = self._weighted_sum(held, lambda channel: key[channel] * decay[channel])
-            else:
-                predicted = [each * whole for each in self._weighted_sum(held, key.__getitem__)]
+            predicted = self._weighted_sum(decayed, key)
             written = [k.let((x - y) * splat(rate[0])) for x, y in zip(written, predicted, strict=True)]
 
         def updated(channel: Expr) -> list[Expr]:
-            factor, weight = splat(decay[channel]) if self._by_channel else whole, splat(key[channel])
+            weight = splat(key[channel])
             new = [
-                k.let(multiply_add(k.isa, weight, gain, old * factor))
-                for old, gain in zip(held(channel), written, strict=True)
+                k.let(multiply_add(k.isa, weight, gain, old))
+                for old, gain in zip(decayed(channel), written, strict=True)
             ]
             for at, each in zip(self._vectors, new, strict=True):
                 after.set_vector(channel * self.columns + at, each)
                 k.prefetch((upcoming + channel * self.columns + at).address())
             return new
 
-        return self._weighted_sum(updated, query.__getitem__)
+        return self._weighted_sum(updated, query)
 
     def store(self, destination: Pointer, vectors: Sequence[Expr], room: Expr) -> None:
         """`room` columns of the head are left."""
@@ -247,15 +262,13 @@ class _StateTile:
             with k.when(room < self.columns):
                 destination.set_vector(0, vectors[0], rest)
 
-    def _weighted_sum(
-        self, terms: Callable[[Expr], list[Expr]], weight: Callable[[Expr], Expr]
-    ) -> list[Expr]:
+    def _weighted_sum(self, terms: _ByChannel, weights: Pointer) -> list[Expr]:
         """Over key channels. Even and odd ones have sums of their own, to hide an addition's latency."""
         k, ways = self._k, 2 - self._spec.key_width % 2
         sums = [[k.cell(splat(0.0)) for _ in self._vectors] for _ in range(ways)]
         with k.loop(0, self._spec.key_width, ways) as first:
             for way, own in enumerate(sums):
-                vectors, factor = terms(first + way), splat(weight(first + way))
+                vectors, factor = terms(first + way), splat(weights[first + way])
                 for total, each in zip(own, vectors, strict=True):
                     total.set(multiply_add(k.isa, each, factor, total.peek()))
         return [k.let(sum((x.get() for x in rest), even.get())) for even, *rest in zip(*sums, strict=True)]

@@ -34,7 +34,7 @@ def refusal(exported: Exported, node: Node, cause: Unsupported) -> CompileError:
     return CompileError(
         f"{exported.name} cannot be served: {described(node)} {cause}; "
         "specc takes causal models in which positions are joined only by softmax attention, short "
-        "convolutions, gated delta nets or Mamba-2"
+        "convolutions, gated delta nets or Mamba"
     )
 
 

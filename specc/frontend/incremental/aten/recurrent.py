@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from specc.frontend.exported import named_arguments
 from specc.frontend.incremental.cells import (
     PROBE_LENGTH,
     MixesPositions,
@@ -48,7 +49,7 @@ def convolution(
 
 @rule("linear_recurrence")
 def linear_recurrence(t: Translation, node: Node) -> Tensor:
-    given: Any = node.args
+    *given, by_element = named_arguments(node).values()
     query, key, value, *gates = (
         _at_each_position(t.cells(each).movedim(1, 0)).flatten(0, 1) for each in given if each is not None
     )
@@ -57,7 +58,11 @@ def linear_recurrence(t: Translation, node: Node) -> Tensor:
     spec = Recurrence(len(value), len(key) // group, key.shape[1], value.shape[1])
     queries, *inputs = map(t.columns.value, (query[::group], key[::group], value, *gates))
     entry = log_offsets(type_of(each).width for each in inputs)[-1]
-    operands = [queries, *inputs, None][:5]
+    exponents = None
+    if by_element is not None:
+        matrix = read(t.constants.value(by_element)).float().transpose(0, 1).flatten(1)
+        exponents = add_weight(t.graph, t.site.weights.add(matrix.repeat(1, t.shape(node)[0])))
+    operands = [*[queries, *inputs, None][:5], exponents]
     columns = _with_slot(t, ops.scan, spec.state_width, entry, operands, spec)
     batch, _, *rest = t.shape(node)
     return cells_at(torch.arange(PROBE_LENGTH)[:, None, None], columns.view(batch, 1, *rest))

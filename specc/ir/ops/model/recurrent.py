@@ -86,19 +86,25 @@ def scan(
     values: Tensor,
     decays: Tensor,
     rates: Tensor | None,
+    exponents: Tensor | None,
     rows: Tensor,
     slot_table: Tensor,
     spec: Recurrence,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each row takes one step from its parent's state, as `advanced` defines it, and reads the result."""
+    """Each row takes one step from its parent's state, as `advanced` defines it, and reads the result.
+
+    `exponents` is a weight with a row for each key channel, as wide as the values.
+    """
+    by_head = None if exponents is None else exponents.unflatten(1, (spec.heads, -1)).transpose(0, 1)
     out, parents = torch.empty_like(values), rows[:, Row.PARENT].tolist()
     inputs = [each for each in (keys, values, decays, rates) if each is not None]
 
     def matrices(flat: Tensor) -> Tensor:
         return flat.view(spec.heads, spec.key_width, -1)[:, :, : spec.value_width]
 
-    def step(before: Tensor, key: Tensor, value: Tensor, *gates: Tensor) -> Tensor:
-        return advanced(before, key.view(spec.key_heads, -1), value.view(spec.heads, -1), *gates)
+    def step(before: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor | None = None) -> Tensor:
+        key, value = key.view(spec.key_heads, -1), value.view(spec.heads, -1)
+        return advanced(before, key, value, decay, rate, by_head)
 
     for turn in _turns(slot_table):
         kept, tentative = matrices(turn.loaded(state)), dict[int, Tensor]()
