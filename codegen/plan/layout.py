@@ -7,8 +7,9 @@ from torch.fx import Node
 
 from specc.codegen.weights.fragments import SLAB, slab_bytes
 from specc.codegen.weights.packing import PANEL, block_bytes
+from specc.ir import ops
 from specc.ir.errors import CompileError
-from specc.ir.graph import arguments, inputs, outputs, type_of
+from specc.ir.graph import arguments, calls, inputs, outputs, type_of
 from specc.ir.op import Op
 from specc.ir.ops.round.looping import LOOPED_ROUNDS, entry_width
 from specc.ir.program import Program
@@ -40,6 +41,7 @@ _INPUTS = (
     "sampling",
     "end_ids",
     "slot_table",
+    "window_table",
     "page_table",
     "bias_ids",
     "bias_values",
@@ -118,7 +120,13 @@ class Layout:
             schedules={kind: tuple(entries) for kind, entries in program.schedules.items()},
             drafter=program.drafter,
             loop=LoopLog(LOOPED_ROUNDS, entry_width(types["committed"].width - 1)) if loops else None,
+            window=_window(program),
         )
+
+
+def _window(program: Program) -> int:
+    readers = (arguments(node) for graph in program.entries.values() for node in calls(graph, ops.attention))
+    return max((x[4].reach.span for x in readers if type_of(x[1]).extent == "window_pages"), default=0)
 
 
 def lay_out(program: Program) -> Layout:

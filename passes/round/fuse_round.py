@@ -12,6 +12,7 @@ from specc.ir.ops.round.looping import log_width
 from specc.ir.program import Program
 from specc.ir.signature import Signature
 from specc.passes.pipelines import JOINT_PASSES, SINGLE_MODEL_PASSES, Pipeline
+from specc.passes.round.window_caches import window_caches
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class Strategy:
 def separate(stages: Stages) -> Program:
     """The host calls each stage, and what passes between them lies in buffers of its own."""
     entries = {"verify": stages.verify, "accept": stages.accept, "draft": stages.draft}
-    return Program(entries, {"plain": ["verify", "accept"], "round": list(entries)})
+    schedules = {"plain": ["verify", "accept"], "round": list(entries)}
+    return window_caches(Program(entries, schedules), stages.signature)
 
 
 def fused(stages: Stages, loops: bool = False) -> Program:
@@ -45,7 +47,7 @@ def fused(stages: Stages, loops: bool = False) -> Program:
     if loops:  # only the host says which logged drafts to replay
         Program(entries, {}).refuse_recurrent_state("--fusion looped", "use --fusion fused")
         entries["loop"] = _stitch([plain], [stages.draft, _advance_stage(entries["round"], stages.signature)])
-    return Program(entries, {name: [name] for name in entries})
+    return window_caches(Program(entries, {name: [name] for name in entries}), stages.signature)
 
 
 _ALL_PASSES = Pipeline((*SINGLE_MODEL_PASSES, *JOINT_PASSES))

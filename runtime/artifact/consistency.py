@@ -42,6 +42,13 @@ def check_plan(plan: AnyPlan) -> None:
         least = max(plan.unit_bytes("pages"), 1)
         if plan.page_size < 1 or not least <= plan.page_bytes < _MOST_BYTES // plan.pages_per_sequence:
             raise RecordError("or page_bytes is out of range", "page_size")
+        if plan.window or plan.window_page_bytes:
+            _require_all(["window_table"], plan.buffers, "buffers")
+            if (
+                plan.window < 1
+                or not 0 < plan.window_page_bytes * plan.window_pages_per_sequence < _MOST_BYTES
+            ):
+                raise RecordError("does not fit the state", "window")
 
 
 def _require_all(names: Collection[str], known: Collection[str], key: str) -> None:

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from specc.runtime.artifact.records import RecordError, from_json
@@ -10,7 +10,12 @@ from specc.runtime.artifact.tables import COLUMNS
 
 PLAN_FILE = "program.json"
 # The kinds of state, by the extent that counts their units, and the space in which launches address each.
-STATE_SPACES = {"pages": "pool", "slots": "slots"}
+STATE_SPACES = {"pages": "pool", "slots": "slots", "window_pages": "windows"}
+
+
+def pages_for_window(window: int, page_size: int, max_rows: int, max_drafts: int) -> int:
+    """The most that a sequence needs at once: for its window, and for a chunk of prefill or two blocks."""
+    return 1 + sum(-(-each // page_size) for each in (window, max(max_rows, 2 * (max_drafts + 1))))
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,9 @@ class LaunchPlan:
     schedules: Mapping[str, tuple[str, ...]]  # the entry points of each kind of round
     drafter: DrafterTraits
     loop: LoopLog | None
+    window: int = field(
+        default=0, kw_only=True
+    )  # the positions that `window_pages` keep; 0 if there are none
 
     def __post_init__(self) -> None:
         for table, known in COLUMNS.items():
@@ -94,6 +102,14 @@ class LaunchPlan:
     def slot_bytes(self) -> int:
         """Of one sequence's recurrent state. 0 if the model has none."""
         return self.unit_bytes("slots")
+
+    @property
+    def window_page_bytes(self) -> int:
+        return self.unit_bytes("window_pages")
+
+    @property
+    def window_pages_per_sequence(self) -> int:
+        return self.window and pages_for_window(self.window, self.page_size, self.max_rows, self.max_drafts)
 
     @property
     def workspace_bytes(self) -> int:

@@ -7,6 +7,7 @@ from specc.runtime.engine.request import Mask, Request, TokenLogprobs
 from specc.runtime.speculation.drafts import EVEN_ODDS, Drafts
 
 SPARE_SLOT = 0  # of recurrent state. No sequence owns it, so checks and timings may write on it.
+SPARE_PAGE = 0  # likewise, of the pages of sliding-window layers
 
 
 @dataclass
@@ -26,6 +27,14 @@ class Block:
     tree_size: int = 0  # of the next drafts; 0 for a chain
     odds: Mapping[str, float] = field(default_factory=lambda: EVEN_ODDS)  # by column
     slots: Sequence[int] = (SPARE_SLOT, SPARE_SLOT)  # of recurrent state: the one read, and the one written
+    window_pages: Sequence[int] | None = None  # as `pages`, for sliding-window layers
+
+    def window_table(self, total: int) -> Sequence[int]:
+        """By default one for each different page, in a ring from the spare on, which serves one sequence."""
+        if self.window_pages is not None:
+            return self.window_pages
+        ring = {page: (SPARE_PAGE + n) % total for n, page in enumerate(dict.fromkeys(self.pages))}
+        return [ring[page] for page in self.pages]
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from specc.runtime.engine.recurrent_slots import RecurrentSlots
 from specc.runtime.engine.rounds import Rounds
 from specc.runtime.engine.sequences import Sequence
 from specc.runtime.engine.state import StateCache
+from specc.runtime.engine.window_pages import WindowPages
 
-_LEAST_CHECKPOINTS = 4
+_LEAST_CHECKPOINTS, _LEAST_IDLE_WINDOWS = 4, 2
 
 
 def state_for(rounds: Rounds, idle_pages: int) -> StateCache:
@@ -22,6 +23,11 @@ def state_for(rounds: Rounds, idle_pages: int) -> StateCache:
         fitting = idle_pages * rounds.plan.page_bytes // rounds.plan.slot_bytes
         pool = PagePool(memory.slots - 1, idle_pages and max(fitting, _LEAST_CHECKPOINTS))  # less the spare
         kinds.append(RecurrentSlots(pool, size, pages.match))
+    if memory.window_pages:
+        fitting = idle_pages * rounds.plan.page_bytes // rounds.plan.window_page_bytes
+        least = _LEAST_IDLE_WINDOWS * rounds.plan.window_pages_per_sequence
+        pool = PagePool(memory.window_pages - 1, idle_pages and max(fitting, least))
+        kinds.append(WindowPages(pool, rounds, pages.match))
     return CombinedState(*kinds) if len(kinds) > 1 else pages
 
 

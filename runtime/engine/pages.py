@@ -34,13 +34,14 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def give_back(self, pages: Sequence[int]) -> None:
+    def give_back(self, pages: Sequence[int], evict_first: bool = False) -> None:
         for page in reversed(pages):  # a prefix outlasts what follows it
             self._holders[page] -= 1
             if not self._holders[page]:
                 del self._holders[page]
                 if page in self._keys:
                     self._idle[page] = None
+                    self._idle.move_to_end(page, last=not evict_first)
                 else:
                     heapq.heappush(self._returned, page)
         while len(self._idle) > self.most_idle:

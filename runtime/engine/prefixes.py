@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from specc.runtime.engine.request import Request
 
+HEADER_TOKENS = 8  # at a prompt's end, which a chat template may spell differently in the next turn
+
 
 def prefix_keys(request: Request, has_drafter: bool, page_size: int) -> Iterator[bytes]:
     """Each hashes the text to its page's end, and one token more, on which an EAGLE's last entry depends.

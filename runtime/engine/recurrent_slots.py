@@ -8,11 +8,10 @@ from typing import Any
 
 from specc.runtime.engine.blocks import SPARE_SLOT
 from specc.runtime.engine.pages import PagePool
-from specc.runtime.engine.prefixes import prefix_keys
+from specc.runtime.engine.prefixes import HEADER_TOKENS, prefix_keys
 from specc.runtime.engine.sequences import Sequence
 from specc.runtime.engine.state import require
 
-_HEADER_TOKENS = 8  # at a prompt's end, which a chat template may spell differently in the next turn
 _PAGES_BETWEEN_STOPS = 128  # in a long prompt
 
 
@@ -104,7 +103,7 @@ class RecurrentSlots:
         if not self.pool.most_idle:
             return set()
         size, prompt = self._size, len(sequence.request.prompt)
-        last, step = (prompt - _HEADER_TOKENS) // size * size, _PAGES_BETWEEN_STOPS * size
+        last, step = (prompt - HEADER_TOKENS) // size * size, _PAGES_BETWEEN_STOPS * size
         fork = self._seen(sequence, prompt - 1)
         return {last, *range(step, last, step), *[fork] * (fork > prefix + size)}
 

@@ -159,6 +159,8 @@ class Rounds:
         put("sequences", number, [values[name] for name in self.plan.columns["sequence"]])
         put("sampling", number, [values[name] for name in self.plan.columns["sampling"]])
         put("page_table", number, block.pages)
+        if self.plan.window:
+            put("window_table", number, block.window_table(self.memory.window_pages))
         if self._slots:
             put("slot_table", number, self._slots.row(number, block, first_row))
         put("end_ids", number, request.end_ids)

@@ -18,6 +18,7 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 OVERREAD = 4096  # kernels read whole vectors
 _LEAST_SLOTS = 3  # a spare, and one sequence's beside the checkpoint that it starts from
 _SLOTS_A_SEQUENCE = 3  # its own, and checkpoints in its prompt and its answer
+_WINDOWS_A_SEQUENCE = 2  # its own, and a cached prefix's
 
 
 def allocate(size: int) -> NDArray[np.uint8]:
@@ -48,6 +49,7 @@ class Memory:
         self._plan, self._refresh = plan, refresh
         self._units = divide_pool(plan, memory_bytes() // 2 if room is None else room, pages)
         self.pages, self.slots = self._units["pages"], self._units["slots"]
+        self.window_pages = self._units["window_pages"]
         self.arena = allocate(plan.arena_bytes)
         self.pool = allocate(0 if refresh else pool_bytes(plan, self._units))  # a GPU keeps its own
         self.counts = {name: self.arena[at : at + 4].view(np.int32) for name, at in plan.counts.items()}
@@ -101,16 +103,30 @@ class Memory:
 def divide_pool(plan: LaunchPlan, room: int, pages: int | None = None) -> dict[str, int]:
     """How many units of each kind of state to keep in `room` bytes. There is always enough for one sequence.
 
-    Slots take up to half. Unless `pages` is given, the rest holds up to a full context for every sequence.
+    Slots take up to half. Unless `pages` is given, what sliding windows leave of the rest holds up to a full
+    context for every sequence.
     """
     slots = 0
     if plan.slot_bytes:
         wanted = 1 + _SLOTS_A_SEQUENCE * plan.buffers["slot_table"].capacity
         slots = max(_LEAST_SLOTS, min(wanted, room // 2 // plan.slot_bytes))
+    room -= slots * plan.slot_bytes
+    window_pages = _window_pages(plan, room) if plan.window else 0
     if not pages:
-        least, fitting = plan.pages_per_sequence, (room - slots * plan.slot_bytes) // plan.page_bytes
+        least, fitting = (
+            plan.pages_per_sequence,
+            (room - window_pages * plan.window_page_bytes) // plan.page_bytes,
+        )
         pages = max(least, min(least * plan.max_sequences, fitting))
-    return {"pages": pages, "slots": slots}
+    return {"pages": pages, "slots": slots, "window_pages": window_pages}
+
+
+def _window_pages(plan: LaunchPlan, room: int) -> int:
+    """Short texts need one for each full page, but long ones need a quarter of the room for those."""
+    each, all_pages = plan.window_pages_per_sequence, plan.max_sequences * plan.pages_per_sequence
+    share = max(room * 3 // 4, room - all_pages * plan.page_bytes)
+    fitting = min(share // plan.window_page_bytes, room // (plan.window_page_bytes + plan.page_bytes))
+    return max(1 + each, min(_WINDOWS_A_SEQUENCE * each * plan.max_sequences, fitting))  # one is spare
 
 
 def pool_bytes(plan: LaunchPlan, units: Mapping[str, int]) -> int:

@@ -5,6 +5,7 @@ Also compares speculative rounds with plain decoding.
 
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
@@ -163,8 +164,9 @@ def _spread(values: Tensor, counted: Tensor) -> Tensor:
 
 
 def _with_float32_state(plan: TorchPlan) -> TorchPlan:
-    state, size = {}, 0
-    for name, entry in (each for each in plan.state.items() if each[1].extent == "pages"):
-        state[name] = replace(entry, offset=size, dtype="int32" if entry.dtype == "int32" else "float32")
-        size += 4 * entry.width
-    return replace(plan, state={**plan.state, **state}, page_bytes=size)
+    state, sizes = {}, Counter[str | None]()
+    for name, entry in plan.state.items():
+        dtype = "int32" if entry.dtype == "int32" else "float32"
+        state[name] = replace(entry, offset=sizes[entry.extent], dtype=dtype)
+        sizes[entry.extent] += 4 * entry.width
+    return replace(plan, state=state, page_bytes=sizes["pages"])

@@ -42,6 +42,11 @@ class Reach(Description):
     anchored: bool = False
     chunk: int = 0
 
+    @property
+    def span(self) -> int:
+        """No key is seen from more positions later than this. 0 if there is no such limit."""
+        return min(filter(None, (self.window, self.chunk)), default=0)
+
 
 @dataclass(frozen=True)
 class Attention(Description):

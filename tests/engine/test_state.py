@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from specc.runtime.artifact.plan import DrafterTraits
+from specc.runtime.artifact.plan import DrafterTraits, pages_for_window
 from specc.runtime.engine.engine import Engine
 from specc.runtime.engine.pages import PagePool
 from specc.runtime.engine.request import Request
@@ -24,9 +24,11 @@ class SlotProgram:
     page_size, max_rows, max_sequences, max_drafts, looped_rounds = 4, 12, 4, 3, 1
     seconds, drafting_seconds = 1.0, 0.0
 
-    plan = SimpleNamespace(page_bytes=1, slot_bytes=1)
+    plan = SimpleNamespace(page_bytes=1, slot_bytes=1, window_page_bytes=1, window=6)
+    plan.window_pages_per_sequence = pages_for_window(plan.window, page_size, max_rows, max_drafts)
 
-    def __init__(self, pages, seed=0, reads_states=False, slots=0):
+    def __init__(self, pages, seed=0, reads_states=False, slots=0, window_pages=0):
+        self.window_pages, self.window_entries = window_pages, {}
         self.memory, self.pages, self.drafter = self, pages, DrafterTraits(3, reads_states=reads_states)
         self.entries, self.chooser, self.slots, self.recurrent = {}, random.Random(seed), slots, {}
 
@@ -34,7 +36,24 @@ class SlotProgram:
         assert len(blocks) <= self.max_sequences and sum(len(x.tokens) for x in blocks) <= self.max_rows
         if self.slots:
             self.advance_slots(blocks)
+        if self.window_pages:
+            self.slide_windows(blocks)
         return list(map(self.result, blocks))
+
+    def slide_windows(self, blocks):
+        """All write before any reads, as in a layer."""
+
+        def slot(block, position):
+            page = block.window_pages[position // self.page_size]
+            assert 0 < page < self.window_pages
+            return page, position % self.page_size
+
+        texts = [block.request.text(0, block.start) + list(block.tokens) for block in blocks]
+        for block, text in zip(blocks, texts, strict=True):
+            self.window_entries |= {slot(block, i): text[: i + 1] for i in range(block.start, len(text))}
+        for block, text in zip(blocks, texts, strict=True):
+            seen = range(max(block.start - self.plan.window, 0), len(text))
+            assert all(self.window_entries[slot(block, i)] == text[: i + 1] for i in seen)
 
     def advance_slots(self, blocks):
         """A recurrent slot holds the text up to its anchor, and then its drafts, right or wrong."""
@@ -77,12 +96,17 @@ def answer(prompt, count):
 
 
 @pytest.mark.parametrize(
-    ("seed", "slots"),
-    [*((seed, 0) for seed in range(24)), (0, 5), (13, 9), (18, 5), (20, 20), (21, 7), (23, 3)],
+    ("seed", "slots", "window_pages"),
+    [
+        *((seed, 0, 0) for seed in range(24)),
+        *((*each, 0) for each in ((0, 5), (13, 9), (18, 5), (20, 20), (21, 7), (23, 3))),
+        *((2, 0, 12), (8, 0, 7), (14, 0, 14), (20, 0, 30), (23, 9, 16)),
+    ],
 )
-def test_any_history_balances_the_books_and_reads_only_its_own_state(seed, slots):
+def test_any_history_balances_the_books_and_reads_only_its_own_state(seed, slots, window_pages):
     chooser, pages = random.Random(seed), 12 + seed % 3 * 4
-    engine = Engine(SlotProgram(pages, seed, bool(seed % 2), slots), idle_pages=[0, 3, 8, pages][seed // 6])
+    program = SlotProgram(pages, seed, bool(seed % 2), slots, window_pages)
+    engine = Engine(program, idle_pages=[0, 3, 8, pages][seed // 6])
     stem, requests = chooser.choices(range(3), k=20), []
     for _ in range(800):
         if (event := chooser.random()) < 0.25 and len(engine.waiting) < 4:
@@ -100,7 +124,7 @@ def test_any_history_balances_the_books_and_reads_only_its_own_state(seed, slots
     while engine.step():
         engine.check_integrity()
     assert engine.state.free_positions == engine.state.max_positions
-    if slots != 3:  # the fewest, which two running sequences take
+    if slots != 3 and window_pages != 7:  # the fewest, which leave room for little else
         assert engine.totals.preemptions and bool(engine.totals.cached_tokens) == (seed >= 6)
     assert all(each.token_ids == answer(each.prompt, len(each.token_ids)) for each in requests)
 
@@ -187,6 +211,41 @@ def test_a_chat_s_next_turn_is_a_hit_on_a_hybrid(reads_states):
 def test_a_checkpoint_is_left_where_two_prompts_part():
     engine, system = Engine(SlotProgram(99, slots=9), idle_pages=99), [0, 1, 2] * 10
     assert hits(engine, *([*system, *[question] * 20] for question in (5, 6, 7))) == [0, 0, 28]
+
+
+def test_a_long_text_takes_the_pages_of_one_window():
+    engine = Engine(SlotProgram(99, window_pages=99))
+    hits(engine, random.Random(0).choices(range(3), k=200), max_tokens=100)
+    used = {page for page, _ in engine.rounds.window_entries}
+    assert len(used) <= SlotProgram.plan.window_pages_per_sequence
+
+
+def test_the_windows_that_later_prompts_start_from_outlast_a_long_text():
+    engine, chooser = Engine(SlotProgram(999, window_pages=24), idle_pages=999), random.Random(0)
+    system, question, other = (chooser.choices(range(3), k=count) for count in (150, 51, 300))
+    prompt = [*system, *question]
+    continued, rewritten = [*prompt, *answer(prompt, 30), 1, 1], [*prompt[:-4], *[7] * 9]
+    assert hits(engine, prompt, other, continued, rewritten, max_tokens=30) == [0, 0, 228, 196]
+    assert hits(engine, *([*system, *[each] * 40] for each in (5, 6)))[1] == 148
+
+
+@pytest.mark.parametrize(
+    ("change", "invariant"),
+    [
+        ({"first": 0}, "counts its holders"),
+        ({"claim": 99}, "the claims fit"),
+        ({"claim": 1}, "no more than its claim"),
+        ({"has_drafter": False}, "published for the text"),
+    ],
+)
+def test_the_audit_names_a_fault_in_a_window(change, invariant):
+    engine = Engine(SlotProgram(12, window_pages=12), idle_pages=12)
+    engine.submit(request := Request([0, 1, 2] * 6, 20, draft_tokens=1))
+    engine.step()
+    engine.check_integrity()
+    vars(engine.state.kinds[1]._holdings[engine.running[request]]).update(change)
+    with pytest.raises(IntegrityError, match=invariant):
+        engine.check_integrity()
 
 
 def test_pages_go_out_lowest_first():
