@@ -66,6 +66,7 @@ class MemoryUse:
     weights: int
     workspace: int
     cache_per_token: int
+    state_per_sequence: int = 0  # of recurrent layers
 
 
 @dataclass(frozen=True)

@@ -89,7 +89,7 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
     manifest = artifact.metadata
     target, drafter, options = manifest.target, manifest.drafter, manifest.options
     memory, check, files = manifest.memory, manifest.check, manifest.files
-    cache = memory.cache_per_token * options.context
+    cache, state = memory.cache_per_token * options.context, memory.state_per_sequence
     return [
         ("Artifact", str(artifact.path)),
         (
@@ -127,10 +127,11 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
         ),
         *([("Check", _agreement(check))] if check else []),
         *([("Acceptance", _acceptance(manifest.probe))] if manifest.probe else []),
-        ("Memory", f"{size_text(memory.weights + memory.workspace + cache)} with one full context"),
+        ("Memory", f"{size_text(memory.weights + memory.workspace + cache + state)} with one full context"),
         ("  weights", size_text(memory.weights)),
         ("  workspace", size_text(memory.workspace)),
         ("  KV cache", f"{size_text(cache)}, at {size_text(memory.cache_per_token)} a token"),
+        *([("  state", f"{size_text(state)} a sequence, for recurrent layers")] if state else []),
     ]
 
 

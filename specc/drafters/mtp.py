@@ -38,8 +38,9 @@ class Mtp(Drafter):
         draft_from_pairs(stage, drafts, accepted, stage.run(self._normed, accepted, *taps), decode, draft)
 
     def decode(self, positions: Tensor, embeddings: Tensor, states: Tensor) -> Tensor:
+        joined = self.join(embeddings, states).to(self.decoder.dtype)
         with exportable_experts(self.decoder):
-            output = self.decoder(inputs_embeds=self.join(embeddings, states), use_cache=False)
+            output = self.decoder(inputs_embeds=joined, use_cache=False)
         return output.last_hidden_state.float()
 
     def _normed(self, positions: Tensor, states: Tensor) -> Tensor:

@@ -94,3 +94,19 @@ def test_a_target_whose_cache_does_not_fit_is_refused(tmp_path):
         specc.compile(tiny(vocab_size=VOCABULARY), draft=tmp_path, backend="torch")
     with pytest.raises(specc.SpeccError, match="is a drafter whose config does not name its target"):
         specc.compile(tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@beyond_ci
+def test_triton_gives_the_reference_s_trees(gpu, tmp_path, no_probe):
+    """A tree's rows then share one position in the target's cache, as no other drafter's do."""
+    save_assistant(tmp_path, False)
+    options, found = {"draft": tmp_path, "max_draft_tokens": 4, "context": 24}, []
+    for place in ({"device": "cuda"}, {"backend": "torch"}):
+        with specc.compile(gemma(), **options, **place) as model:
+            rounds = rounds_of(model)
+            (outcome,) = rounds.run([block(tokens(14), 0, 14, [0], scored=1, draft_steps=3, tree_size=4)])
+            found.append((outcome.drafts.tokens, rounds.memory.live("confidences").copy()))
+    assert found[0][0] == found[1][0]
+    np.testing.assert_allclose(found[0][1], found[1][1], atol=1e-3)

@@ -25,10 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:only .* of first drafts")
 
 ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
 QWEN = {"head_dim": 16, "rope_parameters": ROPE}
-HYBRID = QWEN | {
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-}
+HYBRID = QWEN | {"layer_types": ["linear_attention", "full_attention"]}
 HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
 HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
 EXPERTS = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
@@ -49,9 +46,9 @@ QWEN_NAMES = ["pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm"]
 DEEPSEEK_NAMES = ["enorm", "hnorm", "eh_proj", "shared_head.norm"]
 
 
-def save_with_head(kind, folder, dtype=torch.float32):
+def save_with_head(kind, folder, dtype=torch.float32, target=None):
     """Under the names that its family's releases use."""
-    family, sizes, like = TARGETS[kind]
+    family, sizes, like = target or TARGETS[kind]
     model = tiny(family, **sizes).to(dtype)
     model.save_pretrained(folder)
     tiny(family, seed=1, **sizes).to(dtype).save_pretrained(folder / "other")
@@ -112,13 +109,8 @@ def qwen(tmp_path_factory):
     ("kind", "backend"),
     [
         ("qwen", "torch"),
-        pytest.param("qwen hybrid with experts", "tvm", marks=pytest.mark.slow),
-        pytest.param("deepseek", "torch", marks=pytest.mark.slow),
-        *(
-            pytest.param(each, "tvm", marks=beyond_ci)
-            for each in TARGETS
-            if each != "qwen hybrid with experts"
-        ),
+        *(pytest.param(each, "torch", marks=pytest.mark.slow) for each in ("qwen hybrid", "deepseek")),
+        *(pytest.param(each, "tvm", marks=beyond_ci) for each in TARGETS),
     ],
 )
 def test_a_head_drafts_as_transformers_does_and_changes_no_token(kind, backend, tmp_path, no_probe):
@@ -138,6 +130,14 @@ def test_a_head_drafts_as_transformers_does_and_changes_no_token(kind, backend, 
 
 def test_the_head_is_the_default_and_ngram_turns_it_off(qwen):
     assert [read_pair(qwen, each, None, False)[1].kind for each in (None, "ngram")] == ["mtp", "ngram"]
+
+
+def test_a_head_is_like_the_last_layer_that_has_its_modules(tmp_path):
+    """GLM-5's last layer shares an earlier layer's indexer, and its head has one of its own."""
+    kinds = {"num_hidden_layers": 3, "indexer_types": ["full", "full", "shared"]}
+    folder = save_with_head("glm-5", tmp_path, target=("GlmMoeDsa", SIGMOID | LATENT | kinds, 1))
+    layer = read_pair(folder, "mtp", None, False)[1].decoder.layers[0]
+    assert layer.self_attn.indexer is not None and hasattr(layer.mlp, "experts")
 
 
 def test_a_head_s_experts_stay_in_their_file(tmp_path):

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from specc.drafters.formats.transformers_target import transformers_model
 from specc.drafters.mtp import Mtp, MtpJoin
-from specc.frontend.sources.messages import quiet_libraries, refusal
+from specc.frontend.sources.messages import quiet_libraries, refusal, refusing
 from specc.frontend.sources.pretrained import build_pretrained, check_tensors_fit
 from specc.frontend.sources.quantized import refuse_quantized_tensors
 from specc.frontend.sources.source import Source
 from specc.frontend.sources.stand_ins import stand_in, with_stand_ins
-from specc.ir.lazy import lazy, simplified
+from specc.frontend.sources.stored_head import StoredHead
 
 _WAY_OUT = "choose another drafter, such as --draft ngram"
 _LAYER = re.compile(r"\blayers\.(\d+)\.(.*)")
@@ -41,20 +41,21 @@ def read_head(target: Source) -> Mtp:
             "declares an MTP head in its config, but its files hold none",
             f"use a release that keeps the head, or {_WAY_OUT}",
         )
-    subject, model = f"the MTP head of {target.name}", transformers_model(target, "an MTP head")
-    tensors = _renamed(target.head.tensors)
+    subject = f"the MTP head of {target.name}"
+    with refusing(subject, "cannot be built from the target's classes", _WAY_OUT), quiet_libraries():
+        return _built(transformers_model(target, "an MTP head"), target.head, subject)
+
+
+def _built(model: Any, head: StoredHead, subject: str) -> Mtp:
+    tensors = _renamed(head.tensors)
     refuse_quantized_tensors(tensors, subject)
     own = {name: each for name, each in tensors.items() if name.startswith("model.")}
     join = _join(model)
     _load(join, {name: each for name, each in tensors.items() if name not in own}, subject, own)
-    like = _most_alike(_contents(own)[0], _contents(target.head.target_names), model.config.num_hidden_layers)
+    like = _most_alike(_contents(own)[0], _contents(head.target_names), model.config.num_hidden_layers)
     unused = torch.zeros(1, model.config.hidden_size, dtype=model.dtype)
     own |= {"model.embed_tokens.weight": unused, "lm_head.weight": unused.clone()}
-    with quiet_libraries():
-        decoder = build_pretrained(_one_layer(model.config, like), own, subject).base_model
-    projection = join.eh_proj.weight
-    projection = simplified(lazy(projection).to(decoder.dtype))
-    join.eh_proj.weight = torch.nn.Parameter(projection, requires_grad=False)
+    decoder = build_pretrained(_one_layer(model.config, like), own, subject).base_model
     return _assembled(model, join, decoder)
 
 
