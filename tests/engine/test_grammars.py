@@ -67,6 +67,13 @@ def test_a_schema_runs_out_of_fuel_at_the_same_token_whatever_is_drafted(words, 
     assert bool(plain) == fails and failure(7, b"") == failure(2, b"dqdqddq") == plain
 
 
+def test_only_the_tokens_that_the_output_s_own_matcher_allows_stand(vocabulary):
+    """Here the drafts' matcher allows more, as it does when only the other has run out of fuel."""
+    own, scout = (matchers_of(vocabulary, {"type": kind})[0] for kind in ("integer", "number"))
+    constraint = Constraint(vocabulary, own, scout, [], "</think>", None)
+    assert len(constraint.masks(b"12.5", range(-1, 4))) == 5 and constraint.advance(b"12.5") == 2
+
+
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
