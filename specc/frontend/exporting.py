@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -89,7 +90,7 @@ def _refusing(name: str) -> Iterator[None]:
             raise CompileError(f"capturing {name} {unforeseen(error)}") from error
         text = str(error).strip() or type(error).__name__
         if re.search(r"data.dependent", text):
-            cause = "its Python code branches on a tensor's values"
+            cause = f"its Python code{_place_of(error)} branches on a tensor's values"
         elif "specialized" in text:
             cause = "its Python code fixes the sequence length, as a loop over positions does"
         else:
@@ -97,6 +98,17 @@ def _refusing(name: str) -> Iterator[None]:
         raise CompileError(
             f"torch.export cannot capture {name}: {cause}; it must export with a dynamic length"
         ) from error
+
+
+def _place_of(error: Exception) -> str:
+    """The innermost function on the traceback that is not torch's own."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    own = [
+        each
+        for each in frames
+        if each.f_globals.get("__name__", "").partition(".")[0] not in ("torch", "specc")
+    ]
+    return f" in {own[-1].f_code.co_qualname}" if own else ""
 
 
 def _placeholders(program: ExportedProgram) -> list[tuple[Node, Any]]:

@@ -8,6 +8,7 @@ from specc.ir import formulas, ops
 from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input, inputs
+from specc.ir.ops.model.hashing import FUNCTIONS
 from specc.ir.types import Type, paged
 
 X, Y, Z = map(operand, range(3))
@@ -128,6 +129,17 @@ def routers(g, generator):
         return {"x": generator.integers(9, size=(rows, 60)), "places": places}
 
     return Case(graph, batch)
+
+
+@case
+def hashing(g, generator):
+    steps = [("id", 0), ("id", 2), ("number", 23_456_789_012_345), ("number", -1_000_003), ("mul", 0, 2)]
+    steps += [("bitwise_xor", 4, 1), ("remainder", 5, 3), ("number", 2_000_000_011), ("remainder", 5, 7)]
+    steps += [(name, 0, 1) for name in FUNCTIONS if name not in ("remainder", "where")] + [("where", 0, 6, 8)]
+    graph = g.finish(
+        hashes=g(ops.hash_ids, g.input("ids", 3, "int32"), tuple(steps), tuple(range(6, len(steps))))
+    )
+    return Case(graph, lambda sequences: {"ids": generator.integers(-3, 4, (rows_for(sequences), 3))})
 
 
 TREE = [-1, 0, 0, 1, 2, 2, 5, 3, 6, 8]

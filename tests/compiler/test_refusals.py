@@ -79,7 +79,12 @@ def refusal(model, **options):
         (changing_the_embeddings(lambda x: x + x.roll(1, 1)), "mixes positions"),
         (changing_the_embeddings(lambda x: x / x.shape[1]), "changes with the length"),
         (changing_the_embeddings(torch.lgamma), "lgamma has no lowering"),
-        (changing_the_embeddings(lambda x: x if x.sum() > 0 else -x), "branches on a tensor's values"),
+        (
+            changing_the_embeddings(lambda x: x if x.sum() > 0 else -x),
+            "in <lambda> branches on a tensor's values",
+        ),
+        (changing_the_embeddings(lambda x: x.cumsum(2)), "cumsum has no lowering"),
+        (changing_the_embeddings(lambda x: x.sort(1).values), "sort mixes positions"),
     ],
 )
 def test_a_model_that_cannot_be_served_is_named(decoder, cause):

@@ -93,6 +93,8 @@ def with_other_ops(build, drafter, graph, quantized):
             )
         chosen = call(rest, ops.convert, call(rest, ops.take_columns, x, ids), "int32")
         results["routed"] = call(rest, ops.put_columns, x, chosen, call(rest, ops.convert, ids, "float32"))
+        steps = ("id", 0), ("number", 23_456_789_012_345), ("mul", 0, 1), ("lt", 2, 0), ("remainder", 2, 1)
+        results["hashed"] = call(rest, ops.hash_ids, ids, steps, (3, 4))
         results["f"] = call(rest, ops.concat, [x, x])
         results["e"] = call(rest, ops.linear, x, [full], ("operand", 0), [])
         if quantized:

@@ -3,6 +3,7 @@
 from specc.codegen.triton.writers import (
     bookkeeping,
     cache,
+    hashing,
     matmul,
     merged,
     recurrent,
@@ -12,4 +13,15 @@ from specc.codegen.triton.writers import (
     trees,
 )
 
-__all__ = ["bookkeeping", "cache", "matmul", "merged", "recurrent", "routing", "rowwise", "sampling", "trees"]
+__all__ = [
+    "bookkeeping",
+    "cache",
+    "hashing",
+    "matmul",
+    "merged",
+    "recurrent",
+    "routing",
+    "rowwise",
+    "sampling",
+    "trees",
+]

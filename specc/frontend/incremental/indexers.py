@@ -5,16 +5,14 @@ scores decide only their order, so zeros serve as well, and the mask then depend
 """
 
 import bisect
-from collections.abc import Hashable
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
-from torch.fx.node import map_arg
+from torch.fx import Node
 
 from specc.frontend.exported import Exported, named_arguments, op_name, sources
 from specc.frontend.incremental.positions import data_nodes, is_square
+from specc.frontend.incremental.replacing import with_replaced
 from specc.ir.errors import CompileError
 
 _PRODUCTS = ("matmul", "bmm", "mm")
@@ -32,32 +30,12 @@ def refuse_sparse_lengths(exported: Exported, length: int) -> None:
 def without_indexers(exported: Exported, length: int) -> Exported:
     """The same model up to that length. Layers share their masks, which are costly to compute."""
     refuse_sparse_lengths(exported, length)
-    if not (selections := _selections(exported)):
-        return exported
-    data, graph = data_nodes(exported), Graph()
-    zeroed = {product for node in selections for product in _products_behind(node, data)}
-    copies: dict[Node, Node] = {}
-    made: dict[Hashable, Node] = {}
-    for node in exported.graph.nodes:
-        if node in zeroed:
-            key: Hashable = str(node.meta["val"].shape), node.meta["val"].dtype
-        elif node.op == "call_function" and op_name(node) != "sym_size":
-            key = node.target, repr(map_arg((node.args, node.kwargs), copies.__getitem__))
-        else:
-            key = node
-        if key not in made and node.op != "output":
-            made[key] = graph.node_copy(node, copies.__getitem__)
-            if node in zeroed:
-                made[key].target, made[key].args = torch.ops.aten.full.default, ([], 0.0)
-        if key in made:
-            copies[node] = made[key]
-    return replace(
-        exported,
-        graph=graph,
-        constants={copies[node]: value for node, value in exported.constants.items()},
-        roles={copies[node]: role for node, role in exported.roles.items()},
-        results=[copies[node] for node in exported.results],
-    )
+    selections = _selections(exported)
+    data = data_nodes(exported) if selections else set()
+    products = {product for node in selections for product in _products_behind(node, data)}
+    # Only `with_replaced` reads the sizes, to tell which zeros are the same.
+    zeros = {each: (torch.ops.aten.full.default, (str(each.meta["val"].shape), 0.0)) for each in products}
+    return with_replaced(exported, zeros)
 
 
 def _selections(exported: Exported) -> list[Node]:

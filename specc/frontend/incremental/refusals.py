@@ -1,8 +1,10 @@
 """Says why a model cannot be served."""
 
+from typing import Any
+
 from torch.fx import Node
 
-from specc.frontend.exported import Exported, op_name
+from specc.frontend.exported import Exported, named_arguments, op_name
 from specc.frontend.incremental.cells import MixesPositions, Unsupported
 from specc.frontend.incremental.positions import data_nodes
 from specc.ir.errors import CompileError
@@ -17,17 +19,30 @@ _RECURRENT = (
     "associative_scan",
     "while_loop",
 )
-_ACROSS_POSITIONS = ("cumsum", "cumprod", "cummax", "logcumsumexp", "avg_pool2d", "_fft_r2c")
+_CAUSES = dict.fromkeys(_RECURRENT, "is recurrent") | {
+    "_local_scalar_dense": "reads a tensor's values into Python, as a loop over the chosen experts does",
+    **dict.fromkeys(("avg_pool2d", "_fft_r2c"), str(MixesPositions())),
+}
+_SCANS = ("cumsum", "cumprod", "cummax", "logcumsumexp")
 
 
 def refuse_sequence_ops(exported: Exported) -> None:
     """Such an op is the cause to name, whatever else the layers around it would run into."""
-    suspects = [node for node in exported.graph.nodes if op_name(node) in _RECURRENT + _ACROSS_POSITIONS]
+    suspects = [
+        node
+        for node in exported.graph.nodes
+        if op_name(node) in _CAUSES or (op_name(node) in _SCANS and runs_along_positions(exported, node))
+    ]
     data = data_nodes(exported) if suspects else ()
     for node in suspects:
         if node in data:
-            cause = Unsupported("is recurrent") if op_name(node) in _RECURRENT else MixesPositions()
-            raise refusal(exported, node, cause)
+            raise refusal(exported, node, Unsupported(_CAUSES.get(op_name(node), MixesPositions())))
+
+
+def runs_along_positions(exported: Exported, node: Node) -> bool:
+    axis = named_arguments(node).get("dim") if hasattr(node.target, "_schema") else None
+    x: Any = node.args[0] if isinstance(axis, int) else None
+    return isinstance(x, Node) and exported.varies(x.meta["val"].shape[axis])
 
 
 def refusal(exported: Exported, node: Node, cause: Unsupported) -> CompileError:

@@ -8,9 +8,10 @@ from torch.fx import Graph, Node
 import specc.frontend.incremental.aten  # noqa: F401  (fills the tables of rules)
 from specc.frontend.exported import Exported, op_name, sources
 from specc.frontend.incremental.cells import PROBE_LENGTH, MixesPositions, Unsupported, columns_of, rows_of
+from specc.frontend.incremental.hashes import with_hashes
 from specc.frontend.incremental.indexers import without_indexers
 from specc.frontend.incremental.integers import is_integer
-from specc.frontend.incremental.refusals import described, refusal, refuse_sequence_ops
+from specc.frontend.incremental.refusals import described, refusal, refuse_sequence_ops, runs_along_positions
 from specc.frontend.incremental.residual import mark_module
 from specc.frontend.incremental.site import Site
 from specc.frontend.incremental.translation import OP_RULES, VALUE_RULES, Translation
@@ -22,7 +23,7 @@ from specc.ir.types import Type
 
 def make_incremental(exported: Exported, site: Site, input_types: Mapping[str, Type]) -> Graph:
     """The graph's outputs are `result0`, `result1`, ... and its caches. Each result has positions first."""
-    exported = without_indexers(exported, site.length)
+    exported = with_hashes(without_indexers(exported, site.length), site.length, site.signature.vocabulary)
     refuse_sequence_ops(exported)
     t, results = Translation(exported, site), {}
     try:
@@ -53,7 +54,7 @@ def _call(t: Translation, node: Node) -> Any:
     kinds = {type(t.values.get(source)) for source in sources(node)}
     own = next((rule for kind, rule in VALUE_RULES.items() if kind in kinds), OP_RULES.get(op_name(node)))
     if own is None:
-        raise Unsupported("has no lowering")
+        raise MixesPositions if runs_along_positions(t.exported, node) else Unsupported("has no lowering")
     return own(t, node)
 
 

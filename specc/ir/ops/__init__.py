@@ -1,6 +1,7 @@
 """The `specc` ops."""
 
 from specc.ir.ops.model.cache import attention, move_entries, read_history, record, write_cache
+from specc.ir.ops.model.hashing import hash_ids
 from specc.ir.ops.model.recurrent import convolve, scan
 from specc.ir.ops.model.routing import convert, put_columns, routed_linear, spread, take_columns, top_k
 from specc.ir.ops.model.rowwise import (
@@ -37,6 +38,7 @@ __all__ = [
     "gather_columns",
     "gather_rows",
     "grow_tree",
+    "hash_ids",
     "head_and_pick",
     "linear",
     "logprobs",

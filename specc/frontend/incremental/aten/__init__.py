@@ -9,4 +9,5 @@ from specc.frontend.incremental.aten import (  # noqa: F401
     recurrent,
     reductions,
     selection,
+    shifts,
 )

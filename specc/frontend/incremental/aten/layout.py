@@ -15,7 +15,7 @@ from specc.frontend.incremental.translation import Translation, rule
 _SELECTIONS = ("index", "index_select", "select", "slice")
 
 
-@rule(*LAYOUT_OPS - {"index", "index_select", "copy"})
+@rule(*LAYOUT_OPS - {"index", "index_select", "copy", "slice"})
 def rearranged(t: Translation, node: Node) -> Any:
     def value_of(source: Node) -> Any:
         is_tensor = isinstance(source.meta.get("val"), Tensor)

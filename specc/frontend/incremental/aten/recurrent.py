@@ -39,12 +39,16 @@ def convolution(
         raise MixesPositions
     if not options["groups"] == len(kernel) == x.shape[1]:
         raise Unsupported("mixes channels as well as positions, and only a depthwise one has a lowering")
-    value = t.columns.value(_at_each_position(x.movedim(2, 0)))
-    weights = add_weight(t.graph, t.site.weights.add(read(kernel)[:, 0].float().T.repeat(1, len(x))))
-    width = padded(type_of(value).width)
-    columns = _with_slot(t, ops.convolve, padding * width, width, [value, weights], dilation)
+    columns = convolved(t, x.movedim(2, 0), read(kernel)[:, 0].float().T.repeat(1, len(x)), dilation)
     cells = cells_at(torch.arange(PROBE_LENGTH + padding)[:, None, None], columns.view(x.shape[:2]))
     return t.combined("add", cells, bias).movedim(0, 2)
+
+
+def convolved(t: Translation, x: Tensor, weights: Tensor, dilation: int) -> Tensor:
+    """The columns of a causal convolution of `x[positions, ...]` by `weights[taps, columns]`."""
+    value = t.columns.value(_at_each_position(x))
+    operands, width = [value, add_weight(t.graph, t.site.weights.add(weights))], padded(type_of(value).width)
+    return _with_slot(t, ops.convolve, (len(weights) - 1) * dilation * width, width, operands, dilation)
 
 
 @rule("linear_recurrence")

@@ -7,7 +7,9 @@ from torch import Tensor
 from torch.fx import Node
 
 from specc.frontend.exported import op_name
+from specc.frontend.incremental.cells import Unsupported
 from specc.frontend.incremental.translation import Translation, by_name, rule
+from specc.ir.formulas import operand
 
 
 @rule("layer_norm", "rms_norm")
@@ -40,6 +42,16 @@ def reduce(
     else:
         reduced = t.emit.reduce(x, name, axes)
     return reduced.reshape(t.shape(node))
+
+
+@rule("linalg_vector_norm")
+@by_name
+def vector_norm(t: Translation, node: Node, input: Node, ord: float, dim: Any, **_: Any) -> Tensor:
+    if ord != 2:
+        raise Unsupported("has no lowering, except for the Euclidean norm")
+    squares = t.emit.pointwise(("mul", operand(0), operand(0)), t.cells(input))
+    total = t.emit.reduce(squares, "sum", dim or range(squares.ndim))
+    return t.emit.pointwise(("sqrt", operand(0)), total).reshape(t.shape(node))
 
 
 @rule("softmax", "_softmax", "log_softmax", "_log_softmax")
