@@ -13,7 +13,9 @@ import specc
     ("name", "backend"),
     [
         ("deepseek_v32", "tvm"),  # groups of experts, slices that are assigned to, and an indexer
-        ("longcat_flash", "torch"),  # arithmetic on the ids of experts
+        ("qwen4_moe_text", "torch"),  # hyper-connections, hashed n-grams, and an indexer over groups of keys
+        pytest.param("qwen4_moe_text", "tvm", marks=beyond_ci),
+        pytest.param("gpt_oss", "tvm", marks=beyond_ci),  # transposed experts with biases
     ],
 )
 def test_an_instance_equals_the_untouched_model(name, backend):
