@@ -11,6 +11,7 @@ from specc.frontend.incremental.cells import PROBE_LENGTH, MixesPositions, Unsup
 from specc.frontend.incremental.hashes import with_hashes
 from specc.frontend.incremental.indexers import without_indexers
 from specc.frontend.incremental.integers import is_integer
+from specc.frontend.incremental.positions import is_square
 from specc.frontend.incremental.refusals import described, refusal, refuse_sequence_ops, runs_along_positions
 from specc.frontend.incremental.residual import mark_module
 from specc.frontend.incremental.site import Site
@@ -53,6 +54,12 @@ def _input(t: Translation, node: Node, types: Mapping[str, Type]) -> Any:
 def _call(t: Translation, node: Node) -> Any:
     kinds = {type(t.values.get(source)) for source in sources(node)}
     own = next((rule for kind, rule in VALUE_RULES.items() if kind in kinds), OP_RULES.get(op_name(node)))
+    if (
+        op_name(node) in ("expand", "gather")
+        and not kinds & VALUE_RULES.keys()
+        and is_square(t.exported, node)
+    ):
+        raise Unsupported("makes a bias on attention scores from the tokens, which has no lowering")
     if own is None:
         raise MixesPositions if runs_along_positions(t.exported, node) else Unsupported("has no lowering")
     return own(t, node)
