@@ -57,7 +57,7 @@ def body(data: bytes, template: str = TEMPLATE, context: int = CONTEXT) -> Call:
     maker = JobMaker(encoder, None, "auto")
 
     def prepare(text: bytearray) -> object:
-        given = parse_json(text)
+        given = parse_json(text, context=context)
         return (
             maker.chat(validated(Chat, given))
             if "messages" in given

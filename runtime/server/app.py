@@ -44,7 +44,7 @@ class Server:
         self._names = [options.name] if options.name else [artifact.path.name, artifact.metadata.target.name]
         self.name, self._maker = self._names[0], JobMaker(encoder, options.tool_format, options.draft_tokens)
         self._card = {"id": self.name, "object": "model", "created": int(time.time()), "owned_by": "specc"}
-        self._card["max_model_len"] = encoder.limits.context
+        self._card["max_model_len"] = self._context = encoder.limits.context
         engine.know_costs()
         self._bodies, self._grammar_threads = BodyReader(), asyncio.Semaphore(_GRAMMAR_THREADS)
         self.metrics = Metrics(engine, self.name)
@@ -89,7 +89,7 @@ class Server:
         arrived = time.monotonic()
 
         def prepare(text: bytearray) -> Job | Body:
-            body = validated(kind, parse_json(text))
+            body = validated(kind, parse_json(text, context=self._context))
             self._require_served(body.model)
             # A large body is already waiting its turn, and has to keep it until it is tokenized.
             return body if may_need_grammar(body) and len(text) <= SMALL_BODY_BYTES else make(body)

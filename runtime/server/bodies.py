@@ -18,10 +18,11 @@ from specc.runtime.server.errors import ApiError, queue_full
 MAX_BODY_BYTES = 4 << 20
 MAX_NESTING = 64
 MAX_BRACKETS_AND_KEYS = 1 << 18
+MAX_ARRAY_LENGTH = 1 << 18  # or the context, if that is longer
 _SECONDS_TO_SEND = 60
 SMALL_BODY_BYTES = 128 << 10
 _MOST_HELD_BYTES = 256 << 20
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{}:"))
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{}:,"))
 _DEPTH_CHANGE = dict(zip(b"[]{}:", (1, -1, 1, -1, 0), strict=True))
 
 _Parsed = TypeVar("_Parsed")
@@ -79,20 +80,26 @@ def _require_small_body(size: int) -> None:
         raise ApiError(f"the body is over {MAX_BODY_BYTES >> 20} MiB; send less", status=413)
 
 
-def parse_json(text: bytes | bytearray | str, what: str = "the body") -> Any:
+def parse_json(text: bytes | bytearray | str, what: str = "the body", context: int = 0) -> Any:
     try:
         if not isinstance(text, str):
             text = text.decode(json.detect_encoding(text), "surrogatepass")
-        require_simple(text, what)
+        require_simple(text, what, context)
         return json.loads(text, parse_constant=_refuse_constant)
     except ValueError as error:
         raise ApiError(f"{what} is not JSON: {error}") from None
 
 
-def require_simple(text: str, what: str) -> None:
-    """Checked before parsing, which holds the GIL and takes long over many arrays and objects."""
+def require_simple(text: str, what: str, context: int = 0) -> None:
+    """Checked before parsing, which holds the GIL and takes long over many values."""
     outside_strings = "".join(text.replace("\\\\", "").replace('\\"', "").split('"')[::2])
     structure = outside_strings.encode(errors="replace").translate(None, _NOT_STRUCTURE)
+    if b"," * (longest := max(MAX_ARRAY_LENGTH, context)) in structure:
+        code = "context_length_exceeded" if context else None
+        raise ApiError(
+            f"{what} has an array that is too long, of over {longest} values; shorten it", code=code
+        )
+    structure = structure.translate(None, b",")
     if len(structure) > MAX_BRACKETS_AND_KEYS:
         raise ApiError(f"{what} has over {MAX_BRACKETS_AND_KEYS} brackets and keys; send fewer")
     if max(accumulate(map(_DEPTH_CHANGE.__getitem__, structure)), default=0) > MAX_NESTING:

@@ -56,6 +56,17 @@ def test_only_brackets_outside_strings_count(text):
         bodies.parse_json(nested(bodies.MAX_NESTING + 1))
 
 
+@pytest.mark.parametrize("context", [4096, bodies.MAX_ARRAY_LENGTH + 5])
+def test_an_array_that_no_prompt_could_be_is_refused_unparsed(context, monkeypatch):
+    longest = max(context, bodies.MAX_ARRAY_LENGTH)
+    fitting = {"prompt": [[1] * longest] * 2, "user": "," * 2 * longest}
+    assert bodies.parse_json(json.dumps(fitting), context=context) == fitting
+    monkeypatch.setattr(json, "loads", None)
+    with pytest.raises(ApiError, match=f"over {longest} values") as caught:
+        bodies.parse_json(json.dumps({"prompt": [1] * (longest + 1)}), context=context)
+    assert caught.value.code == "context_length_exceeded"
+
+
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need(monkeypatch):
     monkeypatch.setattr(bodies, "_MOST_HELD_BYTES", 1 << 20)
     reader = bodies.BodyReader()

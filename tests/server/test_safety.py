@@ -78,6 +78,7 @@ def test_what_cannot_be_done_is_refused_by_name(server, extra, named):
         (b"[" * 65 + b"]" * 65, 400, "64 deep"),
         (b"[" * 100_000, 400, "64 deep"),
         (b'{"prompt": [' + b"[]," * 1_300_000 + b"[]]}", 400, "brackets and keys"),
+        (b'{"prompt": [' + b"1," * 600_000 + b"1]}", 400, "262144 values"),
         (json.dumps({"prompt": "word " * 800_000}).encode(), 400, "too long"),
         (b" " * (MAX_BODY_BYTES + 1), 413, "4 MiB"),
         ([b" " * MAX_BODY_BYTES, b" "], 413, "4 MiB"),
