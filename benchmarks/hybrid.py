@@ -54,6 +54,14 @@ class Timed:
         self.position += rows
         return rounds.seconds
 
+    def batch(self) -> float:
+        """A row for each of several sequences, which share this one's pages but have slots of their own."""
+        rounds, request = self.model._engine.rounds, Request([0], 1)
+        pages = range(rounds.plan.pages_per_sequence)
+        slots = [(number, number) for number in range(1, VERIFIED + 1)]
+        rounds.run([Block(request, pages, self.position, [0], 1, slots=each) for each in slots])
+        return rounds.seconds
+
     def prefill(self) -> float:
         self.position = 0
         return self.seconds(PROMPT, 1)
@@ -89,6 +97,7 @@ def main() -> None:
     executor: Any = models["hybrid"].model._engine.rounds.executor
     readers = [executor.bandwidth, *(partial(meter, *pattern) for pattern in PATTERNS)]
     readings, seconds = [], defaultdict[tuple[str, int], list[float]](list)
+    batches: dict[str, list[float]] = {kind: [] for kind in models}
     for _ in range(options.prefills):
         for kind, each in models.items():
             seconds[kind, PROMPT].append(each.prefill())
@@ -97,6 +106,7 @@ def main() -> None:
         for kind, each in models.items():
             for rows in (1, VERIFIED):
                 seconds[kind, rows].append(each.steady(rows))
+            batches[kind].append(each.batch())
 
     read = max(zip(*readings, strict=True), key=statistics.median)  # the fastest way
     table, verifying = [], {kind: ratios(seconds[kind, VERIFIED], seconds[kind, 1]) for kind in models}
@@ -105,10 +115,12 @@ def main() -> None:
         streamed = [manifest.entries["plain"].weight_bytes / x for x in seconds[kind, 1]]
         speeds = [spread([rows / x for x in seconds[kind, rows]], 1) for rows in (PROMPT, 1)]
         size = f"{manifest.target.parameters / 1e9:.2f}B"
-        table.append([kind, size, *speeds, spread(ratios(streamed, read)), spread(verifying[kind])])
+        shares = ratios(streamed, read), ratios(batches[kind], seconds[kind, 1]), verifying[kind]
+        table.append([kind, size, *speeds, *map(spread, shares)])
     print(f"Random weights in {options.weights}. Memory reads at {statistics.median(read) / 1e9:.1f} GB/s.\n")
-    columns = "Prefill, tokens/s", "Decoding, tokens/s", "Share of bandwidth", f"{VERIFIED} rows over one"
-    print_table(["Model", "Parameters", *columns], table)
+    columns = "Prefill, tokens/s", "Decoding, tokens/s", "Share of bandwidth"
+    growths = (f"{VERIFIED} {each} over one" for each in ("sequences", "rows"))
+    print_table(["Model", "Parameters", *columns, *growths], table)
     print(f"The hybrid's last figure over the dense model's: {spread(ratios(*verifying.values()))}")
 
 

@@ -13,8 +13,6 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import specc
 from specc.drafters.ngram import Ngram
-from specc.frontend.capture import capture_model
-from specc.frontend.sources.load import load_source
 
 SCAN = "torch_chunk_gated_delta_rule"
 RARER = ("qwen3_next", "lfm2", "granitemoehybrid", "falcon_h1", "bamba", "zamba2", "olmo_hybrid")
@@ -24,11 +22,11 @@ RARER += ("mamba2", "jamba", "falcon_mamba", "zamba")
 def convolving(**options):
     class Convolving(Decoder):
         def __init__(self):
-            super().__init__(layers=1)
+            super().__init__(layers=0)
             self.conv = nn.Conv1d(WIDTH, WIDTH, 3, **{"groups": WIDTH} | options)
 
         def embed(self, ids):
-            x = super().embed(ids)
+            x = self.embedding(ids)
             return x + self.conv(x.mT).tanh()[..., : ids.shape[1]].mT
 
     return Convolving()
@@ -65,13 +63,8 @@ def test_other_convolutions_are_refused(options, cause):
         specc.compile(convolving(**options), backend="torch")
 
 
-def test_the_library_s_function_is_restored():
-    before = getattr(modeling_qwen3_5, SCAN)
-    capture_model(load_source(one_layer()).model, "a hybrid")
-    assert getattr(modeling_qwen3_5, SCAN) is before
-
-
-def test_a_function_that_differs_only_past_its_second_chunk_is_refused(monkeypatch):
+@pytest.mark.slow
+def test_a_function_that_differs_only_past_its_second_chunk_is_refused_and_restored(monkeypatch):
     original = getattr(modeling_qwen3_5, SCAN)
 
     def forgetful(query, key, value, g, **options):
@@ -86,7 +79,7 @@ def test_a_function_that_differs_only_past_its_second_chunk_is_refused(monkeypat
 
 def test_a_loop_over_chunks_that_is_not_in_the_table_is_refused():
     class Remembering(Decoder):
-        """Its first chunk is an ordinary decoder's, and that is all that a trace sees."""
+        """Its first chunk mixes no positions, and that is all that a trace sees."""
 
         def embed(self, ids):
             x, length = self.embedding(ids), ids.shape[1]
@@ -95,7 +88,7 @@ def test_a_loop_over_chunks_that_is_not_in_the_table_is_refused():
             return x
 
     with pytest.raises(specc.SpeccError, match="has only 48 positions"):
-        specc.compile(Remembering(layers=1), backend="torch", context=64)
+        specc.compile(Remembering(layers=0), backend="torch", context=64)
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ import torch
 from census.instances import tiny_instance
 from census.trial import reference_logits
 from kit import block, logits_through, rounds_of, tiny, tokens
+from random_drafters import drafter_of
 from tiers import beyond_ci
 
 import specc
@@ -201,3 +202,14 @@ def test_cache_gb_counts_the_slots(model):
         prompts, options = [text_of(45, seed) for seed in range(6)], {"max_tokens": 9, "draft_tokens": 2}
         ours, theirs = (each.generate(prompts, logit_bias=FEW_TOKENS, **options) for each in (small, model))
         assert [each.token_ids for each in ours] == [each.token_ids for each in theirs]
+
+
+@beyond_ci
+def test_a_quantized_hybrid_keeps_exact_checkpoints_beside_a_drafter_that_reads_its_states(no_probe):
+    source = tiny_instance("qwen3_5_text", hidden_size=48)
+    with specc.compile(source, draft=drafter_of("eagle3"), weights="int8", context=160) as model:
+        assert {x.dtype for x in model.artifact.plan.state.values() if x.extent == "slots"} == {"float32"}
+        first = finished(model._engine, request_for(text_of(45), 60))
+        second = finished(model._engine, request_for(first.prompt + first.token_ids + [1, 2], 12))
+        assert second.cached_tokens == 96
+        assert_as_plain(model, first, second)
