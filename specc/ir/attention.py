@@ -53,8 +53,9 @@ class Attention(Description):
     """Grouped-query attention. The queries are as wide as the keys, and each KV head serves an equal share.
 
     A score is `scale * q @ k`, and then `softcap * tanh(score / softcap)` unless that is 0. With `alibi`,
-    the query head's slope times the key's distance is then subtracted. With `sinks`, the softmax has one more
-    score, the query head's sink, whose value is 0.
+    the query head's slope times the key's distance is then subtracted. A key that is fewer than `relative`
+    positions back gets the query's own bias for that distance. With `sinks`, the softmax has one more score,
+    the query head's sink, whose value is 0.
     """
 
     heads: KvHeads
@@ -63,9 +64,12 @@ class Attention(Description):
     softcap: float = 0.0
     sinks: bool = False
     alibi: bool = False
+    relative: int = 0
 
-    def sinks_and_slopes(self, per_head: Sequence[T]) -> tuple[T | None, T | None]:
-        """`per_head` has those in use, as operands with a column for each query head, so that layers share a
-        kernel.
+    def operands(self, per_head: Sequence[T]) -> list[T | None]:
+        """The sinks, the slopes and the biases, of which `per_head` has those in use.
+
+        Each has columns for each query head. They are not part of the description, so layers share a kernel.
         """
-        return per_head[0] if self.sinks else None, per_head[-1] if self.alibi else None
+        given = iter(per_head)
+        return [next(given) if is_used else None for is_used in (self.sinks, self.alibi, self.relative)]

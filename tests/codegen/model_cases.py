@@ -179,6 +179,8 @@ def attending(g, generator, heads, group, dtype, variants=VARIANTS, **options):
             per_head = [g.weight(torch.tensor([[200.0, -200.0, *range(query_heads - 2)]]))]
         if spec.alibi:
             per_head.append(g.weight(torch.rand(1, query_heads)))
+        if spec.relative:
+            per_head.append(g(ops.slice_columns, queries, 3, query_heads * spec.relative))
         results[name] = g(ops.attention, queries, cache, table(rows), pages, spec, per_head)
 
     def batch(sequences):

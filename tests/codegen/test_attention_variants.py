@@ -1,4 +1,4 @@
-"""Sinks, ALiBi, chunks, and values that are narrower than their keys, wider, or inside them."""
+"""Sinks, biases, chunks, and values that are narrower than their keys, wider, or inside them."""
 
 from dataclasses import replace
 
@@ -15,7 +15,10 @@ from specc.ir.attention import KvHeads, Reach
 SINKS = {"sinks": ("rows", {"sinks": True})}
 # The tree's branches cross from one chunk into the next.
 EVERYTHING = {
-    "chunks": ("rows", {"sinks": True, "alibi": True, "softcap": 2.0, "reach": Reach(chunk=31)}),
+    "chunks": (
+        "rows",
+        {"sinks": True, "alibi": True, "relative": 3, "softcap": 2.0, "reach": Reach(chunk=31)},
+    ),
 }
 CASES = {
     "wide values": (KvHeads(2, 10, 70), 2, EVERYTHING),

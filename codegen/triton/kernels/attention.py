@@ -141,6 +141,7 @@ def attend(
     CAUSAL: tl.constexpr,
     SOFTCAP: tl.constexpr,
     ANCHORED: tl.constexpr,
+    RELATIVE: tl.constexpr,
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
     VALUE_COLUMNS: tl.constexpr,
@@ -152,6 +153,8 @@ def attend(
     SINKS_PITCH: tl.constexpr = 0,
     slopes: tl.tensor = None,
     SLOPES_PITCH: tl.constexpr = 0,
+    biases: tl.tensor = None,
+    BIASES_PITCH: tl.constexpr = 0,
 ) -> None:
     """The tables are older than the previous launch, so they are read while it still runs.
 
@@ -227,6 +230,11 @@ def attend(
                 scores *= SCALE * _LOG2_E
             if slopes is not None:
                 scores -= slope[:, None] * (positions[:, None] - at[None, :]).to(tl.float32)
+            if biases is not None:
+                distances = positions[:, None] - at[None, :]
+                own_biases = biases + (members * BIASES_PITCH + query_heads * RELATIVE)[:, None]
+                is_near = is_live[:, None] & (distances >= 0) & (distances < RELATIVE)
+                scores += tl.load(own_biases + distances, is_near, 0.0) * _LOG2_E
             within = tl.arange(0, CHUNK)[None, :]
             scores = tl.where(within < (ends - chunk * CHUNK)[:, None], scores, HIDDEN)
             if WINDOW > 0 or RUN > 0:

@@ -95,10 +95,10 @@ def attend(
     per_head: Sequence[TritonMatrix] = (),
 ) -> None:
     (t, *scratch), heads, reach = _tiling(s, queries, cache, page_table, spec.heads), spec.heads, spec.reach
-    sinks, slopes = spec.sinks_and_slopes(per_head)
+    sinks, slopes, biases = spec.operands(per_head)
     unit = math.gcd(heads.key_width, heads.value_width)
     sizes = t.groups, t.shares, t.group, heads.key_width, heads.value_width, unit, heads.values_in_keys
-    options = spec.scale, reach.window, reach.chunk, reach.causal, spec.softcap, reach.anchored
+    options = spec.scale, reach.window, reach.chunk, reach.causal, spec.softcap, reach.anchored, spec.relative
     s.kernel.grid = Grid(per_row=t.groups * t.parts, most=4 * BLOCKS_TO_FILL_A_GPU)
     s.registers, stages = 255, 3 if ARCHITECTURES[s.architecture] > 200 << 10 else 2
     operands = (
@@ -114,7 +114,14 @@ def attend(
         page_table.width,
     )
     tiling = t.lanes, t.columns, t.value_columns, t.chunk, t.parts, stages, s.starts_early
-    s.call("attention.attend", *operands, *sizes, *options, *tiling, *_per_head(sinks=sinks, slopes=slopes))
+    s.call(
+        "attention.attend",
+        *operands,
+        *sizes,
+        *options,
+        *tiling,
+        *_per_head(sinks=sinks, slopes=slopes, biases=biases),
+    )
 
 
 @writes("attention")
@@ -130,7 +137,7 @@ def join(
     per_head: Sequence[TritonMatrix] = (),
 ) -> None:
     t, *scratch = _tiling(s, queries, cache, page_table, spec.heads)
-    heads, (sinks, _) = t.groups * t.group, spec.sinks_and_slopes(per_head)
+    heads, (sinks, *_) = t.groups * t.group, spec.operands(per_head)
     if t.parts > 1:
         s.kernel.grid = Grid(rows_per_block=_JOINED_HEADS, per_row=heads, most=2 * BLOCKS_TO_FILL_A_GPU)
         sizes = out.pitch, heads, spec.heads.value_width, _JOINED_HEADS, t.value_columns, t.parts

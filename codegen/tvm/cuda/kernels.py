@@ -156,7 +156,7 @@ def attention(
     """A block for each query. Its threads take positions for the scores, then columns for the sums."""
     heads, size, softcap = spec.heads, spec.heads.key_width, spec.softcap
     query_heads, longest = queries.width // size, page_table.width * PAGE_SIZE
-    sinks, slopes = spec.sinks_and_slopes(per_head)
+    sinks, slopes, biases = spec.operands(per_head)
     k.launch.grid = Grid(per_row=query_heads, most=_ATTENTION_BLOCKS)
     slots, scores = k.private(longest, "int32"), k.private(longest)
     with k.split(rows.count * query_heads) as item:
@@ -177,6 +177,10 @@ def attention(
                 score = maths.tanh(k, score / softcap) * softcap
             if slopes:
                 score -= slopes[row][head] * cast(rows[row][Row.POSITION] - start - i, "float32")
+            if biases:
+                distance = k.let(larger(rows[row][Row.POSITION] - start - i, 0))
+                bias = biases[row][head * spec.relative + smaller(distance, spec.relative - 1)]
+                score += select(distance < spec.relative, bias, 0.0)
             scores[i] = score = k.let(score)
             best.set(larger(best.peek(), score))
         peak = maths.across_lanes(k, best.get(), larger)

@@ -34,7 +34,7 @@ from specc.codegen.tvm.builder import (
     splat,
 )
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
-from specc.codegen.tvm.kernels.cache import CacheView, off_the_trunk
+from specc.codegen.tvm.kernels.cache import CacheView, off_the_trunk, trunk_length
 from specc.codegen.tvm.kernels.panels import LINE
 from specc.codegen.tvm.kernels.rowwise import copy
 from specc.ir import ops
@@ -70,7 +70,7 @@ def attention(
                 row,
                 page_table.width * PAGE_SIZE,
                 spec,
-                *spec.sinks_and_slopes(per_head),
+                *spec.operands(per_head),
             )
             tile = _Tile(k, out, queries, view, softmax)
             total = k.let((row + 1 - first.get()) * tile.group)
@@ -94,6 +94,7 @@ class _Softmax:
     spec: Attention
     sinks: Matrix | None
     slopes: Matrix | None
+    biases: Matrix | None
 
     def visible(self, row: Expr) -> tuple[Expr, Expr]:
         """The slots that hold all that a row sees."""
@@ -130,6 +131,8 @@ class _Softmax:
                 scores[slot] = -math.inf
         if self.slopes:
             self._add_alibi(scores, row, self.slopes[row][query_head], start, stop)
+        if self.biases:
+            self._add_biases(scores, row, self.biases[row] + query_head * self.spec.relative, low)
         best = k.cell(splat(-math.inf))
         with k.loop(start, stop, LANES) as slot:
             best.set(larger(scores.vector(slot), best.peek()))
@@ -145,6 +148,15 @@ class _Softmax:
         # If this overflows, the output is rightly 0.
         of_sink = maths.exp(k, splat(self.sinks[row][query_head]) - peak)
         return of_keys + maths.across_lanes(k, of_sink, larger)
+
+    def _add_biases(self, scores: Pointer, row: Expr, biases: Pointer, low: Expr) -> None:
+        k, rows, position = self.k, self.rows, self.rows[row][Row.POSITION]
+        first = k.let(larger(position - self.spec.relative + 1, low))
+        with k.loop(first, larger(trunk_length(k, rows, row), first)) as slot:
+            scores[slot] = scores[slot] + biases[position - slot]
+        with off_the_trunk(k, rows, row) as ancestor, k.when(rows[ancestor][Row.POSITION] >= first):
+            slot = rows[ancestor][Row.SLOT]
+            scores[slot] = scores[slot] + biases[position - rows[ancestor][Row.POSITION]]
 
     def _add_alibi(self, scores: Pointer, row: Expr, slope: Expr, start: Expr, stop: Expr) -> None:
         """Every key takes the same arithmetic, whether or not its slot is its position."""

@@ -81,12 +81,22 @@ def attend(
     where = site.signature.inputs(columns.graph, "rows", "page_table")
     reach = replace(reach, window=site.narrowed(reach.window))
     spec = Attention(
-        kv_heads, scores.scale, reach, scores.softcap, scores.sinks is not None, scores.slopes is not None
+        kv_heads,
+        scores.scale,
+        reach,
+        scores.softcap,
+        sinks=scores.sinks is not None,
+        alibi=scores.slopes is not None,
+        relative=0 if scores.relative is None else scores.relative.shape[1],
     )
     chosen = score_heads.expand(leading).flatten()[firsts][order]
     per_head = [
         columns.constant(each.value[chosen]) if isinstance(each, Constant) else columns.value(each[chosen])
-        for each in (scores.sinks, None if scores.slopes is None else Constant(scores.slopes))
+        for each in (
+            scores.sinks,
+            None if scores.slopes is None else Constant(scores.slopes),
+            scores.relative,
+        )
         if each is not None
     ]
     mixed = call(columns.graph, ops.attention, query, cache, *where, spec, *[per_head] * bool(per_head))

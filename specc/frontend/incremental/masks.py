@@ -26,7 +26,7 @@ _RESHAPES = ("unsqueeze", "squeeze", "view", "_unsafe_view", "alias", "clone", "
 @dataclass(frozen=True)
 class Mask:
     node: Node
-    meaning: Literal["shows", "hides", "adds"]
+    meaning: Literal["shows", "hides", "adds", "multiplies"]
     factor: float = 1.0  # on what it adds
 
 
@@ -58,11 +58,21 @@ class MaskReader:
     def bias(self, mask: Mask) -> Bias | None:
         return self._effect(mask)[1]
 
+    def by_distance(self, node: Node) -> Tensor:
+        """Its value at each distance from a query back to a key, on which alone it must depend."""
+        values = torch.broadcast_tensors(self._sampled(node), self._distances)[0]
+        found = values.reshape(-1, *self._distances.shape)[0, -1].flip(0)
+        if ((values != found[self._distances.clamp(min=0)]) & (self._distances >= 0)).any():
+            raise Unsupported("reads a value that depends on more than the distance between two positions")
+        return found
+
     def _read_reach(self, masks: Sequence[Mask], is_causal: bool) -> Reach:
         earlier = self._distances >= 0
         seen = earlier if is_causal else torch.ones_like(earlier)
         for mask in masks:
             seen = seen & self._effect(mask)[0]
+        if any((seen & (self._sampled(x.node) != 1)).any() for x in masks if x.meaning == "multiplies"):
+            raise Unsupported("weighs its scores by their positions, as linear attention does")
         if (seen & ~earlier).any():
             raise Unsupported("is not causal: it lets a position see later ones")
         counts = seen.reshape(-1, *earlier.shape)[0].sum(1)
@@ -77,7 +87,9 @@ class MaskReader:
         """Which scores it leaves visible, and what it adds to them."""
         if mask not in self._effects:
             values = self._sampled(mask.node)
-            if mask.meaning != "adds":
+            if mask.meaning == "multiplies":  # it must be 1 wherever the other masks leave a score visible
+                self._effects[mask] = torch.tensor(True), None
+            elif mask.meaning != "adds":
                 self._effects[mask] = values.bool() == (mask.meaning == "shows"), None
             elif ((values == 0) | (values * mask.factor <= HIDDEN_BELOW)).all():
                 self._effects[mask] = values == 0, None

@@ -11,6 +11,8 @@ from specc.frontend.exported import LAYOUT_OPS, apply, named_arguments, op_name
 from specc.frontend.incremental.arithmetic import Constant, Operand
 from specc.frontend.incremental.cells import Unsupported
 from specc.frontend.incremental.masks import HIDDEN_BELOW, Mask
+from specc.frontend.incremental.positions import is_square
+from specc.frontend.incremental.relative import ByDistance, added
 from specc.frontend.incremental.scores import Scores, query_of
 from specc.frontend.incremental.translation import Translation
 
@@ -40,6 +42,8 @@ def apply_to_scores(t: Translation, node: Node) -> Any:
     summary = _value(t, others[0]) if name == "sub" and place == 0 else None
     if isinstance(summary, Summary) and (query_of(scores.cells) == summary.cells).all():
         return scores.shifted()
+    if name == "add" and not node.kwargs and isinstance(bias := _value(t, others[0]), ByDistance):
+        return added(t, scores, bias)
     if any(isinstance(each, Node) and each in t.data for each in others):
         raise Unsupported("changes attention scores by a value that depends on the tokens")
     if name == "_to_copy":
@@ -54,6 +58,10 @@ def apply_to_scores(t: Translation, node: Node) -> Any:
         by := t.constants.number(others[0]), float
     ):
         return scores.scaled(by if name == "mul" else 1 / by)
+    if name == "mul" and is_square(t.exported, others[0]) and not scores.masks:
+        return masked(t, scores, Mask(others[0], "multiplies"))
+    if name == "maximum" and (t.constants.number(others[0]) or 0) <= HIDDEN_BELOW:
+        return scores  # a hidden score stays so
     alpha: Any = node.kwargs.get("alpha", 1)
     if (name in ("add", "sub") and place == 0) or (name == "add" and alpha == 1):
         if t.constants.number(others[0]) is not None:

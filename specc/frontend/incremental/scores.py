@@ -33,8 +33,9 @@ class Scores:
     scale: float = 1.0
     softcap: float = 0.0
     masks: tuple[Mask, ...] = ()
-    slopes: Tensor | None = None  # [heads]
-    sinks: Operand | None = None  # numbers or columns, [heads]
+    slopes: Tensor | None = None  # [heads, 1]
+    relative: Tensor | None = None  # columns, [heads, distances]
+    sinks: Operand | None = None  # numbers or columns, [heads, 1]
     is_shifted: bool = False  # by the same amount for all of a query's keys, which only a softmax cancels
     is_causal: bool = False
     is_normalised: bool = False
@@ -44,13 +45,14 @@ class Scores:
     def scaled(self, factor: float) -> "Scores":
         if self.is_normalised or factor <= 0:
             raise Unsupported("rescales attention weights, which has no lowering")
-        if self.sinks is not None:
+        if self.sinks is not None or self.relative is not None:
             raise Unsupported(_NOT_THERE)
         slopes = None if self.slopes is None else self.slopes * factor
         return replace(self, scale=self.scale * factor, softcap=self.softcap * factor, slopes=slopes)
 
     def capped(self) -> "Scores":
-        if self.is_normalised or self.softcap or self.masks or self.is_shifted or self.sinks is not None:
+        has_more = self.masks or self.is_shifted or self.sinks is not None or self.relative is not None
+        if self.is_normalised or self.softcap or has_more:
             raise Unsupported(_NOT_THERE)
         return replace(self, softcap=1.0)
 
@@ -60,8 +62,7 @@ class Scores:
         return replace(self, is_shifted=True)
 
     def masked(self, mask: Mask, bias: Bias | None) -> "Scores":
-        if self.is_normalised or not counts_up(rows_of(self.cells).mT) or not counts_up(key_rows(self.cells)):
-            raise Unsupported(_NOT_THERE)
+        self._require_a_square()
         masked = replace(self, masks=(*self.masks, mask))
         if bias is None:
             return masked
@@ -70,6 +71,13 @@ class Scores:
         )
         is_shifted = self.is_shifted or bias.shifts
         return replace(masked, slopes=slopes if slopes.any() else None, is_shifted=is_shifted)
+
+    def with_relative(self, table: Tensor) -> "Scores":
+        """`table` has cells: `[..., queries, distances]`."""
+        self._require_a_square()
+        if self.relative is not None or not counts_up(common_row(table)):
+            raise Unsupported(_NOT_THERE)
+        return replace(self, relative=self._by_head(columns_of(table), self.cells[..., :1], table.shape[-1]))
 
     def with_sinks(self, sinks: Operand, queries: Tensor) -> "Scores":
         """`sinks` has one for each of `queries`, which are cells of these scores."""
@@ -105,10 +113,15 @@ class Scores:
             raise Unsupported("is not taken over the keys, so the attention is not causal")
         return cells[..., :1].movedim(-1, axis)
 
-    def _by_head(self, values: Tensor, cells: Tensor) -> Tensor:
-        values, heads = (each.flatten() for each in torch.broadcast_tensors(values, heads_of(cells)))
-        table = values.new_zeros(len(self.queries)).index_put((heads,), values)
-        if (table[heads] != values).any():
+    def _require_a_square(self) -> None:
+        if self.is_normalised or not counts_up(rows_of(self.cells).mT) or not counts_up(key_rows(self.cells)):
+            raise Unsupported(_NOT_THERE)
+
+    def _by_head(self, values: Tensor, cells: Tensor, width: int = 1) -> Tensor:
+        """`[heads, width]`, from values that are laid out as those cells of the scores."""
+        values, heads = (each.reshape(-1, width) for each in torch.broadcast_tensors(values, heads_of(cells)))
+        table = values.new_zeros(len(self.queries), width).index_put((heads[:, 0],), values)
+        if (table[heads[:, 0]] != values).any():
             raise Unsupported("treats one head's scores in several ways, which has no lowering")
         return table
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from specc.frontend.exported import op_name
-from specc.frontend.incremental import attention
+from specc.frontend.incremental import attention, relative
 from specc.frontend.incremental.cells import Unsupported, cells_at, columns_of, rows_of
 from specc.frontend.incremental.masks import Mask
 from specc.frontend.incremental.score_ops import Summary, apply_to_scores, apply_to_summary, masked
@@ -28,6 +28,12 @@ def on_scores(t: Translation, node: Node) -> Any:
     mixed = _attend(t, scores := t.values[left], values)
     scores.uses.append((scores, values, mixed))
     return mixed
+
+
+@reads(relative.ByDistance)
+def on_bias(t: Translation, node: Node) -> Any:
+    is_attention = op_name(node) == "scaled_dot_product_attention"
+    return (scaled_dot_product_attention if is_attention else relative.apply_to_bias)(t, node)
 
 
 @reads(Summary)
@@ -57,9 +63,11 @@ def scaled_dot_product_attention(
     if options["dropout_p"]:
         raise Unsupported("has dropout on, so call eval() before exporting")
     scores, values = _grouped(t, query, key, value, options["scale"])
-    if attn_mask in t.data:
+    if attn_mask is not None and isinstance(bias := t.values.get(attn_mask), relative.ByDistance):
+        scores = relative.added(t, scores, bias)
+    elif attn_mask in t.data:
         raise Unsupported("has a mask that depends on the tokens")
-    if attn_mask is not None:
+    elif attn_mask is not None:
         scores = masked(
             t, scores, Mask(attn_mask, "shows" if attn_mask.meta["val"].dtype == torch.bool else "adds")
         )
@@ -93,7 +101,12 @@ def _gated(t: Translation, cells: Tensor, share: Summary) -> Tensor:
     summed = share.scores
     for scores, values, mixed in summed.uses:
         is_same = (scores.scale, scores.softcap, scores.masks) == (summed.scale, summed.softcap, summed.masks)
-        if is_same and scores.sinks is None and torch.isin(cells, mixed).all():
+        if (
+            is_same
+            and scores.relative is summed.relative
+            and scores.sinks is None
+            and torch.isin(cells, mixed).all()
+        ):
             columns, places = columns_of(mixed).flatten().sort()
             places = places[torch.searchsorted(columns, columns_of(cells).contiguous())]
             heads = heads_of(scores.cells[..., :1]).expand_as(mixed).flatten()[places]

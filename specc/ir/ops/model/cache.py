@@ -54,11 +54,15 @@ def score_weights(
     is_seen: Tensor | None = None,
 ) -> Tensor:
     """From `[rows, query heads, keys]` to the weights of the values. `distances` is `[rows, 1, keys]`."""
-    scores, (sinks, slopes) = products * spec.scale, spec.sinks_and_slopes(per_head)
+    scores, (sinks, slopes, biases) = products * spec.scale, spec.operands(per_head)
     if spec.softcap:
         scores = torch.tanh(scores / spec.softcap) * spec.softcap
     if slopes is not None:
         scores = scores - slopes[..., None] * distances
+    if biases is not None:
+        nearest = distances.clamp(0, spec.relative - 1).expand(scores.shape)
+        own = biases.unflatten(1, (-1, spec.relative)).expand(len(scores), -1, -1).gather(2, nearest)
+        scores = scores + torch.where(distances < spec.relative, own, 0.0)
     if is_seen is not None:
         scores = torch.where(is_seen, scores, -1e30)  # not -inf: a row that is not real may see nothing
     if sinks is None:
