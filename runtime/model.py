@@ -111,6 +111,8 @@ class Model:
 
     def _prepare(self, prompt: Any, options: Options) -> Generation:
         self._require_open()
+        if options.needs_grammar or options.continue_final_message:
+            raise SpeccError("tools, constraints and continuing a message need the server; use specc serve")
         encoder = self._encoder
         request = options.request(encoder.encode(prompt, options), encoder.limits.context)
         return Generation(request, encoder.tokenizer, options, encoder.is_chat(prompt, options))

@@ -10,11 +10,13 @@ from typing import Any
 
 from specc.runtime.artifact.tables import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
 from specc.runtime.engine.request import Request, SamplingParams
-from specc.runtime.errors import SpeccError
+from specc.runtime.errors import OptionError, SpeccError
+from specc.runtime.text import constraints
 
 DEFAULT_MAX_TOKENS = 512
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKENS = 16
 MAX_BIAS = 1e6
 # Dividing float32 logits by less than this would overflow or drown the noise anyway.
 _GREEDY_BELOW = 1e-6
@@ -32,7 +34,7 @@ _NAMES = {
     *_REAL_RANGES,
     *("max_tokens", "min_tokens", "top_k", "logit_bias", "seed", "stop", "ignore_eos"),
     *("logprobs", "top_logprobs", "draft_tokens", "tree", "raw", "chat_template_kwargs"),
-    "parse_special_tokens",
+    *("parse_special_tokens", "continue_final_message", "stop_token_ids", *constraints.NAMES),
 }
 
 
@@ -62,6 +64,13 @@ class Options:
     raw: bool
     chat_template_kwargs: Mapping[str, Any]
     parse_special_tokens: bool
+    continue_final_message: bool
+    tool_use: constraints.ToolUse
+    output_rule: constraints.OutputRule | None
+
+    @property
+    def needs_grammar(self) -> bool:
+        return bool(self.output_rule or self.tool_use.tools)
 
     def request(self, prompt: list[int], context: int) -> Request:
         """Without a seed each request draws its own, short enough to survive any JSON reader."""
@@ -92,19 +101,29 @@ def parse_options(options: Mapping[str, Any], limits: Limits) -> Options:
         raise SpeccError(f"min_tokens ({min_tokens}) must not exceed max_tokens ({max_tokens})")
     drafts = given.get("draft_tokens", "auto")
     tree = _flag(given, "tree") if "tree" in given else isinstance(drafts, str)
+    tool_use, output_rule = constraints.tool_use(given), constraints.output_rule(given)
+    if (tool_use.functions or output_rule) and (min_tokens or _flag(given, "ignore_eos")):
+        option = output_rule.option if output_rule and not tool_use.is_required else "tools"
+        raise OptionError(
+            f"with {option} the grammar ends the output; leave ignore_eos and min_tokens out", option
+        )
+    own_ends = _stop_token_ids(given.get("stop_token_ids", ()), limits.vocabulary)
     return Options(
         max_tokens=max_tokens,
         min_tokens=min_tokens,
         sampling=_sampling(given, limits.vocabulary),
         seed=whole_number("seed", given["seed"], 0, 2**64 - 1) if "seed" in given else None,
         stop=_stop_strings(given.get("stop", ()), limits.has_tokenizer),
-        end_ids=() if _flag(given, "ignore_eos") else limits.end_ids,
+        end_ids=tuple(dict.fromkeys((*(() if _flag(given, "ignore_eos") else limits.end_ids), *own_ends))),
         top_logprobs=_top_logprobs(given, limits.vocabulary),
         draft_tokens=_draft_tokens(drafts, limits.max_tree_tokens if tree else limits.max_draft_tokens),
         tree=tree,
         raw=_flag(given, "raw"),
         chat_template_kwargs=_template_variables(given.get("chat_template_kwargs", {})),
         parse_special_tokens=_flag(given, "parse_special_tokens"),
+        continue_final_message=_flag(given, "continue_final_message"),
+        tool_use=tool_use,
+        output_rule=output_rule,
     )
 
 
@@ -167,6 +186,12 @@ def _stop_strings(stop: Any, has_tokenizer: bool) -> tuple[str, ...]:
             "stop strings need a tokenizer, and this artifact has none; compile with --tokenizer"
         )
     return tuple(stops)
+
+
+def _stop_token_ids(ids: Any, vocabulary: int) -> list[int]:
+    if not isinstance(ids, list | tuple) or len(ids) > MAX_STOP_TOKENS:
+        raise _must_be("stop_token_ids", f"a list of up to {MAX_STOP_TOKENS} token ids", ids)
+    return [whole_number("a token id in stop_token_ids", each, 0, vocabulary - 1) for each in ids]
 
 
 def _top_logprobs(given: Mapping[str, Any], vocabulary: int) -> int | None:
