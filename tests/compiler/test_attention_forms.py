@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from census.instances import tiny_instance
 from decoders import HEADS, Decoder
 from kit import block, greedy, logits_through, quick_only, rounds_of, tiny, tokens
 from tiers import beyond_ci
@@ -21,8 +22,11 @@ FAMILIES = {
     | {"moe_layers": [], "intermediate_size_mlp": 72},
     "Bloom": {"hidden_size": 48, "num_attention_heads": 6},
     "Mpt": {"max_seq_len": 8192},  # so far away, a bias is as low as a mask
+    "OpenAIGPT": {},  # it multiplies by its mask before it adds it
+    "XGLM": {"ffn_dim": 72, "init_std": 0.2},  # it clamps its masked scores
     "Falcon": {"alibi": True, "multi_query": True},
 }
+IN_CI = ("GptOss", "GraniteSWA", "Llama4Text", "Mpt")
 
 
 def assert_same_logits(model, source, text=TEXT):
@@ -37,11 +41,13 @@ def distances(length):
 
 
 class Everything(Decoder):
-    """Chunks, ALiBi before the scale, sinks that depend on the token and come first, and narrow keys."""
+    """Chunks, ALiBi before the scale, a bias and a first score from the token, and narrow keys."""
 
     def attend(self, q, k, v):
         distance, slopes = distances(q.shape[2]), torch.linspace(0.05, 0.5, HEADS)[:, None, None]
         scores = (q[..., :6] @ k[..., :6].mT - slopes * distance) * 0.4
+        bias = v.gather(-1, distance.clamp(0, 9).expand_as(scores)).masked_fill(distance > 4, 0)
+        scores = scores + bias * 0.7
         is_seen = (distance >= 0) & (distance <= torch.arange(q.shape[2])[:, None] % 37)
         return torch.cat([q[..., -1:], scores.masked_fill(~is_seen, -math.inf)], -1).softmax(-1)[..., 1:] @ v
 
@@ -54,15 +60,38 @@ class ShiftedBeforeItsSinks(Decoder):
         return torch.cat([scores, q[..., :1]], -1).softmax(-1)[..., :-1] @ v
 
 
+class Decaying(Decoder):
+    def attend(self, q, k, v):
+        distance = distances(q.shape[2])
+        return (q @ k.mT * 0.9 ** distance.abs()).masked_fill(distance < 0, -math.inf).softmax(-1) @ v
+
+
+class BiasByPosition(Decoder):
+    def attend(self, q, k, v):
+        length = q.shape[2]
+        bias = v.gather(-1, (torch.arange(length) % 5).expand(1, HEADS, length, length))
+        return (q @ k.mT + bias).masked_fill(distances(length) < 0, -math.inf).softmax(-1) @ v
+
+
 class SinksOfOtherHeads(Decoder):
     def attend(self, q, k, v):
         scores = (q @ k.mT).masked_fill(distances(q.shape[2]) < 0, -math.inf)
         return (scores.softmax(-1) @ v) * (scores.logsumexp(-1, keepdim=True) - 1.0).sigmoid().flip(1)
 
 
-@pytest.mark.parametrize("family", quick_only(FAMILIES, "GptOss"))
+@pytest.mark.parametrize(
+    "family",
+    [*quick_only(IN_CI, "GptOss"), *(pytest.param(x, marks=beyond_ci) for x in FAMILIES if x not in IN_CI)],
+)
 def test_a_family_gives_hugging_face_s_logits(family):
     source = tiny(family, **FAMILIES[family])
+    with specc.compile(source, backend="torch") as model:
+        assert_same_logits(model, source)
+
+
+@beyond_ci
+def test_a_bias_by_distance_may_be_merged_into_a_mask():
+    source = tiny_instance("inkling_text")
     with specc.compile(source, backend="torch") as model:
         assert_same_logits(model, source)
 
@@ -93,9 +122,11 @@ def test_all_forms_at_once_keep_their_bits_in_any_chunk_or_tree():
     [
         (ShiftedBeforeItsSinks, "cat has no lowering at that point"),
         (SinksOfOtherHeads, "other than their result"),
+        (Decaying, "weighs its scores by their positions"),
+        (BiasByPosition, "more than the distance"),
     ],
 )
-def test_what_only_resembles_sinks_is_refused(decoder, cause):
+def test_what_only_resembles_one_of_them_is_refused(decoder, cause):
     with pytest.raises(specc.SpeccError, match=cause):
         specc.compile(decoder(layers=1), backend="torch")
 

@@ -24,8 +24,12 @@ class ByDistance:
     mask: Mask | None = None  # that has been merged into it
 
 
-def by_distance(t: Translation, table: Node, axis: int, index: Node) -> ByDistance:
-    """`table.gather(axis, index)`, where `index` has an entry for each pair of positions."""
+def by_distance(t: Translation, node: Node) -> ByDistance:
+    """For an op that spreads values of the tokens over each pair of positions."""
+    args: Any = node.args
+    if op_name(node) != "gather" or args[2] in t.data:
+        raise Unsupported("makes a bias on attention scores from the tokens, which has no lowering")
+    table, axis, index = args[:3]
     cells = t.cells(table)
     if axis % cells.ndim != cells.ndim - 1 or list(cells.shape[:-1]) != t.shape(index)[:-1]:
         raise Unsupported("has no lowering unless each query looks up the distances of its keys")

@@ -13,6 +13,7 @@ from specc.frontend.incremental.indexers import without_indexers
 from specc.frontend.incremental.integers import is_integer
 from specc.frontend.incremental.positions import is_square
 from specc.frontend.incremental.refusals import described, refusal, refuse_sequence_ops, runs_along_positions
+from specc.frontend.incremental.relative import by_distance
 from specc.frontend.incremental.residual import mark_module
 from specc.frontend.incremental.site import Site
 from specc.frontend.incremental.translation import OP_RULES, VALUE_RULES, Translation
@@ -59,7 +60,7 @@ def _call(t: Translation, node: Node) -> Any:
         and not kinds & VALUE_RULES.keys()
         and is_square(t.exported, node)
     ):
-        raise Unsupported("makes a bias on attention scores from the tokens, which has no lowering")
+        return by_distance(t, node)
     if own is None:
         raise MixesPositions if runs_along_positions(t.exported, node) else Unsupported("has no lowering")
     return own(t, node)
