@@ -66,7 +66,7 @@ class MemoryUse:
     weights: int
     workspace: int
     cache_per_token: int
-    state_per_sequence: int = 0  # of recurrent layers
+    state_per_sequence: int = 0  # of sliding windows and recurrent layers, however long the text
 
 
 @dataclass(frozen=True)

@@ -112,6 +112,11 @@ class LaunchPlan:
         return self.window and pages_for_window(self.window, self.page_size, self.max_rows, self.max_drafts)
 
     @property
+    def sequence_bytes(self) -> int:
+        """The most state that a sequence has beside its full pages."""
+        return self.slot_bytes + self.window_pages_per_sequence * self.window_page_bytes
+
+    @property
     def workspace_bytes(self) -> int:
         return self.arena_bytes
 

@@ -89,7 +89,8 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
     manifest = artifact.metadata
     target, drafter, options = manifest.target, manifest.drafter, manifest.options
     memory, check, files = manifest.memory, manifest.check, manifest.files
-    cache, state = memory.cache_per_token * options.context, memory.state_per_sequence
+    cache = memory.cache_per_token * options.context + memory.state_per_sequence
+    fixed = f" and {size_text(memory.state_per_sequence)} a sequence" if memory.state_per_sequence else ""
     return [
         ("Artifact", str(artifact.path)),
         (
@@ -127,11 +128,10 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
         ),
         *([("Check", _agreement(check))] if check else []),
         *([("Acceptance", _acceptance(manifest.probe))] if manifest.probe else []),
-        ("Memory", f"{size_text(memory.weights + memory.workspace + cache + state)} with one full context"),
+        ("Memory", f"{size_text(memory.weights + memory.workspace + cache)} with one full context"),
         ("  weights", size_text(memory.weights)),
         ("  workspace", size_text(memory.workspace)),
-        ("  KV cache", f"{size_text(cache)}, at {size_text(memory.cache_per_token)} a token"),
-        *([("  state", f"{size_text(state)} a sequence, for recurrent layers")] if state else []),
+        ("  KV cache", f"{size_text(cache)}, at {size_text(memory.cache_per_token)} a token{fixed}"),
     ]
 
 

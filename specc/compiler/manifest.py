@@ -59,7 +59,7 @@ def describe(job: Compilation) -> Manifest:
             weights=sum(stored_bytes(*each) for each in job.shared.weights.asked),
             workspace=plan.workspace_bytes,
             cache_per_token=plan.page_bytes // plan.page_size,
-            state_per_sequence=plan.slot_bytes,
+            state_per_sequence=plan.sequence_bytes,
         ),
         entries={
             name: EntryCost(len(plan.entries[name]), streamed_bytes(graph))

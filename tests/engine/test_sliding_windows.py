@@ -117,6 +117,7 @@ def test_looped_rounds_and_timings_disturb_no_window(model, tmp_path, monkeypatc
 @pytest.mark.slow
 def test_cache_gb_holds_a_longer_text_than_it_would_with_every_page(model):
     plan = model.artifact.plan
+    assert model.artifact.manifest["memory"]["state_per_sequence"] == 5 * plan.window_page_bytes
     room = 13 * plan.page_bytes + 6 * plan.window_page_bytes
     with specc.load(model.artifact.path, cache_gb=(room + 1) / 1e9) as small:
         assert len(rounds_of(small).memory.pool) - 4096 <= room

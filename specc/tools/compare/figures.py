@@ -32,7 +32,7 @@ def case_figures(trial: Trial, tokenizer: Tokenizer | None) -> dict[str, Any]:
                 "verdict": _verdict(variant is fastest, behind),
                 **_acceptance(record.results),
                 **_costs(variant, [lap for laps in record.repeats for lap in laps], bandwidth),
-                "peak_memory_bytes": _memory(variant, record.most_pages),
+                "peak_memory_bytes": _memory(variant, record.most_state_bytes),
                 "equals_plain": record.equals_plain,
                 "divergence": _divergence(trial, variant),
                 "sample": _sample(record.results[0], tokenizer),
@@ -101,11 +101,9 @@ def _costs(variant: Variant, laps: Sequence[Lap], bandwidth: float | None) -> di
     }
 
 
-def _memory(variant: Variant, pages: int) -> int:
+def _memory(variant: Variant, state_bytes: int) -> int:
     memory = variant.program.model.artifact.metadata.memory
-    return (
-        memory.weights + memory.workspace + pages * variant.program.meter.page_size * memory.cache_per_token
-    )
+    return memory.weights + memory.workspace + state_bytes
 
 
 def _divergence(trial: Trial, variant: Variant) -> dict[str, Any] | None:

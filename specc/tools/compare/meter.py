@@ -33,7 +33,7 @@ class Meter(Rounds):
         self.own_executor, self._timed, self._ended = opened.executor, _Timed(opened.executor), 0.0
         super().__init__(opened.plan, opened.memory, self._timed)
         self.laps: list[Lap] = []
-        self.most_pages = 0
+        self.most_state_bytes = 0
         self.forced: dict[
             tuple[int, ...], list[int]
         ] = {}  # by prompt: what to draft at each place of the answer
@@ -55,6 +55,7 @@ class Meter(Rounds):
 
     def _note(self, blocks: Sequence[Block], outcomes: list[list[BlockResult]]) -> None:
         before, self._ended = self._ended, time.perf_counter()
-        self.most_pages = max(self.most_pages, sum(len(each.pages) for each in blocks))
+        held = sum(len(each.pages) * self.plan.page_bytes + self.plan.sequence_bytes for each in blocks)
+        self.most_state_bytes = max(self.most_state_bytes, held)
         if all(each.request.token_ids for each in blocks):
             self.laps.append(Lap(self._ended - before, self._timed.seconds, self.drafting_seconds, outcomes))

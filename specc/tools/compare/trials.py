@@ -23,7 +23,7 @@ class Record:
     repeats: list[list[Lap]] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)  # of the first repeat
     equals_plain: bool = True
-    most_pages: int = 0
+    most_state_bytes: int = 0
 
 
 class Trial:
@@ -70,7 +70,7 @@ class Trial:
 
     def _turn(self, variant: Variant, number: int, max_tokens: int) -> list[Result]:
         program, meter, chance = variant.program, variant.program.meter, self._options.force_acceptance
-        meter.laps, meter.most_pages = [], 0
+        meter.laps, meter.most_state_bytes = [], 0
         if chance is not None:
             chooser = random.Random(number)
             meter.forced_confidence, meter.forced = (
@@ -95,7 +95,7 @@ class Trial:
         record.repeats[-1] += meter.laps
         record.results += results if len(record.repeats) == 1 else []
         record.equals_plain &= [each.token_ids for each in results] == self.plain_ids[variant.program][number]
-        record.most_pages = max(record.most_pages, meter.most_pages)
+        record.most_state_bytes = max(record.most_state_bytes, meter.most_state_bytes)
 
     def _read_bandwidth(self) -> None:
         executors = (each.program.meter.own_executor for each in self.variants)
