@@ -70,7 +70,8 @@ def reference(target, assistant, text, drafts, width):
 )
 def test_it_drafts_as_transformers_does_and_changes_no_token(is_ordered, options, tmp_path, no_probe):
     target, assistant, prompt = gemma(), save_assistant(tmp_path, is_ordered), tokens(29)
-    with observed(target, tmp_path, tmp_path / "out", max_draft_tokens=3, **options) as model:
+    options = options | {"max_draft_tokens": 3, "context": 400, "max_batch_tokens": 64}
+    with observed(target, tmp_path, tmp_path / "out", **options) as model:
         for text, drafts, logits in later_rounds(model, prompt, 3):
             expected = reference(target, assistant, text, drafts[:2], logits.shape[1])
             np.testing.assert_allclose(-np.sort(-logits), expected.values, atol=1e-3)
@@ -84,6 +85,13 @@ def test_it_drafts_as_transformers_does_and_changes_no_token(is_ordered, options
             expected = reference(target, assistant, text, [first], len(found))
             np.testing.assert_allclose(-np.sort(-found), expected.values[1], atol=1e-3)
         assert_speculation_changes_no_token(model, 3)
+        # The target frees the pages behind its window as it passes position 96.
+        assert model.artifact.metadata.memory.state_per_sequence
+        result, done = model.generate(prompt := tokens(93), max_tokens=9, draft_tokens=1), 1
+        for each in result.stats.rounds[:-1]:
+            expected = reference(target, assistant, prompt + result.token_ids[:done], [], 1)
+            assert list(each.drafted) == expected.indices[0].tolist()
+            done += each.accepted + 1
 
 
 @pytest.mark.slow
