@@ -1,5 +1,6 @@
 """Reads config.json, and the context and end ids that it declares."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from specc.frontend.sources.layout import CONFIG
 from specc.frontend.sources.messages import one_line, refusal
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "n_ctx")
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -25,6 +27,12 @@ def declared_context(config: dict[str, Any], name: str) -> int | None:
     if type(positions) is not int or positions < 1:
         raise refusal(name, f"has {key} = {one_line(repr(positions))}", "set it to a positive integer")
     return max(positions, _yarn_context(config))
+
+
+def declared_sampling(generation: dict[str, Any]) -> dict[str, float]:
+    given = {key: generation.get(key) for key in _SAMPLING_KEYS}
+    numbers: Any = {key: x for key, x in given.items() if type(x) in (int, float) and abs(x) < math.inf}
+    return numbers | {"temperature": 0.0} if generation.get("do_sample") is False else numbers
 
 
 def declared_end_ids(generation: dict[str, Any], config: dict[str, Any], name: str) -> tuple[int, ...]:

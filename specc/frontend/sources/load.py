@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from specc.frontend.sources import adapter, layout
 from specc.frontend.sources.architecture import resolve_architecture
 from specc.frontend.sources.archive import load_archive
-from specc.frontend.sources.config import declared_context, declared_end_ids, read_config
+from specc.frontend.sources.config import declared_context, declared_end_ids, declared_sampling, read_config
 from specc.frontend.sources.files import is_present, read_optional_json
 from specc.frontend.sources.hub import cached_snapshot
 from specc.frontend.sources.kinds import Kind, recognise
@@ -137,7 +137,8 @@ def _assemble(
     # A chat fine-tune often keeps its base's config, and names the end of a turn only in its tokenizer.
     if text is not None and text.eos_id is not None and text.eos_id not in end_ids:
         end_ids = (*end_ids, text.eos_id)
-    return Source(name, model, declared_context(config, name), end_ids, text, head)
+    sampling = declared_sampling(generation)
+    return Source(name, model, declared_context(config, name), end_ids, text, head, sampling)
 
 
 def _first_json(folders: list[Path], file: str) -> dict[str, Any]:

@@ -30,6 +30,8 @@ class Source:
     text: TextAssets | None
     head: StoredHead | None = None
     """The MTP head that its checkpoint holds or declares."""
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    """What its generation_config.json recommends."""
 
     def tensors(self) -> list[Tensor]:
         return list(self.model.parameters())
