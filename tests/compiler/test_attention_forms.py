@@ -126,6 +126,7 @@ def test_all_forms_at_once_keep_their_bits_in_any_chunk_or_tree():
         (BiasByPosition, "more than the distance"),
     ],
 )
+@pytest.mark.slow
 def test_what_only_resembles_one_of_them_is_refused(decoder, cause):
     with pytest.raises(specc.SpeccError, match=cause):
         specc.compile(decoder(layers=1), backend="torch")

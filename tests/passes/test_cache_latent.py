@@ -46,6 +46,7 @@ def test_the_cache_holds_the_latent_and_what_the_heads_share():
     assert cached_columns(Latent()) == 9 + 3
 
 
+@pytest.mark.slow
 def test_heads_that_share_nothing_get_a_filler():
     assert cached_columns(Latent(rest=lambda k: k[..., :0])) == 9 + 8
 
