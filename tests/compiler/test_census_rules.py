@@ -1,6 +1,7 @@
 """One of the census's instances for each rule that real architectures need. `make census` runs them all."""
 
 import pytest
+import torch
 from census.instances import tiny_instance, tiny_multimodal
 from census.trial import difference
 from tiers import beyond_ci
@@ -51,3 +52,11 @@ def test_a_context_in_which_attention_is_sparse_is_refused():
     )
     with pytest.raises(specc.SpeccError, match=r"sparse attention.*at most 49"):
         specc.compile(source, backend="torch", context=60)
+
+
+@pytest.mark.slow
+def test_the_census_notices_a_difference_late_in_the_text():
+    source = tiny_instance("llama")
+    late = (torch.arange(150) >= 140)[:, None]
+    source.lm_head.register_forward_hook(lambda *given: given[-1] + 0.05 * late)  # which is not saved
+    assert difference(source, backend="torch").endswith("from position 140 on")

@@ -32,6 +32,8 @@ class LooksBack(Decoder):
     def embed(self, ids):
         x = super().embed(ids) + self.ngrams(self.hashes(ids)).flatten(2)
         x = x + torch.cat([self.start, x[:, :-1]], 1) + functional.pad(x.tanh(), (0, 0, 2, -2))
+        padded = functional.pad(x.mT, (3, 0))
+        x = padded[..., 1:].unfold(2, 3, 1).amax(-1).mT - padded[..., 1 : ids.shape[1] + 1].mT
         return self.grouped(self.depthwise(functional.pad(x.mT, (3, 0)))).mT
 
 

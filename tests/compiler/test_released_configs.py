@@ -16,7 +16,7 @@ from specc.frontend.sources.load import load_source
 from specc.frontend.sources.stand_ins import stand_in
 
 CONFIGS = sorted((SHARED / "models" / "configs").glob("*"))
-REFUSED = {"DeepSeek-V4-Flash": "has only 128 positions", "Kimi-K3": "transformers .* does not know"}
+REFUSED = {"DeepSeek-V4-Flash": "compressor mixes positions", "Kimi-K3": "transformers .* does not know"}
 
 
 def planned(folder):

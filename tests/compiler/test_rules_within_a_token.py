@@ -73,7 +73,7 @@ def assigned_slices(x, ids):
     y[:, 2, ::2] *= x[:, 16:]
     y[:, 1, :4] = BIASES[0, :4]
     y[ids > 80] = 2.0
-    return y
+    return torch.cat([x.new_zeros(x.shape[0], 0, WIDTH), y], 1)
 
 
 STEPS = {
@@ -83,7 +83,9 @@ STEPS = {
     "gathers and scatters": gathers_and_scatters,
     "tables of ids": lambda x, ids: x.gather(1, TABLE[ids]) * BIASES[0][x.argmax(1)][:, None],
     "assigned slices": assigned_slices,
-    "a product of two values": lambda x, _: x[:, :12].reshape(-1, 3, 4) @ x.view(-1, 4, 8),
+    "products": lambda x, _: (
+        BIASES[:2, :3].expand(x.shape[0], -1, -1) @ x[:, :12].view(-1, 3, 4) @ x.view(-1, 4, 8)
+    ),
 }
 
 

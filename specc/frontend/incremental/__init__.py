@@ -2,10 +2,9 @@
 
 from specc.frontend.incremental.indexers import refuse_sparse_lengths
 from specc.frontend.incremental.positions import longest_length
-from specc.frontend.incremental.refusals import refuse_sequence_ops
 from specc.frontend.incremental.residual import residual_stream
 from specc.frontend.incremental.site import Site
-from specc.frontend.incremental.translate import make_incremental
+from specc.frontend.incremental.translate import make_incremental, refuse_sequence_ops
 
 __all__ = [
     "Site",

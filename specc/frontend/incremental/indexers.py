@@ -27,9 +27,8 @@ def refuse_sparse_lengths(exported: Exported, length: int) -> None:
             )
 
 
-def without_indexers(exported: Exported, length: int) -> Exported:
-    """The same model up to that length. Layers share their masks, which are costly to compute."""
-    refuse_sparse_lengths(exported, length)
+def without_indexers(exported: Exported) -> Exported:
+    """The same model while it is dense. Layers share their masks, which are costly to compute."""
     selections = _selections(exported)
     data = data_nodes(exported) if selections else set()
     products = {product for node in selections for product in _products_behind(node, data)}

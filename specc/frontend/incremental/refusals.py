@@ -23,15 +23,16 @@ _CAUSES = dict.fromkeys(_RECURRENT, "is recurrent") | {
     "_local_scalar_dense": "reads a tensor's values into Python, as a loop over the chosen experts does",
     **dict.fromkeys(("avg_pool2d", "_fft_r2c"), str(MixesPositions())),
 }
-_SCANS = ("cumsum", "cumprod", "cummax", "logcumsumexp")
+_ALONG_AN_AXIS = ("cumsum", "cumprod", "cummax", "logcumsumexp", "scatter_add")
 
 
-def refuse_sequence_ops(exported: Exported) -> None:
+def refuse_mixing_ops(exported: Exported) -> None:
     """Such an op is the cause to name, whatever else the layers around it would run into."""
     suspects = [
         node
         for node in exported.graph.nodes
-        if op_name(node) in _CAUSES or (op_name(node) in _SCANS and runs_along_positions(exported, node))
+        if op_name(node) in _CAUSES
+        or (op_name(node) in _ALONG_AN_AXIS and runs_along_positions(exported, node))
     ]
     data = data_nodes(exported) if suspects else ()
     for node in suspects:

@@ -6,13 +6,13 @@ from typing import Any
 from torch.fx import Graph, Node
 
 import specc.frontend.incremental.aten  # noqa: F401  (fills the tables of rules)
-from specc.frontend.exported import Exported, op_name, sources
+from specc.frontend.exported import EXAMPLE_LENGTH, Exported, op_name, sources
 from specc.frontend.incremental.cells import PROBE_LENGTH, MixesPositions, Unsupported, columns_of, rows_of
 from specc.frontend.incremental.hashes import with_hashes
-from specc.frontend.incremental.indexers import without_indexers
+from specc.frontend.incremental.indexers import refuse_sparse_lengths, without_indexers
 from specc.frontend.incremental.integers import is_integer
 from specc.frontend.incremental.positions import is_square
-from specc.frontend.incremental.refusals import described, refusal, refuse_sequence_ops, runs_along_positions
+from specc.frontend.incremental.refusals import described, refusal, refuse_mixing_ops, runs_along_positions
 from specc.frontend.incremental.relative import by_distance
 from specc.frontend.incremental.residual import mark_module
 from specc.frontend.incremental.site import Site
@@ -25,8 +25,8 @@ from specc.ir.types import Type
 
 def make_incremental(exported: Exported, site: Site, input_types: Mapping[str, Type]) -> Graph:
     """The graph's outputs are `result0`, `result1`, ... and its caches. Each result has positions first."""
-    exported = with_hashes(without_indexers(exported, site.length), site.length, site.signature.vocabulary)
-    refuse_sequence_ops(exported)
+    original, exported = exported, _simplified(exported, site.length, site.signature.vocabulary)
+    refuse_sparse_lengths(original, site.length)
     t, results = Translation(exported, site), {}
     try:
         for node in exported.live_nodes():
@@ -44,6 +44,17 @@ def make_incremental(exported: Exported, site: Site, input_types: Mapping[str, T
     t.graph.output({**results, **t.caches.newest, **t.slots})
     remove_dead_nodes(t.graph)
     return t.graph
+
+
+def refuse_sequence_ops(exported: Exported) -> None:
+    """For a model that is about to be refused for a lesser cause."""
+    _simplified(exported, EXAMPLE_LENGTH, exported.shape_at(exported.results[0], 2)[-1])
+
+
+def _simplified(exported: Exported, length: int, vocabulary: int) -> Exported:
+    exported = with_hashes(without_indexers(exported), length, vocabulary)
+    refuse_mixing_ops(exported)
+    return exported
 
 
 def _input(t: Translation, node: Node, types: Mapping[str, Type]) -> Any:

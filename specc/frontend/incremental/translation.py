@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
@@ -63,6 +64,8 @@ class Translation:
         return self.exported.shape_at(node, PROBE_LENGTH)
 
     def cells(self, node: Node) -> Tensor:
+        if node not in self.values and 0 in self.shape(node):
+            return torch.empty(self.shape(node), dtype=torch.long)
         if node not in self.values:
             self.values[node] = self.looked_up(node, lambda table: table)
         if not isinstance(self.values[node], Tensor):

@@ -37,7 +37,7 @@ def _product(t: Translation, left: Any, right: Any) -> Any:
     for matrices, vectors in ((left, right), (right, left)):
         if isinstance(chosen := t.values.get(matrices), experts.Chosen):
             return experts.multiply(chosen, t.cells(vectors), matrices is left, t.columns, t.site)
-    if left in t.data and right in t.data:
+    if all(each in t.data or _has_a_matrix_for_each_position(t, each) for each in (left, right)):
         x, y = t.cells(left), t.cells(right).mT
         if (rows_of(x[..., :, None, :1]) == rows_of(y[..., None, :, :1])).all():  # both are one token's
             terms = t.emit.pointwise(("mul", operand(0), operand(1)), x.mT[..., None], y.mT[..., None, :])
@@ -55,3 +55,8 @@ def _product(t: Translation, left: Any, right: Any) -> Any:
         pairs = (each.expand(*batch, -1, -1).flatten(0, -3) for each in (x, matrix))
         product = torch.stack(list(map(t.emit.linear, *pairs))).unflatten(0, batch)
     return product if is_left else product.mT
+
+
+def _has_a_matrix_for_each_position(t: Translation, node: Node) -> bool:
+    axes = t.exported.length_axes(node)
+    return len(axes) == 1 and axes[0] < node.meta["val"].ndim - 2

@@ -96,12 +96,45 @@ def pad(t: Translation, node: Node, input: Node, pad: list[Any], value: float) -
 
 
 @reads(Padded)
-def padded_convolution(t: Translation, node: Node) -> Any:
-    """With any groups of channels. Padding that it does not use up is left for the next one."""
-    if op_name(node) != "convolution":
+def on_padded(t: Translation, node: Node) -> Any:
+    name = op_name(node)
+    if name not in ("convolution", "slice", "unfold"):
         raise MixesPositions
     given = named_arguments(node)
-    x, kernel = t.values[given["input"]], read(t.constants.value(given["weight"])).float()
+    x = t.values[given.pop("input")]
+    if name == "convolution":
+        return _convolution(t, x, given)
+    axis, *bounds, step = given.values()
+    if axis not in (2, -1) or step != 1 or (name == "unfold" and bounds != [x.count + 1]):
+        raise MixesPositions
+    return _stretch(t, x, bounds) if name == "slice" else _windows(t, x, x.count + 1, 1)
+
+
+def _stretch(t: Translation, x: Padded, bounds: list[Any]) -> Any:
+    """A slice that keeps the same distance from both ends at any length."""
+    dropped = set()
+    for evaluate in (t.constants.short, t.constants.full):
+        whole = range(evaluate.length + x.count)
+        kept = whole[slice(*(evaluate(each) if isinstance(each, Node) else each for each in bounds))]
+        dropped.add((kept.start, whole.stop - kept.stop))
+    (before, after), *others = dropped
+    if others or not (before + after == x.count or (before < x.count and not after)):
+        raise MixesPositions
+    if before + after == x.count:
+        return earlier(t, x.cells, 2, after, x.fill)
+    return Padded(x.cells, x.count - before, x.fill)
+
+
+def _windows(t: Translation, x: Padded, taps: int, dilation: int) -> Tensor:
+    """`[batch, channels, positions, taps]`, oldest first."""
+    return torch.stack(
+        [earlier(t, x.cells, 2, back * dilation, x.fill) for back in reversed(range(taps))], -1
+    )
+
+
+def _convolution(t: Translation, x: Padded, given: dict[str, Any]) -> Any:
+    """With any groups of channels. Padding that it does not use up is left for the next one."""
+    kernel = read(t.constants.value(given["weight"])).float()
     (dilation,), taps = given["dilation"], kernel.shape[2]
     left = x.count - (taps - 1) * dilation
     if left < 0 or given["transposed"] or any(given["padding"]) or list(given["stride"]) != [1]:
@@ -112,8 +145,7 @@ def padded_convolution(t: Translation, node: Node) -> Any:
         columns = convolved(t, x.cells.movedim(2, 0), weights, dilation)
         cells = cells_at(torch.arange(PROBE_LENGTH), columns.view(*x.cells.shape[:2], 1)).mT
     else:
-        window = [earlier(t, x.cells, 2, back * dilation, x.fill).mT for back in reversed(range(taps))]
-        groups = torch.stack(window, -1).flatten(2).chunk(len(matrices), -1)
+        groups = _windows(t, x, taps, dilation).transpose(1, 2).flatten(2).chunk(len(matrices), -1)
         cells = torch.cat(list(map(t.emit.linear, groups, matrices)), -1)
     cells = t.combined("add", cells, given["bias"]).mT
     bias = t.constants.value(given["bias"])

@@ -20,7 +20,7 @@ FUNCTIONS = (
 def computed(function: str, *operands: Tensor) -> Tensor:
     """Truth values are 0 and 1."""
     if function == "where":
-        return torch.where(operands[0] != 0, *operands[1:])
+        return torch.where(operands[0] != 0, operands[1], operands[2])
     return getattr(torch, function)(*operands).long()
 
 
