@@ -12,7 +12,7 @@ ARTIFACT := build/demo.specc
 # Compiling every dependency to bytecode takes minutes, so Python compiles and keeps only what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-gpu bench-gpu fuzz lint install
+.PHONY: demo test test-slow test-all test-gpu bench-gpu census fuzz lint install
 
 demo: install
 	$(BIN)/specc compile "$(MODEL)" --draft "$(DRAFT)" -o $(ARTIFACT)
@@ -34,6 +34,9 @@ test-gpu:
 
 bench-gpu:
 	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+
+census: install
+	PYTHONPATH=tests $(BIN)/python -m census $(CENSUS)
 
 fuzz: install
 	$(BIN)/python -m pip install --no-compile --constraint constraints.txt --editable ".[fuzz]"
