@@ -38,7 +38,7 @@ def check_plan(plan: AnyPlan) -> None:
         ):
             raise RecordError("does not lie in the pool", "state", name)
     if plan.schedules:
-        _require_all(_REQUIRED_BUFFERS, plan.buffers, "buffers")
+        _require_all(_REQUIRED_BUFFERS + ("slot_table",) * bool(plan.slot_bytes), plan.buffers, "buffers")
         least = max(plan.unit_bytes("pages"), 1)
         if plan.page_size < 1 or not least <= plan.page_bytes < _MOST_BYTES // plan.pages_per_sequence:
             raise RecordError("or page_bytes is out of range", "page_size")
