@@ -111,5 +111,6 @@ class Manifest:
     entries: Mapping[str, EntryCost]
     check: CheckReport | None = None
     probe: ProbeReport | None = None
+    sampling_defaults: Mapping[str, Any] | None = None  # of generation_config.json; None in older artifacts
     inputs_key: str | None = None  # a hash of the compile's inputs, by which an unchanged one is skipped
     files: Mapping[str, FileRecord] = field(default_factory=dict)  # `seal` fills it

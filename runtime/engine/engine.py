@@ -241,8 +241,12 @@ class Engine:
         if block.scored and not committed:
             self._fail(request, _NOT_FINITE.format(block.start + len(block.tokens) - block.scored))
             return
+        origins: list[int] = []
         if sequence.is_decoding:
             request.verifications.append(done := Verification.of(block.tokens[1:], block.parents, committed))
+            if request.origins is not None:
+                right = [i for i, is_right in sequence.drafts.judged(committed) if is_right]
+                origins = [sequence.drafts.origins[i] for i in right[: done.accepted]]
             if done.drafted:
                 totals.drafted += len(done.drafted)
                 totals.by_accepted[done.accepted] += 1
@@ -250,6 +254,8 @@ class Engine:
             request.verifications.append(Verification([], 0))
         sequence.cached += len(committed) if sequence.is_decoding else len(block.tokens)
         sequence.absorbed, sequence.drafts = outcome.absorbed, outcome.drafts if committed else Drafts()
+        if request.origins is not None:
+            request.origins[len(request.token_ids) :] = origins + [0] * (len(committed) - len(origins))
         request.token_ids += committed
         request.logprobs += outcome.logprobs
         totals.generated_tokens += len(committed)

@@ -83,6 +83,7 @@ class Request:
     token_ids: list[int] = field(default_factory=list)  # an end id that stopped it is the last
     logprobs: list[TokenLogprobs] = field(default_factory=list)
     verifications: list[Verification] = field(default_factory=list)  # prefill is not one
+    origins: list[int] | None = None  # if set to a list: each token's `Origin`, or 0 if it was no draft
     finish_reason: FinishReason | None = None
     cached_tokens: int | None = None  # of the prompt; None until it is admitted
     error: str | None = None  # why it was dropped

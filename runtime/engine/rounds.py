@@ -191,11 +191,8 @@ class Rounds:
         for start in range(0, (done - 1) * width, width):
             count, drafted, *tokens = log[start : start + width]
             drafts = tokens[self.max_drafts + 1 :][:drafted]
-            outcomes.append(
-                BlockResult(
-                    tokens[:count], [], last.absorbed, drafted, Drafts(drafts, origins=[CHAIN] * drafted)
-                )
-            )
+            chain = Drafts(drafts, [*range(-1, drafted - 1)], origins=[CHAIN] * drafted)
+            outcomes.append(BlockResult(tokens[:count], [], last.absorbed, drafted, chain))
         return [*outcomes, last]
 
 
