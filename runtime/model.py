@@ -63,8 +63,8 @@ class Model:
 
         Options: max_tokens, min_tokens, temperature, top_k, top_p, min_p, repetition_penalty,
         frequency_penalty, presence_penalty, logit_bias, seed, stop, ignore_eos, logprobs, top_logprobs,
-        draft_tokens, tree, raw, chat_template_kwargs and parse_special_tokens. Decoding is greedy unless one
-        of the four from temperature to min_p is given.
+        prompt_logprobs, draft_tokens, tree, raw, chat_template_kwargs and parse_special_tokens. Decoding is
+        greedy unless one of the four from temperature to min_p is given.
         """
         parsed = parse_options(options, self._encoder.limits)
         batch = as_batch(prompt)
@@ -85,6 +85,16 @@ class Model:
         generation = self._prepare(prompt, parse_options(options, self._encoder.limits))
         generation.is_streamed = True
         return Stream(generation, self._pieces(generation))
+
+    @overload
+    def score(self, text: str | Sequence[int]) -> list[float]: ...  # type: ignore[overload-overlap]
+    @overload
+    def score(self, text: Sequence[str | Sequence[int]]) -> list[list[float]]: ...
+    def score(self, text: Any) -> list[float] | list[list[float]]:
+        """A log-probability for each token after the first, with no chat template. A list runs as a batch."""
+        results = self.generate(as_batch(text) or [text], max_tokens=0, prompt_logprobs=0, raw=True)
+        scores = [[each.logprob for each in result.prompt_logprobs or ()] for result in results]
+        return scores if as_batch(text) else scores[0]
 
     def close(self) -> None:
         """Free the weights and the cache. Calls still in progress fail with SpeccError."""

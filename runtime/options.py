@@ -33,7 +33,7 @@ _SAMPLING_SWITCHES = {"temperature", "top_k", "top_p", "min_p"}
 _NAMES = {
     *_REAL_RANGES,
     *("max_tokens", "min_tokens", "top_k", "logit_bias", "seed", "stop", "ignore_eos"),
-    *("logprobs", "top_logprobs", "draft_tokens", "tree", "raw", "chat_template_kwargs"),
+    *("logprobs", "top_logprobs", "prompt_logprobs", "draft_tokens", "tree", "raw", "chat_template_kwargs"),
     *("parse_special_tokens", "continue_final_message", "stop_token_ids", *constraints.NAMES),
 }
 
@@ -59,6 +59,7 @@ class Options:
     stop: tuple[str, ...]
     end_ids: tuple[int, ...]
     top_logprobs: int | None
+    prompt_logprobs: int | None
     draft_tokens: int | None
     tree: bool
     raw: bool
@@ -82,7 +83,8 @@ class Options:
             end_ids=self.end_ids,
             min_tokens=min(self.min_tokens, max_tokens),
             top_logprobs=self.top_logprobs,
-            draft_tokens=self.draft_tokens,
+            prompt_top_logprobs=self.prompt_logprobs,
+            draft_tokens=self.draft_tokens if max_tokens else 0,
             tree=self.tree,
         )
 
@@ -96,7 +98,10 @@ def parse_options(options: Mapping[str, Any], limits: Limits) -> Options:
             raise SpeccError(f"unknown option {name!r}; {hint}")
     given = {name: value for name, value in options.items() if value is not None}
     min_tokens = whole_number("min_tokens", given.get("min_tokens", 0), 0)
-    max_tokens = whole_number("max_tokens", given.get("max_tokens", max(DEFAULT_MAX_TOKENS, min_tokens)), 1)
+    if (scored := given.get("prompt_logprobs")) is not None:
+        scored = whole_number("prompt_logprobs", scored, 0, min(MAX_TOP_LOGPROBS, limits.vocabulary))
+    max_tokens = given.get("max_tokens", max(DEFAULT_MAX_TOKENS, min_tokens))
+    max_tokens = whole_number("max_tokens", max_tokens, 1 if scored is None else 0)
     if min_tokens > max_tokens:
         raise SpeccError(f"min_tokens ({min_tokens}) must not exceed max_tokens ({max_tokens})")
     drafts = given.get("draft_tokens", "auto")
@@ -116,6 +121,7 @@ def parse_options(options: Mapping[str, Any], limits: Limits) -> Options:
         stop=_stop_strings(given.get("stop", ()), limits.has_tokenizer),
         end_ids=tuple(dict.fromkeys((*(() if _flag(given, "ignore_eos") else limits.end_ids), *own_ends))),
         top_logprobs=_top_logprobs(given, limits.vocabulary),
+        prompt_logprobs=scored,
         draft_tokens=_draft_tokens(drafts, limits.max_tree_tokens if tree else limits.max_draft_tokens),
         tree=tree,
         raw=_flag(given, "raw"),

@@ -46,11 +46,12 @@ class Result:
     logprobs: list[TokenLogprobs] | None  # None unless asked for
     seed: int | None  # None for greedy decoding, which uses none
     chat_template_kwargs: dict[str, Any]  # recorded, since a switch such as thinking changes acceptance
+    prompt_logprobs: list[TokenLogprobs] | None = None  # if asked for: from the prompt's second token on
 
     def to_json(self) -> dict[str, Any]:
         """The object that `specc run --json` prints."""
-        logprobs = None if self.logprobs is None else [_logprobs_json(entry) for entry in self.logprobs]
-        return vars(self) | {"logprobs": logprobs}
+        lists = {"logprobs": self.logprobs, "prompt_logprobs": self.prompt_logprobs}
+        return vars(self) | {name: each and [*map(_logprobs_json, each)] for name, each in lists.items()}
 
 
 def _logprobs_json(entry: TokenLogprobs) -> dict[str, Any]:

@@ -28,6 +28,7 @@ class Block:
     odds: Mapping[str, float] = field(default_factory=lambda: EVEN_ODDS)  # by column
     slots: Sequence[int] = (SPARE_SLOT, SPARE_SLOT)  # of recurrent state: the one read, and the one written
     window_pages: Sequence[int] | None = None  # as `pages`, for sliding-window layers
+    watched: Sequence[int] = ()  # rows of prefill that score the prompt's next token
 
     def window_table(self, total: int) -> Sequence[int]:
         """By default one for each different page, in a ring from the spare on, which serves one sequence."""
@@ -49,6 +50,7 @@ class BlockResult:
     absorbed: int
     steps: int  # that the drafter took
     drafts: Drafts
+    prompt_logprobs: Sequence[TokenLogprobs] = ()  # fewer than the watched rows if one was not finite
 
     def first(self, count: int) -> "BlockResult":
         """With only that many tokens committed. The drafts followed the last, and go with it."""

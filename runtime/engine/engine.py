@@ -133,7 +133,9 @@ class Engine:
                 return
             sequence = Sequence(request := self.waiting[0])
             self._policy.admit(sequence, self._expected_lengths())
-            sequence.cached = state.match(sequence, sequence.prefill_length - 1)  # the last row gives a token
+            # The last row gives a token, and the cache keeps no logits to score a prompt with.
+            first_needed = request.unscored.start if request.unscored else sequence.prefill_length - 1
+            sequence.cached = state.match(sequence, first_needed)
             sequence.absorbed = state.open(sequence, sequence.cached)
             reach = self._reach(sequence, sequence.prefill_left)
             if not state.can_reserve({sequence: reach}, with_headroom=True):
@@ -165,8 +167,13 @@ class Engine:
                 batch.append((each, self._verify_block(each, count)))
                 room -= count + 1
         left = min(room, most // _PREFILL_SHARE) if batch or adaptive else room
+        scoring = 0
         for each in running:
-            if count := min(left, each.prefill_left and self.state.prefill_stop(each) - each.cached):
+            count = min(left, each.prefill_left and self.state.prefill_stop(each) - each.cached)
+            if each.request.unscored:
+                count = min(count, self._scorable_rows() - scoring)
+                scoring += count
+            if count:
                 batch.append((each, self._prefill_block(each, count)))
                 left, room = left - count, room - count
         if adaptive:
@@ -174,11 +181,21 @@ class Engine:
             batch += [(x, self._verify_block(x, count)) for x, count in zip(adaptive, counts, strict=True)]
         return batch
 
+    def _scorable_rows(self) -> int:
+        """The rows of logits that prompts may take, after a full block for every other sequence."""
+        rounds = self.rounds
+        if rounds.max_scored == rounds.max_rows:
+            return rounds.max_rows
+        return rounds.max_scored - (rounds.max_drafts + 1) * sum(not each.unscored for each in self.running)
+
     def _prefill_block(self, sequence: Sequence, count: int) -> Block:
         request, start, scored = sequence.request, sequence.cached, int(count == sequence.prefill_left)
         tokens = request.text(start, count)
         block = Block(request, start=start, tokens=tokens, scored=scored, **self.state.indices(sequence))
         block.absorbed = sequence.absorbed
+        block.watched = range(
+            max(request.unscored.start - start, 0), min(request.unscored.stop - start, count)
+        )
         self._policy.instruct(sequence, block)
         return block
 
@@ -238,7 +255,13 @@ class Engine:
 
     def _commit(self, sequence: Sequence, block: Block, outcome: BlockResult) -> None:
         request, committed, totals = sequence.request, outcome.committed, self.totals
-        if block.scored and not committed:
+        request.prompt_logprobs += outcome.prompt_logprobs
+        if len(outcome.prompt_logprobs) < len(block.watched):
+            self._fail(request, _NOT_FINITE.format(request.unscored.start))
+            return
+        if not request.max_tokens:
+            outcome, committed = outcome.first(0), []
+        elif block.scored and not committed:
             self._fail(request, _NOT_FINITE.format(block.start + len(block.tokens) - block.scored))
             return
         origins: list[int] = []
@@ -262,7 +285,7 @@ class Engine:
         self.state.commit(sequence)
         if committed and committed[-1] in request.end_ids:
             request.finish_reason = "stop"
-        elif not request.tokens_left:
+        elif block.scored and not request.tokens_left:
             request.finish_reason = "length"
         if request.finish_reason:
             self.cancel(request)

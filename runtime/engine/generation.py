@@ -98,7 +98,7 @@ class Generation:
 
     def _result(self, reason: FinishReason) -> Result:
         request, rounds = self.request, self._rounds()
-        decoded, seconds = self.count - 1, self._last_round_at - self._first_token_at
+        decoded, seconds = max(self.count - 1, 0), self._last_round_at - self._first_token_at
         return Result(
             text="".join(self.pieces) if self._detokenizer else None,
             token_ids=request.token_ids[: self.count],
@@ -116,6 +116,7 @@ class Generation:
             logprobs=None if request.top_logprobs is None else request.logprobs[: self.count],
             seed=request.sampling.seed if request.sampling.temperature else None,
             chat_template_kwargs=dict(self._options.chat_template_kwargs),
+            prompt_logprobs=None if request.prompt_top_logprobs is None else request.prompt_logprobs,
         )
 
     def _rounds(self) -> list[Round]:

@@ -79,9 +79,11 @@ class Request:
     draft_tokens: int | None = None  # None: chosen each round; 0: plain decoding
     tree: bool = False
     grammar: Grammar | None = None
+    prompt_top_logprobs: int | None = None  # None: the prompt is not scored, and max_tokens is at least 1
 
     token_ids: list[int] = field(default_factory=list)  # an end id that stopped it is the last
     logprobs: list[TokenLogprobs] = field(default_factory=list)
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # from its second token on
     verifications: list[Verification] = field(default_factory=list)  # prefill is not one
     origins: list[int] | None = None  # if set to a list: each token's `Origin`, or 0 if it was no draft
     finish_reason: FinishReason | None = None
@@ -91,6 +93,13 @@ class Request:
     @property
     def tokens_left(self) -> int:
         return self.max_tokens - len(self.token_ids)
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed to score the prompt."""
+        return range(
+            len(self.prompt_logprobs), 0 if self.prompt_top_logprobs is None else len(self.prompt) - 1
+        )
 
     def text(self, start: int, count: int) -> list[int]:
         """Of the prompt and the output together."""

@@ -11,6 +11,7 @@ from specc.runtime.artifact.plan import LaunchPlan
 from specc.runtime.artifact.tables import NO_TOKEN
 from specc.runtime.engine.blocks import Block, BlockResult
 from specc.runtime.engine.request import TokenLogprobs
+from specc.runtime.engine.scoring import ranked_tokens, read_prompt_logprobs
 from specc.runtime.engine.slot_table import SlotTable
 from specc.runtime.executors.memory import Memory
 from specc.runtime.speculation.drafts import CHAIN, Drafts
@@ -50,6 +51,7 @@ class Rounds:
         self.plan, self.memory, self.executor = plan, memory, executor
         self.page_size, self.max_drafts = plan.page_size, plan.max_drafts
         self.max_rows, self.max_sequences = plan.max_rows, plan.max_sequences
+        self.max_scored = plan.max_scored
         self.drafter, self.looped_rounds = plan.drafter, plan.loop.rounds if plan.loop else 1
         self._first_result = memory.end_of("outcome", 0)
         self._slots = SlotTable(plan.columns["slot"], plan.max_drafts) if plan.slot_bytes else None
@@ -57,11 +59,14 @@ class Rounds:
 
     def run(self, blocks: Sequence[Block]) -> list[BlockResult]:
         started = time.perf_counter()
-        self._write(blocks)
+        first_watched = self._write(blocks)
         extent = self._extent(blocks)
         schedule = self.plan.schedules["round" if extent.steps >= 0 or extent.grows_tree else "plain"]
         self.drafting_seconds, setup_seconds = self.executor.run(schedule, extent)
         outcomes = [self._read(number, block) for number, block in enumerate(blocks)]
+        for number, first in first_watched.items():
+            scores = read_prompt_logprobs(self.memory, blocks[number], first)
+            outcomes[number] = replace(outcomes[number], prompt_logprobs=scores)
         self.seconds = time.perf_counter() - started - setup_seconds
         return outcomes
 
@@ -82,7 +87,7 @@ class Rounds:
         self.executor.close()
 
     def _extent(self, blocks: Sequence[Block]) -> Extent:
-        scored, last_input = sum(block.scored for block in blocks), ("page_table", len(blocks))
+        scored, last_input = sum(x.scored + len(x.watched) for x in blocks), ("page_table", len(blocks))
         if any(block.masks for block in blocks):
             last_input = "masks", scored
         elif any(block.request.sampling.logit_bias for block in blocks):
@@ -99,17 +104,20 @@ class Rounds:
             has_tree=any(block.parents for block in blocks),
             inputs_end=self.memory.end_of(*last_input),
             grows_tree=any(block.tree_size for block in blocks),
-            results_start=0
-            if any(x.request.top_logprobs is not None for x in blocks)
-            else self._first_result,
+            results_start=0 if any(ranked_tokens(each) >= 0 for each in blocks) else self._first_result,
         )
 
-    def _write(self, blocks: Sequence[Block]) -> None:
-        memory = self.memory
+    def _write(self, blocks: Sequence[Block]) -> dict[int, int]:
+        """Returns where the watched rows of each block that has any start, among the scored rows."""
+        memory, first_watched = self.memory, {}
         rows: dict[str, list[int]] = {"sequence": [], "position": [], "slot": [], "parent": []}
         scored: dict[str, list[int]] = {"row": [], "masked": []}
         positions = rows["position"]
         for number, block in enumerate(blocks):
+            if block.watched:
+                first_watched[number] = len(scored["row"])
+                scored["row"] += [len(positions) + row for row in block.watched]
+                scored["masked"] += [False] * len(block.watched)
             first, first_scored, count = len(positions), len(scored["row"]), len(block.tokens)
             self._write_sequence(number, block, first, first_scored)
             memory.put("tokens", first, block.tokens)
@@ -125,6 +133,7 @@ class Rounds:
         self._write_table("rows", [rows[name] for name in self.plan.columns["row"]])
         self._write_table("scored", [scored[name] for name in self.plan.columns["scored"]])
         memory.set_count("sequences", len(blocks))
+        return first_watched
 
     def _write_table(self, name: str, columns: list[list[int]]) -> None:
         self.memory.put(name, 0, [value for row in zip(*columns, strict=True) for value in row])
@@ -149,7 +158,7 @@ class Rounds:
             "bias_count": len(sampling.logit_bias),
             "seed_low": _signed(sampling.seed),
             "seed_high": _signed(sampling.seed >> 32),
-            "top_logprobs": -1 if request.top_logprobs is None else request.top_logprobs,
+            "top_logprobs": ranked_tokens(block),
             "draft_steps": block.draft_steps,
             "absorbed": block.absorbed,
             "min_survival": block.min_survival,

@@ -94,6 +94,12 @@ class Memory:
             self._refresh(start := self.end_of(name, 0), self.end_of(name, count) - start)
         return self.buffers[name][:count]
 
+    def element(self, name: str, row: int, column: int) -> float:
+        """As `live(name)[row, column]`, but a GPU sends only that."""
+        if self._refresh:
+            self._refresh(self.end_of(name, row) + 4 * column, 4)
+        return float(self.buffers[name][row, column])
+
     def end_of(self, name: str, rows: int) -> int:
         """Where a buffer's first rows end, in the arena."""
         entry = self._plan.buffers[name]

@@ -68,6 +68,18 @@ def assert_as_plain(model, *requests):
             assert finished(Engine(rounds_of(model)), plain).logprobs == each.logprobs
 
 
+def test_a_prompt_is_scored_as_by_transformers_and_leaves_its_state_right(source, model):
+    engine, text = Engine(rounds_of(model), idle_pages=99), text_of(140)
+    first, again = (request_for(text, 12, prompt_top_logprobs=0) for _ in range(2))
+    finished(engine, first)
+    finished(engine, again, later := request_for(text, 12))
+    expected = torch.as_tensor(reference_logits(source, text)).log_softmax(1)[range(139), text[1:]]
+    np.testing.assert_allclose([each.logprob for each in first.prompt_logprobs], expected, atol=1e-3)
+    assert again.prompt_logprobs == first.prompt_logprobs
+    assert (again.cached_tokens, later.cached_tokens) == (0, 128)
+    assert_as_plain(model, first, again, later)
+
+
 def test_logits_are_those_of_transformers_and_depend_on_distant_tokens(source, model):
     text = text_of(150)
     expected, found = reference_logits(source, text), logits_through(model, text, [70, 1, 5, 74])

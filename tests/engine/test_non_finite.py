@@ -66,6 +66,12 @@ def test_a_bad_prompt_is_an_error_and_its_pages_serve_the_next_request(model, op
     assert (result.token_ids, result.stats.rounds) == (expected.token_ids, expected.stats.rounds)
 
 
+def test_scoring_fails_only_where_it_needs_a_bad_row(model):
+    assert all(map(math.isfinite, model.score([*PROMPT, BAD])))
+    with pytest.raises(SpeccError, match="logits at position 9 are not finite"):
+        model.score([*PROMPT, BAD, 1])
+
+
 def test_an_accepted_bad_token_fails_where_plain_decoding_does(model):
     engine, outcomes = model._engine, []
     for drafts, tree in ((0, False), (5, False), (5, True), (None, True)):

@@ -34,7 +34,8 @@ def finished(engine, *requests):
 
 
 def anew(request, **changes):
-    return replace(request, token_ids=[], logprobs=[], verifications=[], finish_reason=None, **changes)
+    outputs = {name: [] for name in ("token_ids", "logprobs", "prompt_logprobs", "verifications")}
+    return replace(request, finish_reason=None, **outputs, **changes)
 
 
 def any_request(chooser):
@@ -42,7 +43,8 @@ def any_request(chooser):
     prompt += tokens(chooser.randint(1, 9), chooser.randrange(4))
     sampling = SamplingParams(chooser.choice([0, 0.8]), frequency_penalty=0.3, seed=chooser.randrange(9))
     drafts, tree = chooser.choice([(0, False), (2, False), (6, True), (None, True), (None, False)])
-    return Request(prompt, chooser.randint(1, 80), sampling, (7,), 0, 1, drafts, tree)
+    count, scored = chooser.choice([(chooser.randint(1, 80), each) for each in (None, None, 0, 3)] + [(0, 2)])
+    return Request(prompt, count, sampling, (7,), 0, 1, drafts, tree, prompt_top_logprobs=scored)
 
 
 @pytest.mark.parametrize("seed", first_quick(0, 1, 2))
@@ -72,6 +74,8 @@ def test_any_history_gives_each_request_its_own_output(model, seed, monkeypatch)
         alone = finished(Engine(rounds), anew(request, draft_tokens=0, tree=False))
         count = None if request.finish_reason else len(request.token_ids)
         assert (request.token_ids, request.logprobs) == (alone.token_ids[:count], alone.logprobs[:count])
+        count = None if request.finish_reason else len(request.prompt_logprobs)
+        assert request.prompt_logprobs == alone.prompt_logprobs[:count]
 
 
 @pytest.mark.parametrize(("shared", "found"), [(100, 96), (65, 64), (64, 32), (63, 32)])

@@ -40,6 +40,9 @@ def test_each_drafter_gives_the_reference_s_ids_and_drafts(gpu_backend, kind):
                 for each in (model, reference)
             )
             assert [(x.token_ids, drafted(x)) for x in ours] == [(x.token_ids, drafted(x)) for x in theirs]
+        if kind == "dspark":
+            ours, theirs = (np.concatenate(each.score(prompts[::-1])) for each in (model, reference))
+            np.testing.assert_allclose(ours, theirs, atol=1e-3)
 
 
 @pytest.mark.slow
