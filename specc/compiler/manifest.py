@@ -53,6 +53,7 @@ def describe(job: Compilation) -> Manifest:
         ),
         end_ids=tuple(choices.end_ids),
         special_tokens=source.text.special_tokens if source.text else {},
+        sampling_defaults=source.sampling_defaults,
         passes=tuple(PassReport(**each) for each in job.driver.report()),
         check=job.rewrite_check,
         memory=MemoryUse(
