@@ -26,7 +26,9 @@ from specc.runtime.engine.generation import Generation
 from specc.runtime.options import Limits, parse_options
 from specc.runtime.server.bodies import BodyReader, parse_json
 from specc.runtime.server.jobs import JobMaker
-from specc.runtime.server.schema import Chat, Completion, validated
+from specc.runtime.server.protocols.chat import Chat
+from specc.runtime.server.protocols.completions import Completion
+from specc.runtime.server.schema import validated
 from specc.runtime.text.chat_template import ChatTemplate
 from specc.runtime.text.parsing import Parser
 from specc.runtime.text.prompt_encoder import PromptEncoder
@@ -54,15 +56,11 @@ def tokenizer() -> Tokenizer:
 def body(data: bytes, template: str = TEMPLATE, context: int = CONTEXT) -> Call:
     """All that the server does with it before the engine."""
     encoder = PromptEncoder(tokenizer(), ChatTemplate(template, {}), replace(LIMITS, context=context))
-    maker = JobMaker(encoder, None, "auto")
+    maker = JobMaker(encoder, None)
 
     def prepare(text: bytearray) -> object:
         given = parse_json(text, context=context)
-        return (
-            maker.chat(validated(Chat, given))
-            if "messages" in given
-            else maker.completion(validated(Completion, given))
-        )
+        return maker.job(validated(Chat if "messages" in given else Completion, given).query())
 
     async def receive() -> dict[str, Any]:
         return {"type": "http.request", "body": data}

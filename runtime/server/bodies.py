@@ -29,13 +29,11 @@ _Parsed = TypeVar("_Parsed")
 
 
 def authorise(request: Request, key: str | None) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    if key and not (
-        scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), key.encode())
-    ):
-        raise ApiError(
-            "the API key is missing or wrong; send it as a bearer token", None, 401, "invalid_api_key"
-        )
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    given = token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")
+    if key and not any(secrets.compare_digest(each.encode("latin-1"), key.encode()) for each in given):
+        message = "the API key is missing or wrong; send it as a bearer token, or as x-api-key"
+        raise ApiError(message, None, 401, "invalid_api_key")
 
 
 class BodyReader:

@@ -10,7 +10,8 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from specc.runtime.errors import SpeccError
-from specc.runtime.server.errors import EVENT_STREAM, ApiError, end_of_stream
+from specc.runtime.server.errors import EVENT_STREAM, ApiError
+from specc.runtime.server.request_log import logged
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -45,7 +46,7 @@ def listen(
             server.should_exit = True
 
     config = uvicorn.Config(
-        _with_last_word(app),
+        logged(_with_last_word(app)),
         log_level="warning",
         lifespan="off",
         ws="none",
@@ -80,8 +81,8 @@ def _with_last_word(app: ASGIApp) -> ASGIApp:
             with suppress(TimeoutError, asyncio.CancelledError):
                 async with asyncio.timeout(1):  # the client may not be reading
                     if not last:
-                        await error.response()(scope, receive, send)
+                        await error.response(scope["path"])(scope, receive, send)
                     elif last.get("more_body") or EVENT_STREAM in last.get("headers", ()):
-                        await send({"type": "http.response.body", "body": end_of_stream(error)})
+                        await send({"type": "http.response.body", "body": error.end_of_stream(scope["path"])})
 
     return answer

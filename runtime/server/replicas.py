@@ -28,9 +28,10 @@ from specc.runtime.executors.machine import usable_cores
 from specc.runtime.loading import checked_gpu, open_engine
 from specc.runtime.server.app import Server, ServerOptions, until_disconnect
 from specc.runtime.server.bodies import BodyReader, authorise, parse_json
-from specc.runtime.server.errors import ApiError, end_of_stream, queue_full
+from specc.runtime.server.errors import ApiError, queue_full
 from specc.runtime.server.private_cluster import keep_replica_port_private, start_private_cluster
 from specc.runtime.server.reports import SECONDS_BETWEEN_REPORTS, ReplicaMetrics, ReportBoard
+from specc.runtime.server.request_log import FIGURES
 
 _LOG = logging.getLogger("specc")
 _PREFIX_CHARACTERS = 512
@@ -46,9 +47,11 @@ def prefix_of(body: bytes | bytearray) -> str:
     """The start of a prompt, or of a chat up to its first question, which its later turns repeat."""
     with suppress(ApiError, LookupError, TypeError, AttributeError):
         request = parse_json(body)
-        if messages := request.get("messages"):
-            asked = next((i for i, each in enumerate(messages) if each["role"] == "user"), 0)
-            request["prompt"] = [each.get("content") for each in messages[: asked + 1]]
+        if messages := request.get("messages") or request.get("input"):
+            messages = [{"content": messages}] if isinstance(messages, str) else messages
+            asked = next((i for i, each in enumerate(messages) if each.get("role") == "user"), 0)
+            system = filter(None, [request.get("system") or request.get("instructions")])
+            request["prompt"] = [*system, *(each.get("content") for each in messages[: asked + 1])]
         return json.dumps(request["prompt"])[:_PREFIX_CHARACTERS]
     return ""
 
@@ -87,11 +90,10 @@ class Replica:
         task.add_done_callback(lambda _: outbox.put_nowait(None))
         try:
             while message := await outbox.get():
-                yield (
-                    {**message, "headers": [*message["headers"], self._header]}
-                    if "headers" in message
-                    else message
-                )
+                if "headers" in message:
+                    yield {**message, "headers": [*message["headers"], self._header]}
+                else:
+                    yield {**message, FIGURES: scope.get(FIGURES, "")}
         finally:
             inbox.put_nowait({"type": "http.disconnect"})
 
@@ -112,11 +114,9 @@ class _Front:
             prefix, body = await self._bodies.read(
                 Request(scope, receive), lambda x: (prefix_of(x), bytes(x))
             )
-            await until_disconnect(
-                self._forward({key: scope[key] for key in _SCOPE_KEYS}, prefix, body, send), receive
-            )
+            await until_disconnect(self._forward(scope, prefix, body, send), receive)
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await error.response(scope["path"])(scope, receive, send)
 
     async def _status(self, path: str) -> Response:
         reports = {}
@@ -130,10 +130,12 @@ class _Front:
 
     async def _forward(self, scope: Scope, prefix: str, body: bytes, send: Send) -> None:
         lost = ApiError("the replica died; send the request again", status=503)
+        forwarded = {key: scope[key] for key in _SCOPE_KEYS}
         for _ in range(_ATTEMPTS):
-            messages, held, has_begun = self._answer.remote(prefix, scope, body), [], False
+            messages, held, has_begun = self._answer.remote(prefix, forwarded, body), [], False
             try:
                 async for message in messages:
+                    scope[FIGURES] = message.pop(FIGURES, "")
                     held.append(message)
                     while held and message["type"] == "http.response.body":
                         has_begun = True
@@ -143,7 +145,9 @@ class _Front:
                 raise queue_full() from None
             except RayActorError:
                 if has_begun:
-                    return await send({"type": "http.response.body", "body": end_of_stream(lost)})
+                    return await send(
+                        {"type": "http.response.body", "body": lost.end_of_stream(scope["path"])}
+                    )
             except asyncio.CancelledError:
                 messages.cancel()
                 raise

@@ -166,6 +166,8 @@ class Scheduler:
         (self._metrics.between_tokens if choice.tokens else self._metrics.first_token).observe(
             now - choice.since
         )
+        if choice.job.first_token_seconds is None:
+            choice.job.first_token_seconds = now - choice.since
         choice.tokens, choice.since = tokens, now
         is_awaited = request.finish_reason or choice.job.generations[choice.number].is_text_awaited
         if not is_awaited and tokens - choice.posted < _MOST_UNREAD:

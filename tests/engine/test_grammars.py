@@ -8,8 +8,7 @@ from scripted import EOS, byte_tokenizer
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Limits
-from specc.runtime.server import formats
-from specc.runtime.server.schema import ResponseFormat
+from specc.runtime.text import turns
 from specc.runtime.text.grammar import Constraint, Vocabulary
 from specc.runtime.text.grammar_limits import MAX_PATTERN_LENGTH
 from specc.runtime.text.tokenizer import Tokenizer
@@ -29,8 +28,7 @@ def vocabulary():
 
 
 def matchers_of(vocabulary, schema):
-    rule = formats.json_rule(ResponseFormat(type="json_schema", json_schema={"schema": schema}))
-    return vocabulary.matchers(formats.lark(vocabulary, rule, None, "hermes")[0], "schema", 2)
+    return vocabulary.matchers(f"start: {turns._json(schema, True)}", "schema", 2)
 
 
 def chain(length, link):

@@ -13,7 +13,8 @@ import specc.toolkit
 from specc.cli.app import app
 from specc.runtime.options import _NAMES
 from specc.runtime.result import Stats
-from specc.runtime.server.schema import Chat, Completion
+from specc.runtime.server.protocols.chat import Chat
+from specc.runtime.server.protocols.completions import Completion
 
 STABLE_OPS = (
     "linear norm rope pointwise lookup reduce concat slice_columns gather_columns take_rows take_rows_or"

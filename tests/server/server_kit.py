@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -53,7 +54,11 @@ class Running:
     url: str
     client: openai.OpenAI
     http: httpx.Client
-    log: str = ""  # once it has ended
+    lines: list[str]
+
+    @property
+    def log(self):
+        return "".join(self.lines)
 
     def chat(self, messages=HELLO, extra=None, **options):
         options = {"model": "tiny", "max_tokens": 40, "seed": 1} | options
@@ -84,19 +89,22 @@ def eventually(holds):
 def serving(artifact, *flags, key="none", start=("-m", "specc"), status=0):
     command = [sys.executable, *start, "serve", artifact, "--port", "0", "--threads", "1", *flags]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        lines = []
+        reader = threading.Thread(target=lambda: lines.extend(process.stderr))  # a full pipe would stall it
         try:
             said = ""
             while not (found := re.search(r"Serving .* at (\S+)/v1", said)):
                 said += (line := process.stderr.readline())
                 assert line, said
+            reader.start()
             headers = {"Authorization": f"Bearer {key}"}
             with (
                 httpx.Client(base_url=found[1], headers=headers, timeout=120, trust_env=False) as http,
                 openai.OpenAI(base_url=f"{found[1]}/v1", api_key=key, max_retries=0, timeout=120) as client,
             ):
-                yield (running := Running(process, found[1], client, http))
+                yield (running := Running(process, found[1], client, http, lines))
         finally:
             process.terminate()
-            log = process.communicate()[1]
-    assert process.returncode == status and "Traceback" not in log, log
-    running.log = log
+            if reader.ident:
+                reader.join()
+    assert process.returncode == status and "Traceback" not in running.log, running.log

@@ -224,6 +224,28 @@ def test_hermes_tools(server):
     assert list(map(called, server.chat(**options).choices)) == list(map(called, plain))
 
 
+def test_schemas_and_forced_calls_on_the_other_routes(server):
+    same = {"seed": 1, "logit_bias": {THINK: -100}}
+    reply = server.client.responses.parse(model="tiny", input="Hi", text_format=Answer, extra_body=same)
+    assert isinstance(reply.output_parsed, Answer)
+    tool = {"type": "function", "name": "rest"}
+    reply = server.client.responses.create(
+        model="tiny", input="Hi", tools=[tool], tool_choice=tool, extra_body=same
+    )
+    assert [(each.name, each.arguments) for each in reply.output] == [("rest", "{}")]
+
+    def block(**keys):
+        (only,) = server.http.post("/v1/messages", json={"messages": HELLO} | same | keys).json()["content"]
+        return only
+
+    assert (
+        block(output_config={"format": {"type": "json_schema", "schema": {"const": 7}}})["text"].strip()
+        == "7"
+    )
+    for choice in ({"type": "tool", "name": "rest"}, {"type": "any", "disable_parallel_tool_use": True}):
+        assert block(tools=[{"name": "rest"}], tool_choice=choice)["name"] == "rest"
+
+
 def test_llama_tools(artifact):
     with serving(artifact, "--tool-format", "llama") as server:
         check_tools(server)

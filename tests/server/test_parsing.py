@@ -1,14 +1,11 @@
 """Splitting an answer, and wording a conversation."""
 
 import itertools
-import json
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specc.runtime.server.formats import conversation, tool_format_of
-from specc.runtime.server.schema import Chat, validated
 from specc.runtime.text.parsing import MARKERS, Parser
 
 CALL = '{"name": "f", "arguments": {"x": "</tool_call>"}}'
@@ -78,20 +75,3 @@ def test_the_spans_are_where_the_content_lies(pieces, tool_format):
     for piece in (*pieces, ""):
         content = [each for kind, each in parser.push(piece, is_last=not piece) if kind == "content"]
         assert [text[each.start : each.stop] for each in parser.content_spans] == content
-
-
-def test_a_template_that_knows_no_tools_gets_them_as_text():
-    call = {"id": "1", "function": {"name": "f", "arguments": '{"x": 1}'}}
-    messages = [
-        {"role": "developer", "content": [{"type": "text", "text": "Be brief."}]},
-        {"role": "assistant", "content": None, "tool_calls": [call]},
-        {"role": "tool", "content": "2"},
-    ]
-    tools = [{"type": "function", "function": {"name": "f"}}]
-    (system, asked, told), variables = conversation(
-        validated(Chat, {"messages": messages, "tools": tools}), ""
-    )
-    assert system["content"].startswith("Be brief.\n\n") and json.dumps(tools[0]) in system["content"]
-    assert asked["content"] == '<tool_call>\n{"name": "f", "arguments": {"x": 1}}\n</tool_call>'
-    assert (told, variables) == ({"role": "user", "content": "<tool_response>\n2\n</tool_response>"}, {})
-    assert [tool_format_of(each) for each in ("", "<tool_call>", "ipython")] == ["hermes", "hermes", "llama"]

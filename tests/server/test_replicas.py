@@ -1,7 +1,9 @@
 """Two replicas on a local Ray cluster."""
 
 import ipaddress
+import json
 import os
+import re
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +12,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from server_kit import CONTEXT, eventually, serving
+from server_kit import CONTEXT, HELLO, eventually, serving
 
 from specc import SpeccError
 
@@ -107,6 +109,13 @@ def test_prefixes_stay_together_and_a_killed_replica_loses_no_request(artifact, 
             assert server.http.get("/health").status_code == 200
             assert server.metric("request_success_total") == 82
 
+        asked = {"messages": HELLO, "max_tokens": 9, "seed": 1}
+        assert "event: message_stop" in server.http.post("/v1/messages", json=asked | {"stream": True}).text
+        assert server.http.post("/v1/messages", json={}).json()["type"] == "error"
+        usage = server.client.responses.create(model="tiny", input=HELLO, max_output_tokens=1).usage
+        assert usage.input_tokens == server.http.post("/tokenize", json=asked).json()["count"]
+        eventually(lambda: re.search("POST /v1/responses status=200 .* output_tokens=1 ", server.log))
+
         served, enough = [], threading.Event()
 
         def client(topic):
@@ -124,3 +133,16 @@ def test_prefixes_stay_together_and_a_killed_replica_loses_no_request(artifact, 
                 enough.set()
         assert [each.exception() for each in clients] == [None] * 8
         eventually(lambda: {ask(topic)[0] for topic in range(4)} - set(homes))
+
+
+def test_a_conversation_has_one_prefix_in_every_protocol():
+    from specc.runtime.server.replicas import prefix_of
+
+    later = [*HELLO, {"type": "function_call"}]
+    bodies = [
+        {"messages": [{"role": "system", "content": "Be brief."}, *HELLO]},
+        {"system": "Be brief.", "messages": later},
+        {"instructions": "Be brief.", "input": later},
+        {"instructions": "Be brief.", "input": "Hello"},
+    ]
+    assert {prefix_of(json.dumps(each).encode()) for each in bodies} == {'["Be brief.", "Hello"]'}

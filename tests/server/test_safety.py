@@ -33,7 +33,10 @@ def schema(value):
     [
         ({"audio": {"voice": "alloy"}}, "audio"),
         ({"best_of": 2}, "best_of"),
-        ({"store": True}, "store"),
+        ({"use_beam_search": True}, "use_beam_search"),
+        ({"max_output_tokens": 5}, "max_output_tokens"),
+        ({"messages": [{"role": "assistant", "content": "", "prefix": True}]}, "messages.0.prefix"),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "several constraints"),
         ({"n": 17}, "n"),
         ({"n": "2"}, "n"),
         ({"temperature": -1}, "temperature"),
@@ -44,7 +47,7 @@ def schema(value):
         ({"logit_bias": {"999": 1}}, "logit_bias"),
         ({"stop": [3]}, "stop"),
         ({"draft_tokens": 99}, "draft_tokens"),
-        ({"stream_options": {"include_usage": True}}, "stream_options"),
+        ({"top_k": 1.5}, "top_k"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "no content"),
@@ -71,7 +74,7 @@ def test_what_cannot_be_done_is_refused_by_name(server, extra, named):
         (b"\xff\xfe\xfd", 400, "not JSON"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "NaN"),
         (b'{"prompt": "\\ud800"}', 400, "Unicode"),
-        (b'{"prompt": "a", "\\ud800": 1}', 400, ""),
+        (b'{"prompt": [{"role": "user", "content": "a"}]}', 400, "as a chat"),
         (b'{"prompt": []}', 400, "prompt"),
         (b'{"prompt": {"a": 1}}', 400, "prompt"),
         (json.dumps({"prompt": ["a"] * 129}).encode(), 400, "128"),
@@ -163,6 +166,7 @@ def test_sigterm_lets_open_requests_end_and_no_compiler_is_loaded(artifact):
         ([], "choose another --host or --port"),
         (["--api-key", ""], "empty"),
         (["--tool-format", "x"], "hermes"),
+        (["--cors-origin", "localhost:3000"], "must look like"),
     ],
 )
 def test_a_server_that_cannot_start_says_why(artifact, server, flags, named):

@@ -1,0 +1,1 @@
+"""Each protocol turns its body into a `Query`, and a job's updates into its own reply."""
