@@ -184,6 +184,7 @@ def test_a_default_head_that_does_not_compile_gives_way(qwen, tmp_path, monkeypa
     assert main([*command, "--draft", "mtp"]) != 0
 
 
+@pytest.mark.slow
 def test_auto_takes_a_released_drafter_and_compile_mentions_it(
     tmp_path, target, monkeypatch, capsys, no_probe
 ):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from kit import SHARED
+from tiers import beyond_ci
 
 from specc.codegen.plan.layout import bytes_of, lay_out
 from specc.codegen.plan.memory import plan_memory
@@ -13,9 +14,11 @@ from specc.compiler.pipeline import build_program
 from specc.compiler.settings import Settings
 from specc.drafters.formats.config import Config
 from specc.drafters.formats.recognise import reader_for, skeleton
+from specc.drafters.reading import stand_in_drafter
+from specc.frontend.sources.architecture import resolve_architecture
 from specc.frontend.sources.config import read_config
 from specc.frontend.sources.load import load_source
-from specc.frontend.sources.stand_ins import stand_in_model, with_stand_ins
+from specc.frontend.sources.stand_ins import stand_in, stand_in_model, with_stand_ins
 
 CONFIGS = SHARED / "drafters" / "configs"
 pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason="the released configs are not here")
@@ -45,3 +48,23 @@ def test_qwen3_with_each_drafter(size, parameters):
         assert layout.page_bytes == 32 * ((36 + layers) * 2 * 8 * 128 * 2 + 4)
         assert plan_memory(program.entries["round"], layout).end < 0.08 * weights
     assert resident_bytes() - before < 0.25 * 2 * parameters
+
+
+@beyond_ci
+@pytest.mark.parametrize(("name", "layers"), [("Qwen3.8-27B", 4), ("GLM-5.3", 7)])
+def test_a_released_target_with_its_mtp_head(name, layers):
+    """Of fewer layers, since only the head is in question."""
+    config = read_config(SHARED / "models" / "configs" / name)
+    config.pop("quantization_config", None)
+    model_class, parsed = resolve_architecture(config, name)
+    values = parsed.to_dict()
+    shorter = {key: value[:layers] for key, value in values.items() if key.endswith("_types") and value}
+    model = stand_in(model_class, type(parsed).from_dict(values | shorter | {"num_hidden_layers": layers}))
+    head = stand_in_drafter("mtp", source := load_source(model))
+    program = build_program(source, head, Settings(weights="bf16", context=2000, max_draft_tokens=2))
+    own = [
+        each for key, each in program.weights().items() if key.startswith("draft_") and each.dtype == "int4"
+    ]
+    expected = sum(each.numel() for each in head.tensors()) + model.lm_head.weight.numel()
+    assert sum(each.type.capacity * each.type.width for each in own) == pytest.approx(expected, rel=0.02)
+    assert "drafter.cache0" in program.state()

@@ -60,10 +60,16 @@ def _built(model: Any, head: StoredHead, subject: str) -> Mtp:
 
 
 def stand_in_head(target: Source) -> Mtp:
-    """With random weights, and a layer like the target's last."""
+    """With random weights, and a layer like the target's largest that has attention."""
     model = transformers_model(target, "an MTP head")
-    config = type(model.config).from_dict(_one_layer(model.config, model.config.num_hidden_layers - 1))
-    return _assembled(model, with_stand_ins(_join(model)), stand_in(type(model), config).base_model)
+    ranks = [
+        (hasattr(layer, "self_attn"), sum(each.numel() for each in layer.parameters()), number)
+        for number, layer in enumerate(model.base_model.layers)
+    ]
+    config = type(model.config).from_dict(_one_layer(model.config, max(ranks)[-1]))
+    # Seeded again under other names, or it would share the weights of the target's first layer.
+    whole: Any = stand_in(type(model), config)
+    return _assembled(model, with_stand_ins(_join(model)), with_stand_ins(whole.base_model))
 
 
 def _assembled(model: Any, join: MtpJoin, decoder: Any) -> Mtp:
