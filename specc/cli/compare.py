@@ -32,8 +32,20 @@ def compare(
         int, typer.Option(metavar="N", help="The most tokens in each answer.")
     ] = CompareOptions.max_tokens,
     repeats: Annotated[
-        int, typer.Option(metavar="N", help="Times that each variant answers each prompt.")
-    ] = CompareOptions.repeats,
+        int | None,
+        typer.Option(
+            metavar="N",
+            help=f"Answers to each prompt from each variant. By default, {CompareOptions.repeats} or more.",
+        ),
+    ] = None,
+    budget: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SECONDS",
+            help=f"For more repeats while it is too noisy to tell. By default, {CompareOptions.budget:g}; "
+            "with --repeats, 0.",
+        ),
+    ] = None,
     seed: Annotated[int, typer.Option(metavar="S", help="Of sampled answers, and of the turns.")] = 0,
     device: Annotated[str, typer.Option(metavar="cpu|cuda", help="Where the variants run.")] = "cpu",
     threads: arguments.Threads = None,
@@ -63,7 +75,7 @@ def compare(
         float | None, in_panel("Without the weights", "P", "Make each draft right with this chance.")
     ] = None,
 ) -> None:
-    """Build variants of one model, time them in turns, and write a report."""
+    """Build variants of one model, time them in turns, and say which to deploy."""
     options = CompareOptions(
         drafters=list(dict.fromkeys(draft or ["ngram"])),
         fusions=_values(fusion, "--fusion") or None,
@@ -76,7 +88,8 @@ def compare(
         temperatures=_values(temperature, "--temperature", float) or [0.0],
         device=device,
         max_tokens=max_tokens,
-        repeats=repeats,
+        repeats=CompareOptions.repeats if repeats is None else repeats,
+        budget=CompareOptions.budget * (repeats is None) if budget is None else budget,
         seed=seed,
         threads=checked_threads(threads),
         random_weights=random_weights,
@@ -110,10 +123,11 @@ def _values(given: Listed, flag: str, parse: Callable[[str], Any] = str) -> list
 
 
 def _write_report(report: dict[str, Any]) -> None:
+    write("\n".join([report["verdict"]["text"], *report["verdict"]["reasons"], *report["caveats"], "\n"]))
     for case in report["cases"]:
         write("\n".join([*report["caveats"], f"{case['name']}. Brackets are 95% intervals.", "\n"]))
         for header, cells in ((wording.SPEED, wording.speed_cells), (wording.COST, wording.cost_cells)):
             write_table(header, map(cells, case["variants"]))
             write("\n")
         write("\n".join([*wording.findings(case), "\n"]))
-    write(f"{wording.conclusion(report)}\n{report['winner']['command']}\n")
+    write(f"{wording.instruction(report)}\n{report['winner']['command']}\n")

@@ -6,15 +6,17 @@ import json
 import shlex
 import shutil
 from contextlib import redirect_stdout
+from types import SimpleNamespace
 
 import pytest
+import torch
 import transformers
 from kit import VOCABULARY
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import specc
 from specc.cli import main
-from specc.tools.compare import figures, intervals
+from specc.tools.compare import figures, intervals, precisions, repeats, verdict
 
 # Every token is markup, and starts like a formula.
 WORDS = [f"=<img/src=x/onerror=document.title='{i}'></pre>" for i in range(VOCABULARY)]
@@ -80,6 +82,15 @@ def test_every_variant_is_measured_in_every_case(report, folder):
         )
         assert fused["weight_bytes_per_round"] > 3 * rows["plain"]["weight_bytes_per_round"]
         assert [row["verdict"] for row in rows.values()].count("fastest") == 1
+
+
+def test_the_verdict_and_its_reasons_come_first(report, printed, folder):
+    said, page = report["verdict"], (folder / "report" / "report.html").read_text()
+    assert printed.startswith("\n".join([said["text"], *said["reasons"]]))
+    assert report["winner"]["name"] in said["text"] and page.index(said["text"]) < page.index("<table>")
+    assert report["repeats"] == 3 and ("too noisy to tell" in said["text"]) != said["is_settled"]
+    for row in report["cases"][0]["variants"]:
+        assert row["time_to_first_token"]["low"] > 0 and row["kl_divergence"] is None
 
 
 def test_it_ends_with_a_command_that_compiles_the_winner(report, printed, tmp_path):
@@ -148,11 +159,22 @@ def test_random_weights_and_forced_acceptance_are_labelled(folder, tmp_path):
 def test_precisions_that_part_ways_show_where_and_by_how_little(folder, tmp_path):
     options = "--weights f32,bf16 --fusion fused --draft-tokens 2 --max-tokens 140 --json"
     paths = ("--prompts", folder / "prompts.txt", "-o", tmp_path)
-    exact, rounded, *_ = rows = json.loads(compare(folder / "my target", *paths, *options.split()))["cases"][
-        0
-    ]["variants"]
+    report = json.loads(compare(folder / "my target", *paths, *options.split()))
+    exact, rounded, *drafting = rows = report["cases"][0]["variants"]
     assert all(row["equals_plain"] for row in rows) and exact["divergence"] is None
     assert rounded["divergence"]["from"] == "plain, f32" and 0 < rounded["divergence"]["logit_gap"] < 0.2
+    found = rounded["kl_divergence"]
+    assert [row["kl_divergence"] for row in (exact, *drafting)] == [None, None, found]
+    assert (found["from"], found["tokens"]) == ("plain, f32", 280) and 0.9 < found["same_top_token"] < 1
+    assert 1e-6 < found["nats"] < 1e-2
+    report["winner"]["name"] = rounded["name"]
+    assert f"from plain, f32 is {found['nats']:.2g} nats" in " ".join(verdict.verdict(report)["reasons"])
+
+
+def test_kl_divergence_is_from_the_precise_model_and_survives_a_token_that_is_ruled_out():
+    p, q = torch.tensor([[0.75, 0.25, 0.0], [0.4, 0.6, 0.0]])
+    expected = float(torch.distributions.kl_divergence(*map(torch.distributions.Categorical, (p, q))))
+    assert precisions.compared(p.log()[None], q.log()[None] + 3).tolist() == [[pytest.approx(expected), 0]]
 
 
 @pytest.mark.parametrize(
@@ -162,6 +184,7 @@ def test_precisions_that_part_ways_show_where_and_by_how_little(folder, tmp_path
         ("--batch 1,many", "--batch must be numbers"),
         ("--batch 17", "--batch"),
         ("--repeats 1", "--repeats"),
+        ("--budget -1", "--budget"),
         ("--fusion looped --force-acceptance 0.5", "leave looped out"),
         ("--without all --weights f32,bf16,f16 --backend tvm,torch", "over 64 programs"),
     ],
@@ -185,3 +208,44 @@ def test_a_difference_is_claimed_only_beyond_the_noise():
     )
     assert figures._verdict(False, intervals.ratio([0.98 * x for x in drifting], drifting)) == "2.0% slower"
     assert intervals.interval([1, 4]) == pytest.approx({"value": 2, "low": 2**-11.706, "high": 2**13.706})
+
+
+class NoisyTrial:
+    """A repeat takes a second. The second variant has `share` of the first's speed, give or take `noise`."""
+
+    def __init__(self, share, noise):
+        self.variants, self.share, self.noise, self.clock = ["first", "second"], share, noise, 0
+        self.records = {each: SimpleNamespace(rates=[]) for each in self.variants}
+
+    def warm_up(self):
+        pass
+
+    def repeat(self):
+        self.clock += 1
+        self.records["first"].rates.append(100.0)
+        self.records["second"].rates.append(100 * self.share * (1 + self.noise) ** (-1) ** self.clock)
+
+
+@pytest.mark.parametrize(
+    ("share", "noise", "budget", "count", "start"),
+    [
+        (0.5, 0.1, 99, 4, "Deploy first"),
+        (0.999, 0.01, 99, 4, "Deploy first"),
+        (0.93, 0.1, 99, 16, "Deploy first"),
+        (0.93, 0.1, 2.5, 6, "It is too noisy to tell first from: second"),
+        (0.93, 0.1, 0, 4, "It is too noisy to tell first from: second"),
+    ],
+)
+def test_it_repeats_until_it_can_tell_or_the_budget_is_spent(share, noise, budget, count, start, monkeypatch):
+    trial = NoisyTrial(share, noise)
+    monkeypatch.setattr(repeats, "time", SimpleNamespace(monotonic=lambda: trial.clock))
+    assert repeats.measure([trial], 4, budget, lambda *_: None) == count
+    usual = {"tokens_per_second": {"value": 100}, "time_to_first_token": {"value": 1}, "kl_divergence": None}
+    said = verdict.verdict(
+        {
+            "variants": [{"name": each, "plain": None} for each in trial.variants],
+            "cases": [{"variants": [usual | {"repeats": each.rates} for each in trial.records.values()]}],
+            "winner": {"name": "first"},
+        }
+    )
+    assert said["text"].startswith(start) and said["ties"] == ["second"] * (share > 0.99)

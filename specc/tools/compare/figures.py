@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from specc.runtime.errors import SpeccError
 from specc.runtime.result import Result
 from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.tokenizer import Tokenizer
-from specc.tools.compare.intervals import interval, ratio
+from specc.tools.compare.intervals import interval, is_settled, ratio
 from specc.tools.compare.meter import Lap
+from specc.tools.compare.precisions import kl_divergences
 from specc.tools.compare.trials import Trial
 from specc.tools.compare.variants import Variant
 from specc.tools.inspection.calls import schedules
 
 
 def case_figures(trial: Trial, tokenizer: Tokenizer | None) -> dict[str, Any]:
-    rates = {variant: [_rate(laps) for laps in record.repeats] for variant, record in trial.records.items()}
+    rates = {variant: record.rates for variant, record in trial.records.items()}
     fastest = max(rates, key=lambda each: statistics.geometric_mean(rates[each]))
     bandwidth = statistics.median(trial.bandwidths) if trial.bandwidths else None
-    rows = []
+    rows, rounding = [], kl_divergences(trial)
     for variant, record in trial.records.items():
         behind = ratio(rates[variant], rates[fastest])
         rows.append(
@@ -30,6 +30,9 @@ def case_figures(trial: Trial, tokenizer: Tokenizer | None) -> dict[str, Any]:
                 "speedup": ratio(rates[variant], rates[variant.plain or variant]),
                 "over_fastest": behind,
                 "verdict": _verdict(variant is fastest, behind),
+                "is_settled": is_settled(behind),
+                "time_to_first_token": interval([*map(statistics.fmean, record.waits)]),
+                "kl_divergence": rounding.get(variant.plain or variant),
                 **_acceptance(record.results),
                 **_costs(variant, [lap for laps in record.repeats for lap in laps], bandwidth),
                 "peak_memory_bytes": _memory(variant, record.most_state_bytes),
@@ -48,15 +51,6 @@ def case_figures(trial: Trial, tokenizer: Tokenizer | None) -> dict[str, Any]:
         "fastest": fastest.name,
         "variants": rows,
     }
-
-
-def _rate(laps: Sequence[Lap]) -> float:
-    if not laps:
-        raise SpeccError(
-            "every answer ended at its first token, so there is nothing to time; give other prompts"
-        )
-    tokens = sum(len(each.committed) for lap in laps for outcomes in lap.outcomes for each in outcomes)
-    return tokens / sum(lap.seconds for lap in laps)
 
 
 def _verdict(is_fastest: bool, behind: dict[str, float]) -> str:

@@ -4,6 +4,9 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from specc.runtime.engine.rounds import Block, BlockResult, Executor, Extent, Rounds
 
 
@@ -38,6 +41,8 @@ class Meter(Rounds):
             tuple[int, ...], list[int]
         ] = {}  # by prompt: what to draft at each place of the answer
         self.forced_confidence = 0.0
+        self.answer_start = 0  # in a text that is scored alone. The logits that predict the rest are kept.
+        self.answer_logits: list[NDArray[np.float32]] = []
 
     def run(self, blocks: Sequence[Block]) -> list[BlockResult]:
         outcomes = super().run(blocks)
@@ -46,6 +51,9 @@ class Meter(Rounds):
             forced = self.forced[tuple(block.request.prompt)][done:][: outcome.steps]
             outcome.drafts.tokens[: len(forced)] = forced
             outcome.drafts.confidences[:] = [self.forced_confidence] * outcome.steps
+        if watched := blocks[0].watched:
+            first = max(self.answer_start - 1 - blocks[0].start, 0)
+            self.answer_logits.append(self.memory.live("logits")[first : len(watched)].copy())
         self._note(blocks, [[each] for each in outcomes])
         return outcomes
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from specc.compiler.settings import Settings
 from specc.runtime.errors import SpeccError
-from specc.runtime.options import whole_number
+from specc.runtime.options import real_number, whole_number
 
-MAX_PROGRAMS, MAX_CASES, MAX_LENGTHS = 64, 64, 16
+MAX_PROGRAMS, MAX_CASES, MAX_LENGTHS, MAX_REPEATS = 64, 64, 16, 1000
 MAX_BATCH = 16  # sequences in a round
 DEFAULT_LENGTH = 4
 
@@ -42,6 +42,7 @@ class CompareOptions:
     device: str = "cpu"
     max_tokens: int = 96
     repeats: int = 5
+    budget: float = 60.0  # seconds for further repeats
     seed: int = 0
     threads: int | None = None
     random_weights: bool = False
@@ -51,7 +52,8 @@ class CompareOptions:
 
     def __post_init__(self) -> None:
         whole_number("--max-tokens", self.max_tokens, 2, 1 << 20)
-        whole_number("--repeats", self.repeats, 2, 1000)
+        whole_number("--repeats", self.repeats, 2, MAX_REPEATS)
+        real_number("--budget", self.budget, 0, 1e6)
         whole_number("--seed", self.seed, 0, 2**32 - 1)
         for batch in self.batches:
             whole_number("--batch", batch, 1, MAX_BATCH)

@@ -76,6 +76,9 @@ def _table(report: dict[str, Any]) -> str:
             "caveats": " ".join(report["caveats"]),
             "sample_prompt": case["sample_prompt"],
             "sample_answer": "".join(each["text"] for each in row["sample"]),
+            "is_settled": row["is_settled"],
+            "time_to_first_token": row["time_to_first_token"]["value"],
+            "kl_divergence": row["kl_divergence"] and row["kl_divergence"]["nats"],
         }
         for case in report["cases"]
         for row, described in zip(case["variants"], report["variants"], strict=True)

@@ -24,8 +24,10 @@ from specc.tools.compare import reports
 from specc.tools.compare.figures import case_figures
 from specc.tools.compare.options import CompareOptions
 from specc.tools.compare.programs import compile_all
+from specc.tools.compare.repeats import measure
 from specc.tools.compare.trials import Trial
 from specc.tools.compare.variants import Variant, load_variants
+from specc.tools.compare.verdict import verdict
 from specc.tools.prompts import PromptEntry
 
 _RANDOM_IDS = 16
@@ -50,16 +52,15 @@ def compare(
             Tokenizer.from_file(first.artifact.path / "tokenizer.json") if first.has_tokenizer else None
         )
         prompts = [encode_entry(first, each, {}) for each in entries] or _own_prompts(first)
-        cases = []
-        for trial in [Trial(variants, prompts, each, options) for each in options.cases]:
-            trial.run(lambda done, name=trial.case.name: progress(name, done))  # type: ignore[misc]
-            cases.append(case_figures(trial, tokenizer))
+        trials = [Trial(variants, prompts, each, options) for each in options.cases]
+        repeats = measure(trials, options.repeats, options.budget, progress)
+        cases = [case_figures(each, tokenizer) for each in trials]
     rates = zip(
         *([row["tokens_per_second"]["value"] for row in case["variants"]] for case in cases), strict=True
     )
     means = dict(zip(variants, map(statistics.geometric_mean, rates), strict=True))
     winner = max(means, key=means.__getitem__)
-    report = {
+    report: dict[str, Any] = {
         "format": reports.FORMAT,
         "format_version": reports.FORMAT_VERSION,
         "specc_version": __version__,
@@ -67,7 +68,7 @@ def compare(
         "machine": f"{machine_name()}, {options.device}, {options.threads or usable_cores()} threads",
         "caveats": options.caveats,
         "max_tokens": options.max_tokens,
-        "repeats": options.repeats,
+        "repeats": repeats,
         "seed": options.seed,
         "variants": [_described(each) for each in variants],
         "cases": cases,
@@ -77,6 +78,7 @@ def compare(
             "command": _command(model, winner, options),
         },
     }
+    report["verdict"] = verdict(report)
     reports.write(output, report)
     return report
 
@@ -94,6 +96,7 @@ def _described(variant: Variant) -> dict[str, Any]:
         "name": variant.name,
         "drafter": variant.program.model.artifact.metadata.drafter.name if variant.draft_tokens else None,
         "draft_tokens": variant.draft_tokens,
+        "plain": variant.plain and variant.plain.name,
         "without": variant.program.recipe.without,
         "compile_options": asdict(variant.program.options),
     }

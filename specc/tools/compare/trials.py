@@ -2,7 +2,7 @@
 
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,8 @@ class Record:
     """One variant's."""
 
     repeats: list[list[Lap]] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)  # tokens a second, in each repeat
+    waits: list[list[float]] = field(default_factory=list)  # for each request's first token, likewise
     results: list[Result] = field(default_factory=list)  # of the first repeat
     equals_plain: bool = True
     most_state_bytes: int = 0
@@ -41,22 +43,25 @@ class Trial:
         self.records = {each: Record() for each in variants}
         self.plain_ids: dict[Loaded, list[list[list[int]]]] = {}  # by group
         self.bandwidths: list[float] = []
+        self._chooser = random.Random(options.seed)
 
-    def run(self, progress: Callable[[float], None]) -> None:
+    def warm_up(self) -> None:
         for program in dict.fromkeys(each.program for each in self.variants):
             answers = (self.generate(program, group, draft_tokens=0) for group in self._groups)
             self.plain_ids[program] = [[each.token_ids for each in group] for group in answers]
         for variant in self.variants:
             self._turn(variant, 0, min(_WARM_UP_TOKENS, self._options.max_tokens))
-        chooser, repeats = random.Random(self._options.seed), self._options.repeats
-        for repeat in range(repeats):
-            for record in self.records.values():
-                record.repeats.append([])
-            for number in range(len(self._groups)):
-                progress((repeat + number / len(self._groups)) / repeats)
-                self._read_bandwidth()
-                for variant in chooser.sample(self.variants, len(self.variants)):
-                    self._keep(variant, number, self._turn(variant, number, self._options.max_tokens))
+
+    def repeat(self) -> None:
+        for record in self.records.values():
+            record.repeats.append([])
+            record.waits.append([])
+        for number in range(len(self._groups)):
+            self._read_bandwidth()
+            for variant in self._chooser.sample(self.variants, len(self.variants)):
+                self._keep(variant, number, self._turn(variant, number, self._options.max_tokens))
+        for record in self.records.values():
+            record.rates.append(_rate(record.repeats[-1]))
 
     def generate(self, program: Loaded, prompts: list[list[int]], **changes: Any) -> list[Result]:
         options: dict[str, Any] = {
@@ -93,6 +98,7 @@ class Trial:
     def _keep(self, variant: Variant, number: int, results: list[Result]) -> None:
         record, meter = self.records[variant], variant.program.meter
         record.repeats[-1] += meter.laps
+        record.waits[-1] += [each.stats.time_to_first_token for each in results]
         record.results += results if len(record.repeats) == 1 else []
         record.equals_plain &= [each.token_ids for each in results] == self.plain_ids[variant.program][number]
         record.most_state_bytes = max(record.most_state_bytes, meter.most_state_bytes)
@@ -101,6 +107,15 @@ class Trial:
         executors = (each.program.meter.own_executor for each in self.variants)
         if native := next((each for each in executors if isinstance(each, NativeExecutor)), None):
             self.bandwidths.append(native.bandwidth())
+
+
+def _rate(laps: Sequence[Lap]) -> float:
+    if not laps:
+        raise SpeccError(
+            "every answer ended at its first token, so there is nothing to time; give other prompts"
+        )
+    tokens = sum(len(each.committed) for lap in laps for outcomes in lap.outcomes for each in outcomes)
+    return tokens / sum(lap.seconds for lap in laps)
 
 
 def _groups(prompts: list[list[int]], case: Case) -> list[list[list[int]]]:

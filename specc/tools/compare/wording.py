@@ -2,7 +2,15 @@
 
 from typing import Any
 
-SPEED = ("Variant", "Tokens/s", "Speed-up", "Against the fastest", "Tokens a round", "Accepted by position")
+SPEED = (
+    "Variant",
+    "Tokens/s",
+    "Speed-up",
+    "Against the fastest",
+    "First token, ms",
+    "Tokens a round",
+    "Accepted by position",
+)
 COST = (
     "Variant",
     "Verify, ms",
@@ -21,7 +29,8 @@ def speed_cells(row: dict[str, Any]) -> list[str]:
         row["name"],
         _interval(row["tokens_per_second"], ".1f"),
         _interval(row["speedup"], ".2f") if row["speedup"]["low"] < row["speedup"]["high"] else "",
-        row["verdict"],
+        row["verdict"] if row["is_settled"] else "too noisy to tell",
+        f"{row['time_to_first_token']['value'] * 1e3:.1f}",
         f"{row['tokens_per_round']:.2f}",
         " ".join(f"{each:.0%}" for each in row["acceptance"]),
     ]
@@ -51,6 +60,13 @@ def divergence(row: dict[str, Any]) -> str:
     )
 
 
+def kl_divergence(found: dict[str, Any]) -> str:
+    return (
+        f"The KL divergence from {found['from']} is {found['nats']:.2g} nats a token, and the likeliest "
+        f"token is the same at {found['same_top_token']:.1%} of {found['tokens']} places."
+    )
+
+
 def findings(case: dict[str, Any]) -> list[str]:
     rows = case["variants"]
     unequal = [
@@ -60,22 +76,14 @@ def findings(case: dict[str, Any]) -> list[str]:
     ]
     lines = unequal or ["Every variant gives the tokens of its own plain decoding."]
     lines += [f"{row['name']}: {divergence(row)}" for row in rows if row["divergence"]]
+    plain = [row for row in rows if not row["acceptance"] and row["kl_divergence"]]
+    lines += [f"{row['name']}: {kl_divergence(row['kl_divergence'])}" for row in plain]
     return lines + [f"The roofline is {(case['bandwidth'] or 0) / 1e9:.1f} GB/s."] * bool(case["bandwidth"])
 
 
-def conclusion(report: dict[str, Any]) -> str:
+def instruction(report: dict[str, Any]) -> str:
     winner = report["winner"]
-    verdicts = zip(*([row["verdict"] for row in case["variants"]] for case in report["cases"]), strict=True)
-    tied = [
-        variant["name"]
-        for variant, own in zip(report["variants"], verdicts, strict=True)
-        if variant["name"] != winner["name"] and not any(each.endswith("slower") for each in own)
-    ]
-    ties = f", with no measurable difference from: {'; '.join(tied)}" if tied else ""
-    return (
-        f"The fastest is {winner['name']}{ties}. "
-        f"Compile it so, and run it with --draft-tokens {winner['draft_tokens']}:"
-    )
+    return f"Compile {winner['name']} so, and run it with --draft-tokens {winner['draft_tokens']}:"
 
 
 def _interval(figure: dict[str, float], form: str) -> str:
