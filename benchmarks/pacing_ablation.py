@@ -75,10 +75,11 @@ SCENARIOS = {
 class SimulatedRounds:
     """Stands for `Rounds` and `Profiler`. Prefill is free."""
 
-    page_size, max_rows, max_sequences, max_drafts, looped_rounds, pages = 1024, 288, 32, 15, 1, 1000
+    page_size, max_rows, max_sequences, max_drafts, looped_rounds = 1024, 288, 32, 15, 1
+    pages, slots, window_pages = 1000, 0, 0
 
     def __init__(self, scenario: Scenario, seed: int) -> None:
-        self.scenario, self.drafter, self.memory, self.slots = scenario, scenario.drafter, self, 0
+        self.scenario, self.drafter, self.memory = scenario, scenario.drafter, self
         self.traces: dict[Request, tuple[Trace, bool]] = {}
         self.clock, self._tokens, self._noise = 0.0, 0, random.Random(seed)
 

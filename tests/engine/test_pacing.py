@@ -28,7 +28,7 @@ class Machine:
     """Stands for `Rounds` and `Profiler`. The right token is 0, and a round of one row costs 1."""
 
     page_size, max_rows, max_sequences, max_drafts, looped_rounds = 32, 288, 32, MOST, 1
-    pages = 10_000
+    pages, slots, window_pages = 10_000, 0, 0
 
     def __init__(self, acceptance, confidence, step_cost, row_cost, absorbing_cost=0.0):
         self.drafter, self.absorbing_cost = (
