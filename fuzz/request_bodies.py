@@ -54,11 +54,13 @@ def seeds(scratch: Path) -> list[Case]:
     penalties = {"frequency_penalty": 0.5, "presence_penalty": 0.5, "repetition_penalty": 1.1}
     stream = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     formatted = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+    origins = {"return_speculation": True}
     bodies = [
         {"prompt": "Hi", "n": 2, "logprobs": 2, "stop": ["a", "é"], "model": "tiny", **sampling, **penalties},
+        {"prompt": "Hi", "stop": "ab", "max_tokens": 24, **origins},
         {"prompt": [[1, 2], [3]], "echo": True, "min_tokens": 2, "ignore_eos": True, **stream},
         {"prompt": ["a", "b"], "draft_tokens": 2, "tree": True, "response_format": {"type": "json_object"}},
-        {"messages": [hello], "logprobs": True, "top_logprobs": 2, "stop": "a", **stream},
+        {"messages": [hello], "logprobs": True, "top_logprobs": 2, "stop": "a", **stream, **origins},
         {"messages": [hello], "max_tokens": 24, "parse_special_tokens": True, **formatted},
         {"messages": [hello], "chat_template_kwargs": {"enable_thinking": True}, "max_completion_tokens": 4},
         {"messages": turns, "tools": [tool], "tool_choice": "auto", "parallel_tool_calls": False},

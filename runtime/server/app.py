@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -34,6 +35,10 @@ from specc.runtime.text.prompt_encoder import PromptEncoder, PromptTooLongError
 
 _GRAMMAR_THREADS = 8  # of the pool's 40: a schema can take seconds, and other requests must not wait for it
 _MAIN_ROUTES = "/v1/chat/completions, /v1/completions, /v1/responses or /v1/messages"
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data:; "
+    "connect-src 'self'; form-action 'none'; frame-ancestors 'none'"
+)
 
 
 @dataclass(frozen=True)
@@ -53,10 +58,12 @@ class Server:
         self.name, self._context = options.name or artifact.path.name, encoder.limits.context
         self._unlisted_name = None if options.name else artifact.metadata.target.name
         card = {"object": "model", "created": int(time.time()), "owned_by": "specc"}
-        card["max_model_len"] = self._context
+        card |= {"max_model_len": self._context, "has_chat_template": encoder.template is not None}
         self._cards = {each: {"id": each} | card for each in (self.name, *options.other_names)}
         defaults = {**options.sampling_defaults, "draft_tokens": options.draft_tokens}
-        self._maker = JobMaker(encoder, options.tool_format, defaults)
+        self._maker = JobMaker(
+            encoder, options.tool_format, defaults, artifact.metadata.drafter.kind != "ngram"
+        )
         self._maker.log_notice()
         self._counter, self._unknown_keys = TokenCounter(encoder, options.tool_format), UnknownKeys()
         engine.know_costs()
@@ -72,6 +79,7 @@ class Server:
         app.post("/v1/messages/count_tokens")(self._counting(MessagesBody, self._counter.count))
         app.post("/tokenize")(self._counting(TokenizeBody, self._counter.tokenize))
         app.post("/detokenize")(self._counting(DetokenizeBody, self._counter.detokenize))
+        app.get("/")(page)
         app.get("/v1/models")(self._models)
         app.get("/v1/models/{name:path}")(self._model)
         app.get("/metrics")(self._scrape)
@@ -195,6 +203,12 @@ async def until_disconnect(sending: Coroutine[Any, Any, None], receive: Receive)
     finally:
         for task in tasks:
             task.cancel()
+
+
+def page() -> Response:
+    """It holds nothing of the model's, so it needs no key, and asks for one itself."""
+    html = Path(__file__).with_name("page.html").read_bytes()
+    return Response(html, headers={"Content-Security-Policy": _PAGE_POLICY}, media_type="text/html")
 
 
 def _json(value: Any) -> Response:

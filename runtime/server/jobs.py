@@ -13,6 +13,7 @@ from specc.runtime.options import Options, parse_options
 from specc.runtime.result import Result
 from specc.runtime.server.bodies import parse_json, require_simple
 from specc.runtime.server.errors import ApiError
+from specc.runtime.server.token_origins import TokenOrigins
 from specc.runtime.text.grammar import Vocabulary
 from specc.runtime.text.prompt_encoder import PromptEncoder
 from specc.runtime.text.turns import Turn, TurnMaker
@@ -29,6 +30,7 @@ class Query:
     stream: bool = False
     n: int = 1
     echo: bool = False
+    wants_origins: bool = False
 
     @property
     def is_chat(self) -> bool:
@@ -57,6 +59,7 @@ class Job:
     prompts: list[list[int]]
     generations: list[Generation]  # `n` for each prompt
     parsers: list[Any] = field(default_factory=list)  # in a chat, one for each generation
+    origins: list[TokenOrigins] = field(default_factory=list)  # likewise, if they are wanted
     echoes: list[str] = field(default_factory=list)
     updates: deque[Update] = field(default_factory=deque)
     error: ApiError | None = None
@@ -92,10 +95,14 @@ class Job:
 
 class JobMaker:
     def __init__(
-        self, encoder: PromptEncoder, tool_format: str | None, defaults: Mapping[str, Any] | None = None
+        self,
+        encoder: PromptEncoder,
+        tool_format: str | None,
+        defaults: Mapping[str, Any] | None = None,
+        has_draft_model: bool = False,
     ) -> None:
         self._encoder, self._turns = encoder, TurnMaker(encoder, tool_format)
-        self._defaults = {"temperature": 1.0, **(defaults or {})}
+        self._defaults, self._has_draft_model = {"temperature": 1.0, **(defaults or {})}, has_draft_model
         parse_options(self._defaults, encoder.limits)
 
     def log_notice(self) -> None:
@@ -111,6 +118,8 @@ class JobMaker:
             generation.is_streamed = query.stream
         if query.is_chat:
             job.parsers = [turn.parser() for turn in turns for _ in range(query.n)]
+        if query.wants_origins:
+            job.origins = [TokenOrigins(each, self._has_draft_model) for each in generations]
         if query.echo:
             job.echoes = list(map(self._text, query.prompts))
         return job

@@ -26,7 +26,7 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.executors.gpu.driver import Device, NoGpuError
 from specc.runtime.executors.machine import usable_cores
 from specc.runtime.loading import checked_gpu, open_engine
-from specc.runtime.server.app import Server, ServerOptions, until_disconnect
+from specc.runtime.server.app import Server, ServerOptions, page, until_disconnect
 from specc.runtime.server.bodies import BodyReader, authorise, parse_json
 from specc.runtime.server.errors import ApiError, queue_full
 from specc.runtime.server.private_cluster import keep_replica_port_private, start_private_cluster
@@ -106,6 +106,8 @@ class _Front:
         self._board, self._bodies = board, BodyReader()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (scope["method"], scope["path"]) == ("GET", "/"):
+            return await page()(scope, receive, send)
         try:
             if scope["path"] != "/health":
                 authorise(Request(scope), self._api_key)

@@ -135,6 +135,27 @@ def test_a_chat_s_logprobs_leave_out_reasoning_and_calls(server):
         assert "".join(each.token for each in part.logprobs.content) == (part.delta.content or "")
 
 
+@pytest.mark.parametrize("shape", [{"draft_tokens": 0}, *SHAPES[1:]], ids=str)
+def test_each_token_s_origin_and_text_streamed_or_not(server, local, shape):
+    options = {
+        "max_tokens": 80,
+        "seed": 1,
+        "temperature": 1,
+        "stop": ["aé", "zz"],
+        "logit_bias": NO_END,
+    } | shape
+    expected, asked = local.generate("Hello", raw=True, **options), options | {"return_speculation": True}
+    for replies in (server.complete(extra=asked, stream=True), [server.complete(extra=asked)]):
+        parts = [each.choices[0].speculation for each in replies]
+        tokens, rounds = ([x for each in parts for x in each[key]] for key in ("tokens", "rounds"))
+        assert [x["id"] for x in tokens] == expected.token_ids
+        assert "".join(x["text"] for x in tokens) == expected.text
+        assert all(chr(x["id"]) in x["text"] for x in tokens if x["id"] < 128)
+        is_draft = [False, *(x for each in rounds for x in [True] * each["accepted"] + [False])]
+        assert [x["origin"] != "target" for x in tokens] == is_draft[: len(tokens)]
+    assert any(x["origin"] == "drafter" for x in tokens) == bool(shape["draft_tokens"])
+
+
 def test_a_stop_string_does_not_end_the_reasoning(server):
     options = {"logit_bias": {97: 200, THOUGHT: 150}, "frequency_penalty": 10, "stop": "a"}
     (choice,) = server.chat(extra={"chat_template_kwargs": {"enable_thinking": True}}, **options).choices

@@ -109,6 +109,7 @@ def test_prefixes_stay_together_and_a_killed_replica_loses_no_request(artifact, 
             assert server.http.get("/health").status_code == 200
             assert server.metric("request_success_total") == 82
 
+        assert "<title>specc</title>" in server.http.get("/").text
         asked = {"messages": HELLO, "max_tokens": 9, "seed": 1}
         assert "event: message_stop" in server.http.post("/v1/messages", json=asked | {"stream": True}).text
         assert server.http.post("/v1/messages", json={}).json()["type"] == "error"

@@ -98,7 +98,7 @@ class Chat(WithChoices):
             "parse_special_tokens": self.parse_special_tokens,
         }
         messages = [each.plain(f"messages.{number}") for number, each in enumerate(self.messages)]
-        return Query([messages], options, self.stream, self.n)
+        return Query([messages], options, self.stream, self.n, wants_origins=self.return_speculation)
 
     def reply(self, job: Job, name: str) -> Reply:
         return _ChatReply(job, name, self)

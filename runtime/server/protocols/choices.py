@@ -63,6 +63,7 @@ class WithChoices(Generating):
     guided_json: dict[str, Any] | str | None = None  # vLLM's older names
     guided_regex: str | None = None
     guided_choice: list[Any] | None = None
+    return_speculation: bool = False
     user: str | None = None  # a label, which asks for nothing
 
     def output_rule(self) -> dict[str, Any]:
@@ -99,6 +100,9 @@ class ChoicesReply(Reply):
     def chunks(self, update: Update) -> Iterator[dict[str, Any]]:
         """With no stream, each choice has a single update, which `whole` gives."""
         choice = {"index": update.choice} | self.choice(update)
+        if self.job.origins:
+            origins, is_last = self.job.origins[update.choice], update.finish_reason is not None
+            choice["speculation"] = origins.take(update.text, update.tokens, is_last)
         if not self.job.query.stream:
             self._finals.append(choice)
         elif self._options.continuous_usage_stats:

@@ -30,7 +30,9 @@ class Completion(WithChoices):
         most = max(_DEFAULT_MAX_TOKENS, self.min_tokens or 0) if self.max_tokens is None else self.max_tokens
         options = self.options(most, self.stop) | self.output_rule()
         options |= {"raw": True, "top_logprobs": self.logprobs}
-        return Query(prompts, options, self.stream, self.n, echo=self.echo)
+        return Query(
+            prompts, options, self.stream, self.n, echo=self.echo, wants_origins=self.return_speculation
+        )
 
     def reply(self, job: Job, name: str) -> Reply:
         return _CompletionReply(job, name, self)
