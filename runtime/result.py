@@ -51,7 +51,7 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         """The object that `specc run --json` prints."""
         lists = {"logprobs": self.logprobs, "prompt_logprobs": self.prompt_logprobs}
-        return vars(self) | {name: each and [*map(_logprobs_json, each)] for name, each in lists.items()}
+        return vars(self) | {name: [*map(_logprobs_json, each)] for name, each in lists.items() if each}
 
 
 def _logprobs_json(entry: TokenLogprobs) -> dict[str, Any]:

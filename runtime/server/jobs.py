@@ -19,6 +19,7 @@ from specc.runtime.text.prompt_encoder import PromptEncoder
 from specc.runtime.text.turns import Turn, TurnMaker
 
 _CONSTRAINTS = ("tools", "json_schema", "regex", "choices")
+MAX_PROMPT_LOGPROBS = 1 << 19  # in a reply, which other requests wait for while it is written
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,14 @@ class JobMaker:
     def job(self, query: Query) -> Job:
         options = self._options(query)
         turns = [self._turn(each, query, options) for each in query.prompts]
+        if (top := options.prompt_logprobs) is not None:
+            listed = sum(len(each.prompt) for each in turns) * query.n * (1 + top)
+            if listed > MAX_PROMPT_LOGPROBS:
+                raise ApiError(
+                    f"the prompts would have {listed} logprobs, and the limit is {MAX_PROMPT_LOGPROBS}; "
+                    "send several requests",
+                    "prompt",
+                )
         generations = [each for turn in turns for each in turn.generations(query.n)]
         job = Job(query, self._turns.vocabulary, [each.prompt for each in turns], generations)
         for generation in generations:

@@ -160,7 +160,7 @@ class Scheduler:
         request, tokens = choice.request, len(choice.request.token_ids)
         if request.error:
             return _Progress(choice, tokens, error=ApiError(request.error))
-        if tokens == choice.tokens:
+        if tokens == choice.tokens and not request.finish_reason:  # a prompt may be scored and not answered
             return None
         now = time.monotonic()
         (self._metrics.between_tokens if choice.tokens else self._metrics.first_token).observe(
