@@ -14,6 +14,13 @@ from specc.runtime.engine.request import Request
 pytestmark = [pytest.mark.gpu, pytest.mark.slow, beyond_ci]
 SMALL = {
     "qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "qwen4_moe_text": {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "hc_count": 2,
+        "heads_per_ngram": 1,
+    },
+    "nemotron_h": {"layers_block_type": ["moe", "full_attention"]},  # a router with groups
     "mamba2": {"num_hidden_layers": 1, "num_heads": 2, "head_dim": 64},
 }
 

@@ -30,8 +30,8 @@ def declared_context(config: dict[str, Any], name: str) -> int | None:
 
 
 def declared_sampling(generation: dict[str, Any]) -> dict[str, float]:
-    given = {key: generation.get(key) for key in _SAMPLING_KEYS}
-    numbers: Any = {key: x for key, x in given.items() if type(x) in (int, float) and abs(x) < math.inf}
+    given: dict[str, Any] = {key: generation.get(key) for key in _SAMPLING_KEYS}
+    numbers = {key: x for key, x in given.items() if type(x) in (int, float) and abs(x) < math.inf}
     return numbers | {"temperature": 0.0} if generation.get("do_sample") is False else numbers
 
 
