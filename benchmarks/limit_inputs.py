@@ -22,6 +22,7 @@ import specc
 from specc.cli.piped import with_piped_text
 from specc.frontend.sources.archive import load_archive
 from specc.runtime.artifact import PLAN_FILE, open_artifact, seal
+from specc.runtime.artifact.chat_format import ChatFormat
 from specc.runtime.engine.generation import Generation
 from specc.runtime.options import Limits, parse_options
 from specc.runtime.server.bodies import BodyReader, parse_json
@@ -30,7 +31,8 @@ from specc.runtime.server.protocols.chat import Chat
 from specc.runtime.server.protocols.completions import Completion
 from specc.runtime.server.schema import validated
 from specc.runtime.text.chat_template import ChatTemplate
-from specc.runtime.text.parsing import Parser
+from specc.runtime.text.markup import NAMED_FORMATS
+from specc.runtime.text.parsing import AnswerStart, Parser
 from specc.runtime.text.prompt_encoder import PromptEncoder
 from specc.runtime.text.tokenizer import Tokenizer
 from specc.tools.prompts import read_prompts
@@ -101,8 +103,9 @@ def output(text: str, tool_format: str = "hermes", **options: Any) -> Call:
 
     def stream() -> None:
         parsed = parse_options(options, LIMITS)
-        request, parser = parsed.request([0], CONTEXT), Parser(False, {"f"}, tool_format)
-        (generation := Generation(request, tokenizer(), parsed, is_chat=True)).is_streamed = True
+        chat = AnswerStart(ChatFormat(calls=NAMED_FORMATS[tool_format]))
+        request, parser = parsed.request([0], CONTEXT), Parser(chat, [{"name": "f"}])
+        (generation := Generation(request, tokenizer(), parsed, chat)).is_streamed = True
         taken = 0
         for start in range(0, len(ids), 4):
             request.token_ids += ids[start : start + 4]

@@ -11,7 +11,7 @@ from fuzz.cases import UNDAMAGED, Case, choice, damaged, strict_json
 from specc.runtime.artifact import open_artifact, seal
 from specc.runtime.loading import open_engine
 from specc.runtime.server.app import Server, ServerOptions
-from specc.runtime.text.parsing import MARKERS
+from specc.runtime.text.markup import MARKERS
 
 WORDS = (
     *(*MARKERS, "<s>", "</s>", "tiny", "auto", "none", "required", "developer", "json_object", "number"),

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import threading
+import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, NoReturn, Self, overload
 
 from specc.runtime.artifact import Artifact
@@ -16,7 +20,9 @@ from specc.runtime.engine.request import Request
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Options, parse_options
 from specc.runtime.result import Result
+from specc.runtime.streams import Answer, AsyncStream, Stream
 from specc.runtime.text.prompt_encoder import Prompt, PromptEncoder, as_batch
+from specc.runtime.text.turns import TurnMaker
 
 if TYPE_CHECKING:
     from specc.runtime.engine.engine import Engine
@@ -37,6 +43,7 @@ class Model:
         self._engine = engine
         self._encoder = PromptEncoder.of(artifact, engine.longest_text)
         self._locks: dict[int, threading.Lock] = {}
+        self._makers: dict[int, TurnMaker] = {}
         self._live: dict[Request, Generation] = {}
         self._abandoned: deque[Generation] = deque()
         self._process, self._is_changing = os.getpid(), False
@@ -62,29 +69,41 @@ class Model:
         """Continue text, token ids or chat messages. A list of prompts runs as one batch.
 
         Options: max_tokens, min_tokens, temperature, top_k, top_p, min_p, repetition_penalty,
-        frequency_penalty, presence_penalty, logit_bias, seed, stop, ignore_eos, logprobs, top_logprobs,
-        prompt_logprobs, draft_tokens, tree, raw, chat_template_kwargs and parse_special_tokens. Decoding is
-        greedy unless one of the four from temperature to min_p is given.
+        frequency_penalty, presence_penalty, logit_bias, seed, stop, stop_token_ids, ignore_eos, logprobs,
+        top_logprobs, prompt_logprobs, draft_tokens, tree, raw, chat_template_kwargs, parse_special_tokens,
+        continue_final_message, json_schema, regex, choices, tools, tool_choice and parallel_tool_calls.
+        Decoding is greedy unless one of the four from temperature to min_p is given. In a batch,
+        `per_prompt` is a list with a dict for each prompt, whose options replace the shared ones.
         """
-        parsed = parse_options(options, self._encoder.limits)
-        batch = as_batch(prompt)
-        if batch is None:
-            return self._run([self._prepare(prompt, parsed)])[0]
-        generations = []
-        for number, each in enumerate(batch, 1):
-            try:
-                generations.append(self._prepare(each, parsed))
-            except SpeccError as error:
-                raise SpeccError(f"prompt {number} of {len(batch)}: {error}") from error
-        return self._run(generations)
+        answers = self._prepare_all(prompt, options)
+        self._run([each.generation for each in answers])
+        return _results(prompt, answers)
+
+    @overload
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    async def agenerate(self, prompt: Sequence[Prompt], **options: Any) -> list[Result]: ...
+    async def agenerate(self, prompt: Prompt | Sequence[Prompt], **options: Any) -> Result | list[Result]:
+        """As `generate`, on other threads. Calls share rounds, and cancelling one drops its requests."""
+        answers = await asyncio.to_thread(self._prepare_all, prompt, options)
+        generations = [each.generation for each in answers]
+        try:
+            await asyncio.to_thread(self._change, self._submit, generations)
+            for generation in generations:
+                while generation.result is None:
+                    await asyncio.to_thread(self._advance, generation)
+        finally:
+            self._abandon(generations)
+        return _results(prompt, answers)
 
     def stream(self, prompt: Prompt, **options: Any) -> Stream:
         """As `generate` on one prompt, yielding text as it comes: ids like `1,2,3` with no tokenizer."""
-        if as_batch(prompt) is not None:
-            raise SpeccError("stream takes one prompt; give a list of prompts to generate")
-        generation = self._prepare(prompt, parse_options(options, self._encoder.limits))
-        generation.is_streamed = True
-        return Stream(generation, self._pieces(generation))
+        answer = self._prepare_stream(prompt, options)
+        return Stream(answer, self._pieces(answer.generation))
+
+    def astream(self, prompt: Prompt, **options: Any) -> AsyncStream:
+        """As `stream`, for `async for`. A bad prompt or option fails at the first piece."""
+        return AsyncStream(partial(self._prepare_stream, prompt, options), self._async_pieces)
 
     @overload
     def score(self, text: str | Sequence[int]) -> list[float]: ...  # type: ignore[overload-overlap]
@@ -119,25 +138,65 @@ class Model:
             "a Model cannot be pickled or deep-copied; pass model.artifact.path, and call specc.load on it"
         )
 
-    def _prepare(self, prompt: Any, options: Options) -> Generation:
-        self._require_open()
-        if options.needs_grammar or options.continue_final_message:
-            raise SpeccError("tools, constraints and continuing a message need the server; use specc serve")
-        encoder = self._encoder
-        request = options.request(encoder.encode(prompt, options), encoder.limits.context)
-        return Generation(request, encoder.tokenizer, options, encoder.is_chat(prompt, options))
+    def _prepare_all(self, prompt: Any, options: dict[str, Any]) -> list[Answer]:
+        per_prompt, batch = options.pop("per_prompt", None), as_batch(prompt)
+        if per_prompt is not None and not (
+            isinstance(per_prompt, Sequence)
+            and batch is not None
+            and len(per_prompt) == len(batch)
+            and all(isinstance(each, Mapping) for each in per_prompt)
+        ):
+            raise SpeccError("per_prompt must be a list with a dict of options for each prompt of a batch")
+        shared = parse_options(options, self._encoder.limits)
+        if batch is None:
+            return [self._prepare(prompt, shared)]
+        answers = []
+        for number, (each, own) in enumerate(zip(batch, per_prompt or repeat(None), strict=False), 1):
+            try:
+                parsed = parse_options({**options, **own}, self._encoder.limits) if own else shared
+                answers.append(self._prepare(each, parsed))
+            except SpeccError as error:
+                raise SpeccError(f"prompt {number} of {len(batch)}: {error}") from error
+        return answers
 
-    def _run(self, generations: list[Generation]) -> list[Result]:
+    def _prepare_stream(self, prompt: Any, options: dict[str, Any]) -> Answer:
+        if as_batch(prompt) is not None:
+            raise SpeccError("stream takes one prompt; give a list of prompts to generate")
+        answer = self._prepare(prompt, parse_options(options, self._encoder.limits))
+        answer.generation.is_streamed = True
+        return answer
+
+    def _prepare(self, prompt: Any, options: Options) -> Answer:
+        self._require_open()
+        # A forked child needs its own, since grammars are tried in a process that answers one parent.
+        if (maker := self._makers.get(os.getpid())) is None:
+            maker = self._makers.setdefault(os.getpid(), TurnMaker(self._encoder))
+        turn = maker.turn(prompt, options)
+        if options.tool_use.functions and maker.notice:
+            warnings.warn(maker.notice, stacklevel=4)
+        return Answer(turn, *turn.generations())
+
+    def _run(self, generations: list[Generation]) -> None:
         try:
             self._change(self._submit, generations)
-            results = []
             for generation in generations:
                 while generation.result is None:
                     self._advance(generation)
-                results.append(generation.result)
-            return results
         finally:
             self._abandon(generations)
+
+    async def _async_pieces(self, generation: Generation) -> AsyncGenerator[str, None]:
+        try:
+            await asyncio.to_thread(self._change, self._submit, [generation])
+            taken = 0
+            while generation.result is None or taken < len(generation.pieces):
+                if taken < len(generation.pieces):
+                    yield generation.pieces[taken]
+                    taken += 1
+                else:
+                    await asyncio.to_thread(self._advance, generation)
+        finally:
+            self._abandon([generation])
 
     def _pieces(self, generation: Generation) -> Generator[str, None, None]:
         try:
@@ -158,6 +217,8 @@ class Model:
         self._change(self._step, awaited)
 
     def _abandon(self, generations: list[Generation]) -> None:
+        for generation in generations:
+            generation.is_abandoned = True
         self._abandoned.extend(generations)
         # The garbage collector can close a stream on the very thread that holds the lock, so never
         # wait for a holder: it drops what is abandoned after its round.
@@ -187,6 +248,8 @@ class Model:
 
     def _submit(self, generations: list[Generation]) -> None:
         for generation in generations:
+            if generation.is_abandoned:  # by a task that was cancelled while this waited for the lock
+                continue
             self._live[generation.request] = generation
             self._engine.submit(generation.request)  # which may first measure what rounds cost
             generation.start_clock()
@@ -227,31 +290,5 @@ class Model:
             raise SpeccError("this model is closed; load it again")
 
 
-class Stream:
-    """An iterator over pieces of text. Closing it, or dropping it, cancels the request."""
-
-    def __init__(self, generation: Generation, pieces: Generator[str, None, None]) -> None:
-        self._generation = generation
-        self._pieces = pieces
-
-    @property
-    def result(self) -> Result:
-        """The whole result, once the stream has been read to its end."""
-        if self._generation.result is None:
-            raise SpeccError("the stream has no result yet; read it to the end first")
-        return self._generation.result
-
-    def close(self) -> None:
-        self._pieces.close()
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> str:
-        return next(self._pieces)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+def _results(prompt: Any, answers: list[Answer]) -> Result | list[Result]:
+    return answers[0].result if as_batch(prompt) is None else [each.result for each in answers]

@@ -69,10 +69,6 @@ class Options:
     tool_use: constraints.ToolUse
     output_rule: constraints.OutputRule | None
 
-    @property
-    def needs_grammar(self) -> bool:
-        return bool(self.output_rule or self.tool_use.tools)
-
     def request(self, prompt: list[int], context: int) -> Request:
         """Without a seed each request draws its own, short enough to survive any JSON reader."""
         max_tokens = min(self.max_tokens, context - len(prompt))

@@ -1,6 +1,6 @@
 """What a generation returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from specc.runtime.engine.request import FinishReason, TokenLogprobs
@@ -37,6 +37,14 @@ class Stats(_Record):
     rounds: list[Round]
 
 
+class RequestedCall(_Record):
+    """As a message's `tool_calls` takes it back. `arguments` is None if a limit cut them short."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any] | None
+
+
 @dataclass(frozen=True)
 class Result:
     text: str | None  # None without a tokenizer
@@ -47,6 +55,10 @@ class Result:
     seed: int | None  # None for greedy decoding, which uses none
     chat_template_kwargs: dict[str, Any]  # recorded, since a switch such as thinking changes acceptance
     prompt_logprobs: list[TokenLogprobs] | None = None  # if asked for: from the prompt's second token on
+    # A chat's `text`, taken apart. For any other prompt, `content` is the text.
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[RequestedCall] = field(default_factory=list)
 
     def to_json(self) -> dict[str, Any]:
         """The object that `specc run --json` prints."""

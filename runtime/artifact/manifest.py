@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from specc.runtime.artifact.chat_format import ChatFormat
 from specc.runtime.version import __version__
 
 MANIFEST = "manifest.json"
@@ -109,6 +110,7 @@ class Manifest:
     passes: tuple[PassReport, ...]
     memory: MemoryUse
     entries: Mapping[str, EntryCost]
+    chat_format: ChatFormat | None = None  # None without a chat template, and in format 1
     check: CheckReport | None = None
     probe: ProbeReport | None = None
     sampling_defaults: Mapping[str, Any] | None = None  # of generation_config.json; None in older artifacts

@@ -6,7 +6,7 @@ from specc.runtime.engine.request import FinishReason, Request
 from specc.runtime.options import Options
 from specc.runtime.result import Result, Round, Stats
 from specc.runtime.text.detokenizer import Detokenizer
-from specc.runtime.text.parsing import THINK_END, THINK_START, Parser, prompt_ending
+from specc.runtime.text.parsing import AnswerStart, ReasoningSplitter
 from specc.runtime.text.stop_strings import StopStrings
 from specc.runtime.text.tokenizer import Tokenizer
 
@@ -18,12 +18,12 @@ class Generation:
     """
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer | None, options: Options, is_chat: bool = False
+        self, request: Request, tokenizer: Tokenizer | None, options: Options, chat: AnswerStart | None = None
     ) -> None:
-        self.request, self._tokenizer, self._options, self._is_chat = request, tokenizer, options, is_chat
+        self.request, self._tokenizer, self._options, self._chat = request, tokenizer, options, chat
         self.pieces: list[str] = []  # of the text; it only grows
         self.result: Result | None = None
-        self.is_streamed = self._has_token = False
+        self.is_streamed = self.is_abandoned = self._has_token = False
         self._started = self._first_token_at = self._last_round_at = 0.0
         self._checkpoint = 0, 0  # the request's tokens and verifications after its last whole round
         self._repeated = 0  # characters to come that were given out before a rewind
@@ -67,17 +67,20 @@ class Generation:
         request, (tokens, verifications) = self.request, self._checkpoint
         del request.token_ids[tokens:], request.logprobs[tokens:], request.verifications[verifications:]
         request.finish_reason = request.error = None
+        if request.grammar:
+            request.grammar.restart(request.token_ids)
         self._repeated = sum(map(len, self.pieces))
         self._start_reading()
         self.catch_up()
 
     def _start_reading(self) -> None:
         tokenizer, prompt, stops = self._tokenizer, self.request.prompt, self._options.stop
-        self._detokenizer = Detokenizer(tokenizer, () if self._is_chat else prompt) if tokenizer else None
+        is_own_text = self._chat and not self._options.continue_final_message
+        self._detokenizer = Detokenizer(tokenizer, () if is_own_text else prompt) if tokenizer else None
         self._stops, self._reasoning = StopStrings(stops), None
         # A stop string that names the end of the reasoning is meant for it.
-        if tokenizer and self._is_chat and stops and not any(THINK_END in each for each in stops):
-            self._reasoning = Parser(prompt_ending(tokenizer, prompt).endswith(THINK_START))
+        if self._chat and stops and not any(self._chat.reasoning.closing in each for each in stops):
+            self._reasoning = ReasoningSplitter(self._chat)
         self.count = self._decoded = 0  # tokens, and characters
         self.spans: list[range] = []  # the characters that each token has a part in
 

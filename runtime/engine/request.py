@@ -65,6 +65,9 @@ class Grammar(Protocol):
     def advance(self, tokens: Sequence[int]) -> int:
         """Follows the tokens that a round accepted, and returns how many of them stand."""
 
+    def restart(self, tokens: Sequence[int]) -> None:
+        """Forgets all but these."""
+
 
 @dataclass(eq=False)
 class Request:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specc.runtime.server.jobs import Job, Update
-from specc.runtime.text.events import Call, Event
+from specc.runtime.text.events import CallHead, Event
 
 
 def new_id(prefix: str) -> str:
@@ -42,7 +42,7 @@ class Reply(ABC):
             yield from self.chunks(update)
 
     def parsed(self, update: Update) -> list[Event]:
-        """Call it once for each update of a chat."""
+        """CallHead it once for each update of a chat."""
         return self.job.parsers[update.choice].push(update.text, is_last=update.finish_reason is not None)
 
 
@@ -52,7 +52,7 @@ class Section:
 
     index: int
     kind: str
-    call: Call | None
+    call: CallHead | None
     pieces: list[str] = field(default_factory=list)
 
     @property
@@ -98,7 +98,7 @@ class SectionsReply(Reply):
                 yield from self.grown(sections[-1], value)
         if update.finish_reason:
             if sections:
-                yield from self.closed(sections[-1], is_cut)
+                yield from self.closed(sections[-1], is_cut or self.job.parsers[0].is_call_unfinished)
             yield from self.ended(is_cut)
 
     def _without_padding(self, update: Update) -> Iterator[Event]:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -29,7 +30,9 @@ class ChatTemplate:
         self._compiled: jinja2.Template | None = None
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
-        """The conversation as the model reads it, up to where its answer begins."""
+        """The conversation as the model reads it, up to where its answer begins or goes on."""
+        if variables.get("continue_final_message"):
+            return self._unfinished(messages, {**variables, "continue_final_message": False})
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         try:
             # Late, so that raw prompts work even if it is broken, and under no lock that a fork could strand.
@@ -41,6 +44,17 @@ class ChatTemplate:
             raise SpeccError(
                 f"the chat template failed: {cause}; mend the messages or use raw text"
             ) from error
+
+    def _unfinished(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """A mark after the last message's text shows where to cut, and keeps its last spaces untrimmed."""
+        mark, content = f"mark{secrets.randbits(64)}", messages[-1]["content"]
+        if isinstance(content, list):
+            content = [*content[:-1], {**content[-1], "text": content[-1].get("text", "") + mark}]
+        last = {**messages[-1], "content": content + mark if isinstance(content, str) else content}
+        text = self.render([*messages[:-1], last], {**variables, "add_generation_prompt": False})
+        if mark not in text:
+            raise SpeccError("the chat template leaves the last message out, so it cannot be continued")
+        return text.partition(mark)[0]
 
     def _compile(self) -> jinja2.Template:
         environment = ImmutableSandboxedEnvironment(

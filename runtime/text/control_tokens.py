@@ -12,7 +12,7 @@ import tokenizers
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.text.chat_template import ChatTemplate, Message
-from specc.runtime.text.parsing import MARKERS
+from specc.runtime.text.markup import MARKERS
 from specc.runtime.text.stop_strings import partial_match
 from specc.runtime.text.tokenizer import Tokenizer
 

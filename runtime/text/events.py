@@ -3,11 +3,11 @@
 from typing import Any, Literal, NamedTuple
 
 
-class Call(NamedTuple):
+class CallHead(NamedTuple):
     """The start of a tool call. Its arguments follow, as pieces of JSON text."""
 
     id: str
     name: str
 
 
-Event = tuple[Literal["reasoning", "content", "call", "arguments"], Any]  # a `Call`, or else text
+Event = tuple[Literal["reasoning", "content", "call", "arguments"], Any]  # a `CallHead`, or else text

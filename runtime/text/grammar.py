@@ -1,35 +1,59 @@
 """Masks that hold an output to a grammar, at every row of a chain or a tree."""
 
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from specc.runtime.engine.request import Mask
-from specc.runtime.errors import SpeccError
+from specc.runtime.errors import OptionError, SpeccError
 from specc.runtime.options import Limits
 from specc.runtime.text.grammar_limits import GrammarTrials
+from specc.runtime.text.markup import MAX_SPACE
 from specc.runtime.text.tokenizer import Tokenizer
 
 
 class Vocabulary:
+    """A special token counts as text only if the tokenizer shows it, as the parser's does for markup."""
+
     def __init__(self, tokenizer: Tokenizer | None, limits: Limits) -> None:
         self._tokenizer, self._limits, self._trials = tokenizer, limits, GrammarTrials()
         self.all_but_ends = np.packbits(
             ~np.isin(np.arange(limits.vocabulary), limits.end_ids), bitorder="little"
         )
+        self._all = np.packbits(np.ones(limits.vocabulary, bool), bitorder="little")
 
     @cached_property
     def _guided(self) -> LLTokenizer | None:
         if self._tokenizer is None:
             return None
         try:
-            size, ends = self._limits.vocabulary, list(self._limits.end_ids)
+            size, ends = max(self._limits.vocabulary, self._tokenizer.size), list(self._limits.end_ids)
             return LLTokenizer(self._tokenizer.to_json(), n_vocab=size, eos_token=ends or None)
         except ValueError:  # it reads only tokenizers that work on bytes
             return None
+
+    @cached_property
+    def _special(self) -> dict[str, int]:
+        """Those that can be in markup. No text in a grammar matches them."""
+        tokenizer, guided = self._tokenizer, self._guided
+        assert tokenizer and guided
+        added = tokenizer.added_tokens().items()
+        return {x.content: i for i, x in added if tokenizer.has_text(i) and guided.is_special_token(i)}
+
+    @property
+    def has_grammars(self) -> bool:
+        return bool(self._guided and self._limits.end_ids)
+
+    def require_grammars(self, option: str) -> None:
+        if not self.has_grammars:
+            raise OptionError(
+                f"{option} needs a byte-level tokenizer and an end id; compile with them", option
+            )
 
     def bytes_of(self, token: int) -> bytes:
         if self._guided:
@@ -38,29 +62,44 @@ class Vocabulary:
             )
         return (self._tokenizer.decode([token]) if self._tokenizer else str(token)).encode()
 
-    def id_of(self, marker: str) -> int | None:
-        return self._tokenizer.id_of(marker) if self._tokenizer else None
+    def shown_bytes(self, token: int) -> bytes:
+        return self.bytes_of(token) if self._tokenizer and self._tokenizer.has_text(token) else b""
 
-    def terminal(self, marker: str) -> str:
-        """In Lark. Text never matches a special token."""
-        is_special = (
-            (token := self.id_of(marker)) is not None
-            and self._guided
-            and self._guided.is_special_token(token)
-        )
-        return f"<[{token}]>" if is_special else f'"{marker}"'
+    def split(self, text: str) -> list[str | int]:
+        """Into plain text and special tokens."""
+        present = sorted((each for each in self._special if each in text), key=len, reverse=True)
+        parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
+        return [self._special.get(each, each) for each in parts if each]
 
-    def matchers(self, lark: str, param: str, count: int) -> list[LLMatcher]:
+    def tokens_of(self, data: bytes) -> list[int]:
+        """The bytes may end inside a character."""
+        assert self._guided
+        tokens = []
+        for part in self.split(data.decode(errors="surrogateescape")):
+            if isinstance(part, int):
+                tokens.append(part)
+            else:  # a byte at a time, since a tokenizer may put a space before a text
+                for byte in part.encode(errors="surrogateescape"):
+                    tokens += self._guided.tokenize_bytes(bytes([byte]))
+        return tokens
+
+    def mask_of(self, matcher: LLMatcher) -> Mask:
+        """A tokenizer may have tokens that the model has no row for."""
+        return np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(self._all)] & self._all
+
+    def error_of(self, lark: str, count: int) -> str:
+        return _cause(self._trials.error_of(lark, count))
+
+    def matchers(self, lark: str, count: int) -> list[LLMatcher]:
         """Each is compiled afresh, so they share nothing."""
-        if not (self._guided and self._limits.end_ids):
-            raise SpeccError(f"{param} needs a byte-level tokenizer and an end id; compile with them")
-        matchers, error = list[LLMatcher](), self._trials.error_of(lark, count)
+        assert self._guided
+        matchers, error = list[LLMatcher](), self.error_of(lark, count)
         while not error and len(matchers) < count:
             matchers.append(LLMatcher(self._guided, LLMatcher.grammar_from_lark(lark), log_level=0))
             matchers[-1].compute_bitmask()
             error = matchers[-1].get_error()
         if error:
-            raise SpeccError(f"the schema in {param} cannot be enforced: {_cause(error)}")
+            raise SpeccError(_cause(error))
         return matchers
 
 
@@ -69,36 +108,52 @@ def _cause(error: str) -> str:
 
 
 @dataclass(frozen=True)
+class Phases:
+    """When the grammar holds. It never does in reasoning. If it `waits`, it starts with a trigger."""
+
+    is_reasoning: bool = False  # from the start
+    opening: bytes = b""  # of reasoning, if the output may begin with that
+    closing: bytes = b""
+    waits: bool = False
+    first_triggers: tuple[bytes, ...] = ()  # which count only at the start of the answer
+    triggers: tuple[bytes, ...] = ()
+
+
+class _Phase(Enum):
+    START = auto()  # the output may yet open its reasoning
+    REASONING = auto()
+    ANSWER = auto()  # a first trigger may yet come
+    FREE = auto()
+    MATCHING = auto()
+
+
+@dataclass(frozen=True)
 class _State:
-    awaited: tuple[bytes, ...]  # markers that must pass, in order, before the grammar starts
+    phase: _Phase
     matcher: LLMatcher
-    may_open: bool = False
-    tail: bytes = b""
+    tail: bytes = b""  # the text that a marker may begin in
 
 
 class Constraint:
-    """The output is free until it has written each `awaited` marker, and then follows the matcher.
-
-    It cannot end before the `closing` marker, which is awaited too if the `opening` token comes first.
+    """Follows an output through its `phases`, and masks it wherever the grammar holds.
 
     Copies of a matcher share its lexer, whose cache decides when it runs out of fuel, and then all of them
     fail. So `matcher` is this output's alone, and does just what it would in plain decoding. Drafts get their
     masks from `scout`, a separate matcher of the same grammar, whose failure costs only speed.
     """
 
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        matcher: LLMatcher,
-        scout: LLMatcher,
-        awaited: Sequence[str],
-        closing: str,
-        opening: int | None,
-    ) -> None:
-        self._vocabulary, self._closing, self._opening = vocabulary, closing.encode(), opening
-        self._state = _State(tuple(map(str.encode, awaited)), matcher, opening is not None)
-        self._scout, self._has_scout_failed = replace(self._state, matcher=scout), False
+    def __init__(self, vocabulary: Vocabulary, matcher: LLMatcher, scout: LLMatcher, phases: Phases) -> None:
+        self._vocabulary, self._phases = vocabulary, phases
+        self._answer = _Phase.ANSWER if phases.waits else _Phase.MATCHING
+        self._longest = max(map(len, (phases.closing, *phases.triggers)))
+        first = _Phase.REASONING if phases.is_reasoning else _Phase.START if phases.opening else self._answer
+        self._first = _State(first, matcher), _State(first, scout)
+        self.restart(())
+
+    def restart(self, tokens: Sequence[int]) -> None:
+        (self._state, self._scout), self._has_scout_failed = self._first, False
         self._allowed = self._mask(self._state)
+        self.advance(tokens)
 
     def masks(self, drafts: Sequence[int], parents: Sequence[int]) -> dict[int, Mask]:
         if error := self._state.matcher.get_error():
@@ -121,24 +176,53 @@ class Constraint:
         return count
 
     def _after(self, state: _State, token: int) -> _State:
-        if state.may_open and token == self._opening:
-            return _State((self._closing, *state.awaited), state.matcher)
-        if not state.awaited:
-            (matcher := state.matcher.deep_copy()).consume_token(token)
-            return _State((), matcher)
-        text, marker = state.tail + self._vocabulary.bytes_of(token), state.awaited[0]
-        if marker in text:
-            return _State(state.awaited[1:], state.matcher)
-        return replace(state, may_open=False, tail=text[-len(marker) :])
+        matcher = state.matcher
+        if self._holds(state):
+            (matcher := matcher.deep_copy()).consume_token(token)
+        if state.phase is _Phase.MATCHING:
+            return _State(state.phase, matcher)
+        return self._reading(state.phase, matcher, state.tail + self._vocabulary.shown_bytes(token))
+
+    def _reading(self, phase: _Phase, matcher: LLMatcher, text: bytes) -> _State:
+        """A token may hold the end of a marker, and the start of what follows."""
+        phases, bare = self._phases, text.lstrip()
+        may_begin = len(text) - len(bare) <= MAX_SPACE
+        if phase is _Phase.START:
+            if may_begin and bare.startswith(phases.opening):
+                return self._reading(_Phase.REASONING, matcher, bare.removeprefix(phases.opening))
+            if may_begin and phases.opening.startswith(bare):
+                return _State(phase, matcher, text)
+            phase = self._answer
+        if phase is _Phase.REASONING:
+            _, found, after = text.partition(phases.closing)
+            if not found:
+                return _State(phase, matcher, text[-self._longest :])
+            if not phases.waits:
+                return _State(_Phase.MATCHING, self._fed(matcher, after.lstrip()))
+            return self._reading(_Phase.ANSWER, matcher, after)
+        if phase is _Phase.MATCHING:
+            return _State(phase, matcher)
+        if phase is _Phase.ANSWER and any(
+            each.startswith(bare) and each != bare for each in phases.first_triggers
+        ):
+            return _State(phase, matcher, bare)
+        calls = [bare] if phase is _Phase.ANSWER and bare.startswith(phases.first_triggers) else []
+        for call in calls + [text[text.index(each) :] for each in phases.triggers if each in text]:
+            if not (fed := self._fed(matcher, call)).is_error():
+                return _State(_Phase.MATCHING, fed)
+        return _State(_Phase.FREE, matcher, text[-self._longest :])
+
+    def _fed(self, matcher: LLMatcher, text: bytes) -> LLMatcher:
+        (matcher := matcher.deep_copy()).consume_tokens(self._vocabulary.tokens_of(text))
+        return matcher
+
+    def _holds(self, state: _State) -> bool:
+        return state.phase is _Phase.MATCHING or (state.phase is _Phase.START and not self._phases.waits)
 
     def _mask(self, state: _State) -> Mask | None:
-        if state.awaited:
-            return self._vocabulary.all_but_ends if state.awaited[0] == self._closing else None
-        mask = np.frombuffer(state.matcher.compute_bitmask(), np.uint8)[: len(self._vocabulary.all_but_ends)]
-        if state.may_open and self._opening is not None:
-            mask = mask.copy()
-            mask[self._opening // 8] |= 1 << self._opening % 8
-        return mask
+        if self._holds(state):
+            return self._vocabulary.mask_of(state.matcher)
+        return self._vocabulary.all_but_ends if state.phase is _Phase.REASONING else None
 
 
 def _allows(mask: Mask | None, token: int) -> bool:

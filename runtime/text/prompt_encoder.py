@@ -1,14 +1,19 @@
 """From any form of prompt to token ids that the artifact can run."""
 
+import copy
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from specc.runtime.artifact import Artifact
+from specc.runtime.artifact.chat_format import CallFormat, ChatFormat
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Limits, Options, whole_number
 from specc.runtime.text.chat_template import ChatTemplate, Message
 from specc.runtime.text.control_tokens import ControlTokens
+from specc.runtime.text.conversation import adapted
+from specc.runtime.text.format_finder import find_format
 from specc.runtime.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int] | Sequence[Message]
@@ -22,7 +27,14 @@ class PromptTooLongError(SpeccError):
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer | None, template: ChatTemplate | None, limits: Limits) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        template: ChatTemplate | None,
+        limits: Limits,
+        chat_format: ChatFormat | None = None,
+    ) -> None:
+        self._chat_format = chat_format
         self.tokenizer, self.template, self.limits = tokenizer, template, limits
         self._control_tokens = ControlTokens(tokenizer, template) if tokenizer and template else None
 
@@ -45,7 +57,19 @@ class PromptEncoder:
             end_ids=manifest.end_ids,
             has_tokenizer=tokenizer is not None,
         )
-        return cls(tokenizer, template, limits)
+        return cls(tokenizer, template, limits, manifest.chat_format)
+
+    @property
+    def chat_format(self) -> ChatFormat:
+        """Worked out on first use, if the artifact is too old to hold it."""
+        if self._chat_format is None and self.tokenizer and self.template:
+            self._chat_format = find_format(self.template, self.tokenizer.spellings(self.limits.end_ids))
+        return self._chat_format or ChatFormat()
+
+    def with_calls(self, calls: CallFormat) -> "PromptEncoder":
+        other = copy.copy(self)
+        other._chat_format = replace(self.chat_format, calls=calls)
+        return other
 
     def encode(self, prompt: Any, options: Options) -> list[int]:
         ids = self._ids(_without_arrays(prompt), options)
@@ -72,6 +96,10 @@ class PromptEncoder:
             raise SpeccError(f"a prompt must be text, a list of token ids or a list of messages, not {kind}")
         if len(prompt) == 0:
             return []
+        if not self.is_chat(prompt, options) and (options.tool_use.tools or options.continue_final_message):
+            raise SpeccError(
+                "tools and continue_final_message need a chat template; give messages, without raw"
+            )
         if not isinstance(prompt, str) and not isinstance(prompt[0], Mapping):
             return prompt
         if self.tokenizer is None:
@@ -118,7 +146,7 @@ class PromptEncoder:
                 )
         # Templates ask whether a key is there, not whether it is None.
         messages = [{key: value for key, value in each.items() if value is not None} for each in messages]
-        variables = options.chat_template_kwargs
+        messages, variables = adapted(messages, options, self.chat_format)
         text = self._unless_huge(self.template.render(messages, variables))
         if not options.parse_special_tokens and (ids := self._control_tokens.encode(messages, variables)):
             return ids
@@ -145,7 +173,9 @@ def _is_prompt(value: Any) -> bool:
 def _is_message(message: Any) -> bool:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
-    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
+    if message.get("content") is None:
+        return message["role"] == "assistant" or bool(message.get("tool_calls"))
+    return isinstance(message["content"], str | list)
 
 
 def _without_arrays(value: Any) -> Any:

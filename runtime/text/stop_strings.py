@@ -45,9 +45,9 @@ class StopStrings:
         return place < len(self._stops) and self._stops[place].startswith(text)
 
 
-def partial_match(text: str, marker: str) -> int:
+def partial_match(text: str, marker: str, first: int = 0) -> int:
     """Where the longest ending of `text` that could grow into a short `marker` starts."""
-    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    start = text.find(marker[0], max(first, len(text) - len(marker) + 1))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)
     return start if start >= 0 else len(text)

@@ -44,9 +44,10 @@ class Tokenizer:
         return self._backend.decode(list(ids), skip_special_tokens=self._skips_special)
 
     def showing(self, markers: Sequence[str]) -> "Tokenizer":
-        """A copy in which these have text, even if they are special. Its `decode` skips nothing."""
-        other = copy.copy(self)
-        other._special_ids, other._skips_special = self._special_ids - set(map(self.id_of, markers)), False
+        """A copy in which the special tokens within these have text. Its `decode` skips nothing."""
+        other, markup = copy.copy(self), "\0".join(markers)
+        shown = {id_ for id_, token in self.added_tokens().items() if token.content in markup}
+        other._special_ids, other._skips_special = self._special_ids - shown, False
         return other
 
     def added_tokens(self) -> dict[int, tokenizers.AddedToken]:
@@ -54,6 +55,13 @@ class Tokenizer:
 
     def id_of(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
+
+    def spellings(self, ids: Sequence[int]) -> list[str]:
+        return [token for id_ in ids if (token := self._backend.id_to_token(id_))]
+
+    @property
+    def size(self) -> int:
+        return max(self._backend.get_vocab_size(), max(self.added_tokens(), default=0) + 1)
 
     def to_json(self) -> str:
         return self._backend.to_str()

@@ -37,7 +37,7 @@ class Conversation:
         if len(history) < len(self._history):
             note("The context is full, so the earliest turns are forgotten.")
         result = self._generate([*self._system, *history, turn])
-        self._history = [*history, turn, {"role": "assistant", "content": result.text or ""}]
+        self._history = [*history, turn, {"role": "assistant", "content": result.content or ""}]
 
     def converse(self) -> None:
         if sys.stdin is not None and sys.stdin.isatty():

@@ -11,6 +11,7 @@ from specc.cli.terminal import write, write_fields, write_json, write_table
 from specc.runtime.artifact import Artifact, open_artifact
 from specc.runtime.artifact.manifest import CheckReport, ProbeReport
 from specc.runtime.errors import SpeccError
+from specc.runtime.text.markup import summary
 
 
 def inspect(
@@ -126,6 +127,7 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
                 f"EOS ids {list(manifest.end_ids)}",
             ),
         ),
+        *(summary(manifest.chat_format) if manifest.chat_format else []),
         *([("Check", _agreement(check))] if check else []),
         *([("Acceptance", _acceptance(manifest.probe))] if manifest.probe else []),
         ("Memory", f"{size_text(memory.weights + memory.workspace + cache)} with one full context"),

@@ -1,5 +1,7 @@
 """`specc run`."""
 
+import json
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +13,7 @@ from specc.cli.models import DraftName, ModelName, artifact_for, compiles_models
 from specc.cli.piped import with_piped_text
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import DEFAULT_MAX_TOKENS
+from specc.runtime.text.constraints import MAX_SCHEMA_BYTES
 
 
 @compiles_models
@@ -38,6 +41,9 @@ def run(
     min_tokens: Annotated[int | None, typer.Option(metavar="N", help="Do not stop within N tokens.")] = None,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="End before TEXT. Repeatable.")
+    ] = None,
+    json_schema: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Answer with JSON that fits this JSON Schema.")
     ] = None,
     ignore_eos: arguments.IgnoreEos = False,
     temperature: arguments.Temperature = None,
@@ -92,6 +98,7 @@ def run(
         "max_tokens": max_tokens,
         "min_tokens": min_tokens,
         "stop": stop,
+        "json_schema": json_schema and _read_schema(json_schema),
         "ignore_eos": ignore_eos,
         "temperature": temperature,
         "top_k": top_k,
@@ -117,3 +124,14 @@ def run(
             chat.answer(with_piped_text(first, artifact.metadata.options.context))
         else:
             chat.answer(first)
+
+
+def _read_schema(path: Path) -> Any:
+    try:
+        with path.open("rb") as file:
+            schema = json.loads(file.read(8 * MAX_SCHEMA_BYTES))  # room for its indentation
+    except (OSError, ValueError, RecursionError) as error:
+        raise SpeccError(f"cannot read {path} as JSON: {error}; give --json-schema a schema's file") from None
+    if not isinstance(schema, dict):
+        raise SpeccError(f"{path} is not a JSON Schema; give --json-schema a file with one JSON object")
+    return schema

@@ -1,9 +1,15 @@
 """What an artifact's manifest says of its compilation."""
 
+from collections.abc import Sequence
+
+import tokenizers
+
 from specc.codegen.plan.lowered import streamed_bytes
 from specc.codegen.weights.file import stored_bytes
 from specc.compiler.compilation import Compilation
 from specc.compiler.defaults import parameter_count
+from specc.frontend.sources.source import TextAssets
+from specc.runtime.artifact.chat_format import ChatFormat
 from specc.runtime.artifact.manifest import (
     ChosenOptions,
     DrafterInfo,
@@ -13,6 +19,9 @@ from specc.runtime.artifact.manifest import (
     PassReport,
     TargetInfo,
 )
+from specc.runtime.text.chat_template import ChatTemplate
+from specc.runtime.text.format_finder import find_format, with_response_template
+from specc.runtime.text.tokenizer import Tokenizer
 
 
 def describe(job: Compilation) -> Manifest:
@@ -54,6 +63,7 @@ def describe(job: Compilation) -> Manifest:
         end_ids=tuple(choices.end_ids),
         special_tokens=source.text.special_tokens if source.text else {},
         sampling_defaults=source.sampling_defaults,
+        chat_format=_chat_format(source.text, choices.end_ids),
         passes=tuple(PassReport(**each) for each in job.driver.report()),
         check=job.rewrite_check,
         memory=MemoryUse(
@@ -68,3 +78,11 @@ def describe(job: Compilation) -> Manifest:
         },
         inputs_key=job.inputs_key,
     )
+
+
+def _chat_format(text: TextAssets | None, end_ids: Sequence[int]) -> ChatFormat | None:
+    if not (text and text.chat_template):
+        return None
+    ends = Tokenizer(tokenizers.Tokenizer.from_str(text.tokenizer_json)).spellings(end_ids)
+    found = find_format(ChatTemplate(text.chat_template, text.special_tokens), ends)
+    return with_response_template(found, text.response_template)

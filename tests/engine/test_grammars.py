@@ -8,8 +8,8 @@ from scripted import EOS, byte_tokenizer
 
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import Limits
-from specc.runtime.text import turns
-from specc.runtime.text.grammar import Constraint, Vocabulary
+from specc.runtime.text.argument_grammar import json_rule
+from specc.runtime.text.grammar import Constraint, Phases, Vocabulary
 from specc.runtime.text.grammar_limits import MAX_PATTERN_LENGTH
 from specc.runtime.text.tokenizer import Tokenizer
 
@@ -28,7 +28,7 @@ def vocabulary():
 
 
 def matchers_of(vocabulary, schema):
-    return vocabulary.matchers(f"start: {turns._json(schema, True)}", "schema", 2)
+    return vocabulary.matchers(f"start: {json_rule(schema)}", 2)
 
 
 def chain(length, link):
@@ -51,7 +51,7 @@ def test_a_schema_runs_out_of_fuel_at_the_same_token_whatever_is_drafted(words, 
 
     def failure(right, wrong):
         matchers = matchers_of(vocabulary, {"type": "string", "pattern": "[a-m].{20}z"})
-        constraint, done = Constraint(vocabulary, *matchers, [], "</think>", None), 0
+        constraint, done = Constraint(vocabulary, *matchers, Phases()), 0
         while done < len(text):
             drafts = [*text[done : done + right], *wrong]
             try:
@@ -68,7 +68,7 @@ def test_a_schema_runs_out_of_fuel_at_the_same_token_whatever_is_drafted(words, 
 def test_only_the_tokens_that_the_output_s_own_matcher_allows_stand(vocabulary):
     """Here the drafts' matcher allows more, as it does when only the other has run out of fuel."""
     own, scout = (matchers_of(vocabulary, {"type": kind})[0] for kind in ("integer", "number"))
-    constraint = Constraint(vocabulary, own, scout, [], "</think>", None)
+    constraint = Constraint(vocabulary, own, scout, Phases())
     assert len(constraint.masks(b"12.5", range(-1, 4))) == 5 and constraint.advance(b"12.5") == 2
 
 

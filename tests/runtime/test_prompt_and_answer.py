@@ -104,8 +104,9 @@ def test_raw_prompts_variables_and_earlier_reasoning_keep_their_tokens(kit):
 def test_keys_that_are_none_are_dropped(tmp_path):
     model, _ = playing_model(tmp_path, "byte_level", template := "{{ messages | tojson }}")
     reference = PreTrainedTokenizerFast(tokenizer_object=trained("byte_level"), chat_template=template)
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"x": None}}}
     messages = [
         {"role": "assistant", "content": "is", "tool_calls": None},
-        {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": {"x": None}}}]},
+        {"role": "assistant", "content": "", "name": None, "tool_calls": [call]},
     ]
     assert model.encode(messages) == reference.apply_chat_template(messages, return_dict=False)

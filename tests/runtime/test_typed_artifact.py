@@ -11,10 +11,12 @@ import pytest
 from scripted import MANIFEST, write_artifact
 
 from specc.runtime.artifact import PLAN_FILE, open_artifact, seal, sealing
+from specc.runtime.artifact.chat_format import ChatFormat
 from specc.runtime.artifact.manifest import Manifest
 from specc.runtime.artifact.plan import DrafterTraits, GpuPlan, plan_from_json
 from specc.runtime.artifact.records import RecordError, from_json, to_json
 from specc.runtime.errors import SpeccError
+from specc.runtime.text.markup import HERMES, THINK
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +51,8 @@ def test_records_survive_json(format_1):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_value_of_another_type_is_refused_by_its_path(format_1, seed):
-    chooser, record = random.Random(seed), [format_1.plan, MANIFEST][seed % 2]
+    manifest = replace(MANIFEST, chat_format=ChatFormat(THINK, calls=HERMES))
+    chooser, record = random.Random(seed), [format_1.plan, manifest][seed % 2]
     document = json.loads(to_json(record))
     paths = [each for each in places(document) if "special_tokens" not in each[:-1]]
     for *parents, key in chooser.sample(paths, 25):

@@ -18,7 +18,7 @@ from scripted import BOS, EOS, VOCABULARY, byte_tokenizer
 from tokenizers import AddedToken
 
 import specc
-from specc.runtime.text.parsing import MARKERS
+from specc.runtime.text.markup import MARKERS
 
 THINK, THOUGHT, CALL = EOS + 1, EOS + 2, EOS + 3
 CONTEXT = 4096

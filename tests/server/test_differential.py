@@ -107,7 +107,9 @@ def answer(server, body):
             )
             for key in ("text", "content", "reasoning"):
                 found[key] += message.get(key) or ""
-            found["calls"] += [each["function"] for each in message.get("tool_calls", [])]
+            for call in (each["function"] for each in message.get("tool_calls", [])):
+                found["calls"] += [[call["name"], ""]] if call.get("name") else []
+                found["calls"][-1][1] += call.get("arguments", "")
             found["logprobs"] += logprobs.get("content") or logprobs.get("token_logprobs") or []
             found["finish_reason"] = choice["finish_reason"]
     return found

@@ -81,7 +81,7 @@ def test_streamed_choices_and_usage_equal_the_whole(server):
 def test_characters_that_straddle_tokens_are_streamed_whole(server):
     text = "안녕하세요 👩‍🔬🎉"
     wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"const": text}}}
-    chunks = list(server.chat(stream=True, response_format=wanted, max_tokens=80))
+    chunks = list(server.chat(stream=True, response_format=wanted, max_tokens=80, logit_bias={THINK: -100}))
     assert len(chunks) > 3 and json.loads(joined(chunks)) == text
 
 
@@ -238,11 +238,14 @@ def check_tools(server):
 
 def test_hermes_tools(server):
     check_tools(server)
-    options = {"tools": TOOLS, "max_tokens": 2000, "logit_bias": {CALL: 3}, "n": 6}
+    options = {"tools": TOOLS, "max_tokens": 500, "logit_bias": {CALL: 3}, "n": 6}
     plain = server.chat(extra={"draft_tokens": 0}, **options).choices
-    assert any(each.message.content and called(each) for each in plain)
-    assert any(len(called(each)) > 1 for each in plain)
-    assert list(map(called, server.chat(**options).choices)) == list(map(called, plain))
+    assert any(each.message.content and each.message.tool_calls for each in plain)
+    plain, drafted = (
+        [[call.function for call in each.message.tool_calls or ()] for each in choices]
+        for choices in (plain, server.chat(**options).choices)
+    )
+    assert plain == drafted and max(map(len, plain)) > 1
 
 
 def test_schemas_and_forced_calls_on_the_other_routes(server):
@@ -265,6 +268,12 @@ def test_schemas_and_forced_calls_on_the_other_routes(server):
     )
     for choice in ({"type": "tool", "name": "rest"}, {"type": "any", "disable_parallel_tool_use": True}):
         assert block(tools=[{"name": "rest"}], tool_choice=choice)["name"] == "rest"
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_offered_as_whole(server):
+    named = {"type": "function", "function": {"name": "paint"}}
+    (choice,) = server.chat(tools=TOOLS, tool_choice=named, stop="colour", max_tokens=900).choices
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments[-1]) == ("stop", '"')
 
 
 def test_llama_tools(artifact):

@@ -130,7 +130,8 @@ class _ChatReply(ChoicesReply):
             | {"top_logprobs": [self._entry(*other) for other in each.top]}
             for each in self._shown(update)
         ]
-        has_called = update.finish_reason == "stop" and self._calls[update.choice]
+        is_cut = update.finish_reason != "stop" or self.job.parsers[update.choice].is_call_unfinished
+        has_called = self._calls[update.choice] and not is_cut
         return {
             "delta" if is_streamed else "message": message,
             "logprobs": {"content": entries} if entries or update.logprobs else None,

@@ -1,6 +1,7 @@
 """A loaded model, with what is known about its text and limits."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
 from torch.export import ExportedProgram
@@ -16,6 +17,8 @@ class TextAssets:
     special_tokens: dict[str, str]
     """`bos_token`, `eos_token` and the like, as chat template variables."""
     eos_id: int | None
+    response_template: dict[str, Any] = field(default_factory=dict)
+    """transformers' description of an answer's parts, which few models have."""
 
 
 @dataclass(frozen=True)

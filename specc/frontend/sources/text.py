@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -53,7 +54,9 @@ def read_text_assets(folder: Path) -> TextAssets | None:
     if not isinstance(getattr(loaded, "backend_tokenizer", None), Tokenizer):
         raise refusal(folder, f"has a {type(loaded).__name__}, which has no tokenizer.json form", _NAME_ONE)
     special = {key: token for key, token in loaded.special_tokens_map.items() if isinstance(token, str)}
-    return _assets(loaded.backend_tokenizer, template, special)
+    described = read_optional_json(folder / "tokenizer_config.json").get("response_template")
+    assets = _assets(loaded.backend_tokenizer, template, special)
+    return replace(assets, response_template=described) if isinstance(described, dict) else assets
 
 
 def _parse(path: Path) -> Tokenizer:
