@@ -38,6 +38,7 @@ def write_artifact(path, nan_token=None):
     )
     sizes = {"vocab_size": VOCABULARY, "max_position_embeddings": CONTEXT, "num_hidden_layers": 1}
     target, drafter = (tiny(bos_token_id=BOS, eos_token_id=EOS, **sizes) for _ in range(2))
+    target.generation_config.top_k = 2  # which is not to be used unless that is asked for
     with torch.no_grad():
         for parameter in drafter.parameters():
             parameter += 0.01 * torch.randn_like(parameter)

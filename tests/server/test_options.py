@@ -31,7 +31,8 @@ def joined(chunks, part="content", index=0):
     return "".join(getattr(x.delta, part, None) or "" for c in chunks for x in c.choices if x.index == index)
 
 
-def test_models_and_health(server):
+def test_models_and_health(server, local):
+    assert local.artifact.metadata.sampling_defaults == {"top_k": 2}
     assert [each.id for each in server.client.models.list()] == ["tiny"]
     assert server.client.models.retrieve("tiny").max_model_len == 4096
     assert server.http.get("/health").json() == {"status": "ok"}

@@ -9,9 +9,14 @@ from scripted import BOS, EOS
 from scripted_server import ANSWER, THOUGHT
 from server_kit import HELLO, eventually
 
+from specc import SpeccError
 from specc.frontend.sources.config import declared_sampling
-from specc.runtime.server.origins import _is_own
-from specc.runtime.server.schema import UnknownKeys
+from specc.runtime.server.origins import _is_own, checked_origins
+from specc.runtime.server.protocols.chat import Chat
+from specc.runtime.server.protocols.completions import Completion
+from specc.runtime.server.protocols.messages import MessagesBody
+from specc.runtime.server.protocols.responses import ResponsesBody
+from specc.runtime.server.schema import _ASK_NOTHING, UnknownKeys
 
 CHAT = "/v1/chat/completions"
 
@@ -42,6 +47,12 @@ def test_keys_that_ask_for_nothing_change_nothing(agent):
 )
 def test_the_model_s_defaults_and_ordinary_spellings_reach_the_engine(agent, extra, expected):
     assert json.loads(said(agent, "Settings", **extra)).items() >= expected.items()
+
+
+def test_a_key_that_one_route_honours_is_ignored_by_no_other():
+    bodies = Chat, Completion, ResponsesBody, MessagesBody
+    honoured = {key for each in bodies for key in each.model_fields} - _ASK_NOTHING
+    assert [honoured - {*each.model_fields, *each.REFUSED} for each in bodies] == [set()] * 4
 
 
 def test_the_generation_config_gives_only_numbers():
@@ -114,3 +125,9 @@ def test_only_named_origins_and_the_server_s_own_may_call_it(agent):
 def test_without_a_key_a_host_s_name_is_not_trusted(host):
     assert _is_own(f"http://{host}", host, has_key=True)
     assert _is_own(f"http://{host}", host, has_key=False) == ("rebound" not in host)
+
+
+@pytest.mark.parametrize("origin", ["localhost:3000", "https://*.example", "https://app.example/chat", ""])
+def test_what_no_browser_would_send_as_an_origin_is_refused(origin):
+    with pytest.raises(SpeccError, match="must look like"):
+        checked_origins(["*", origin])

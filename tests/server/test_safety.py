@@ -117,11 +117,12 @@ def sent_and_never_read(server, body):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_frees_the_pages(server, stream):
-    before = server.metric("generation_tokens_total")
+    before, logged = server.metric("generation_tokens_total"), server.log.count("status=499")
     with sent_and_never_read(server, LONG | {"stream": stream}):
         eventually(lambda: server.metric("num_requests_running") == 16)
     eventually(lambda: server.metric("kv_cache_usage_perc") == 0)
     assert server.metric("generation_tokens_total") - before < 15 * CONTEXT
+    eventually(lambda: server.log.count("status=499") > logged)
 
 
 def test_a_client_that_does_not_read_holds_up_nobody(server):
@@ -166,7 +167,6 @@ def test_sigterm_lets_open_requests_end_and_no_compiler_is_loaded(artifact):
         ([], "choose another --host or --port"),
         (["--api-key", ""], "empty"),
         (["--tool-format", "x"], "hermes"),
-        (["--cors-origin", "localhost:3000"], "must look like"),
     ],
 )
 def test_a_server_that_cannot_start_says_why(artifact, server, flags, named):
