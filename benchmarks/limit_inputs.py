@@ -29,6 +29,7 @@ from specc.runtime.server.bodies import BodyReader, parse_json
 from specc.runtime.server.jobs import JobMaker
 from specc.runtime.server.protocols.chat import Chat
 from specc.runtime.server.protocols.completions import Completion
+from specc.runtime.server.protocols.tokens import TokenCounter, TokenizeBody
 from specc.runtime.server.schema import validated
 from specc.runtime.text.chat_template import ChatTemplate
 from specc.runtime.text.markup import NAMED_FORMATS
@@ -86,6 +87,11 @@ def arguments(brackets: int) -> Call:
 
 def piped(characters: int) -> Call:
     return mock.patch("sys.stdin", io.StringIO("a" * characters))(lambda: with_piped_text("-", 1 << 17))
+
+
+def tokenized(characters: int) -> Call:
+    counter = TokenCounter(PromptEncoder(tokenizer(), None, replace(LIMITS, context=4096)), None)
+    return partial(counter.tokenize, TokenizeBody(prompt="a " * (characters // 2)))
 
 
 def schema(value: Any) -> Call:
