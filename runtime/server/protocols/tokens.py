@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from specc.runtime.options import parse_options
 from specc.runtime.server.errors import ApiError
 from specc.runtime.server.jobs import JobMaker
 from specc.runtime.server.protocols.chat import Chat
@@ -13,7 +14,7 @@ from specc.runtime.server.schema import Body
 from specc.runtime.text.prompt_encoder import PromptEncoder
 from specc.runtime.text.tokenizer import Tokenizer
 
-MAX_COUNTED_TOKENS = 1 << 20
+MAX_COUNTED_TOKENS = 1 << 18  # or the context, if that is longer
 
 
 class TokenizeBody(Body):
@@ -31,12 +32,14 @@ class TokenCounter:
     def __init__(self, encoder: PromptEncoder, tool_format: str | None) -> None:
         self._context, self._tool_format = encoder.limits.context, tool_format
         self._encoder = copy.copy(encoder)
-        self._encoder.limits = replace(encoder.limits, context=MAX_COUNTED_TOKENS + 1)
+        self._encoder.limits = replace(encoder.limits, context=max(MAX_COUNTED_TOKENS, self._context) + 1)
 
     def tokenize(self, body: TokenizeBody | Chat) -> dict[str, Any]:
         if isinstance(body, Chat):
             tokens = self._maker.prompt(body.query())
         else:
+            if len(body.prompt) > MAX_COUNTED_TOKENS:  # this refuses a huge text from its start
+                self._encoder.encode(body.prompt, parse_options({"raw": True}, self._encoder.limits))
             tokens = self._tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
         return {"count": len(tokens), "max_model_len": self._context, "tokens": tokens}
 
