@@ -1,6 +1,7 @@
 """OpenAI's own client against a real process, with speculation on."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -275,6 +276,14 @@ def test_a_call_that_a_stop_string_cuts_is_not_offered_as_whole(server):
     named = {"type": "function", "function": {"name": "paint"}}
     (choice,) = server.chat(tools=TOOLS, tool_choice=named, stop="colour", max_tokens=900).choices
     assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments[-1]) == ("stop", '"')
+
+
+def test_a_pattern_and_a_choice(server):
+    for extra in ({"guided_regex": "[xy]{3}"}, {"structured_outputs": {"regex": "[xy]{3}"}}):
+        assert re.fullmatch("[xy]{3}", server.complete(extra=extra).choices[0].text)
+    for extra in ({"guided_choice": ["yes", "no"]}, {"structured_outputs": {"choice": ["yes", "no"]}}):
+        choices = server.chat(extra=extra, n=8, logit_bias=dict.fromkeys([THINK, *b" \n"], -100)).choices
+        assert {each.message.content for each in choices} == {"yes", "no"}
 
 
 def test_llama_tools(artifact):

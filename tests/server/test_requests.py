@@ -87,6 +87,13 @@ def test_stop_token_ids_and_reasoning_effort(agent):
     assert agent.chat(reasoning_effort="low").choices[0].message.reasoning_content == THOUGHT
 
 
+def test_a_last_assistant_message_is_continued(agent):
+    messages = [{"role": "user", "content": "Repeat"}, {"role": "assistant", "content": "It is"}]
+    reply = agent.chat(messages, {"continue_final_message": True, "add_generation_prompt": False})
+    blocks = agent.http.post("/v1/messages", json={"messages": messages}).json()["content"]
+    assert reply.choices[0].message.content == blocks[0]["text"] == "user:Repeat;assistant:It is"
+
+
 def test_tokenize_and_detokenize(agent):
     def tokens(**body):
         reply = agent.http.post("/tokenize", json=body).json()

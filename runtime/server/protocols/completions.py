@@ -61,7 +61,7 @@ class _CompletionReply(ChoicesReply):
                 columns = self._prompt_columns(request, echo)
         for name, more in self._columns(update.logprobs, self._advance(update)).items():
             columns[name] += more
-        choice = {
+        choice: dict[str, Any] = {
             "text": echo + update.text,
             "logprobs": columns if columns["tokens"] else None,
             "finish_reason": update.finish_reason,
