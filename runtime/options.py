@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from specc.runtime.artifact.tables import MAX_BIASED_TOKENS, MAX_TOP_LOGPROBS
+from specc.runtime.artifact.tables import MAX_BIASED_TOKENS, MAX_END_IDS, MAX_TOP_LOGPROBS
 from specc.runtime.engine.request import Request, SamplingParams
 from specc.runtime.errors import OptionError, SpeccError
 from specc.runtime.text import constraints
@@ -108,7 +108,7 @@ def parse_options(options: Mapping[str, Any], limits: Limits) -> Options:
         raise OptionError(
             f"with {option} the grammar ends the output; leave ignore_eos and min_tokens out", option
         )
-    own_ends = _stop_token_ids(given.get("stop_token_ids", ()), limits.vocabulary)
+    own_ends = _stop_token_ids(given.get("stop_token_ids", ()), limits)
     return Options(
         max_tokens=max_tokens,
         min_tokens=min_tokens,
@@ -190,10 +190,11 @@ def _stop_strings(stop: Any, has_tokenizer: bool) -> tuple[str, ...]:
     return tuple(stops)
 
 
-def _stop_token_ids(ids: Any, vocabulary: int) -> list[int]:
-    if not isinstance(ids, list | tuple) or len(ids) > MAX_STOP_TOKENS:
-        raise _must_be("stop_token_ids", f"a list of up to {MAX_STOP_TOKENS} token ids", ids)
-    return [whole_number("a token id in stop_token_ids", each, 0, vocabulary - 1) for each in ids]
+def _stop_token_ids(ids: Any, limits: Limits) -> list[int]:
+    most = min(MAX_STOP_TOKENS, max(MAX_END_IDS - len(limits.end_ids), 0))  # they share a table
+    if not isinstance(ids, list | tuple) or len(ids) > most:
+        raise _must_be("stop_token_ids", f"a list of up to {most} token ids", ids)
+    return [whole_number("a token id in stop_token_ids", each, 0, limits.vocabulary - 1) for each in ids]
 
 
 def _top_logprobs(given: Mapping[str, Any], vocabulary: int) -> int | None:

@@ -190,7 +190,7 @@ class ArgumentGrammar:
             return f"{rule}: {one_of(self._value(each, name, quote) for each, name in self._typed(schema))}"
 
         return self._rules.defined(
-            (self._name, id(schema)) if isinstance(schema, dict) else "any value", define
+            (self._name, id(schema)) if isinstance(schema, dict) else ("any value",), define
         )
 
     def _require_enforceable(self, schema: Schema) -> None:

@@ -91,7 +91,7 @@ def _tool(tool: Any, number: int) -> Mapping[str, Any]:
 def _plain(value: Any, option: str) -> Any:
     """A copy made of JSON's own types."""
     try:
-        text = json.dumps(value, allow_nan=False)
+        text = json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise OptionError(f"{option} is not plain JSON: {error}", option) from None
     if len(text) > MAX_SCHEMA_BYTES:

@@ -167,6 +167,7 @@ class _Finder:
             text = self._written(self._prober.calling({}) | {"content": TEXT})
             later = self._without_reasoning(_split(text, TEXT, NAMES[0])[1])
             later = self._end.split(later)[-1].removeprefix(self._header).lstrip()
+            later = later.removeprefix(self._found.content_closing).lstrip()
         if not later or later == before_name:
             return (CallStart(before_name, after_name, bool(later)),)
         return CallStart(before_name, after_name, bool(TAG.match(before_name))), CallStart(later, after_name)

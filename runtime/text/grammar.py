@@ -39,11 +39,11 @@ class Vocabulary:
 
     @cached_property
     def _special(self) -> dict[str, int]:
-        """Those that can be in markup. No text in a grammar matches them."""
+        """No text in a grammar matches these."""
         tokenizer, guided = self._tokenizer, self._guided
         assert tokenizer and guided
         added = tokenizer.added_tokens().items()
-        return {x.content: i for i, x in added if tokenizer.has_text(i) and guided.is_special_token(i)}
+        return {x.content: i for i, x in added if guided.is_special_token(i)}
 
     @property
     def has_grammars(self) -> bool:

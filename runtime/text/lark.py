@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable, Hashable, Iterable
 
 from specc.runtime.artifact.chat_format import ID, NUMBER
+from specc.runtime.errors import SpeccError
 from specc.runtime.text.grammar import Vocabulary
 
+MAX_GRAMMAR_BYTES = 4 << 20
 ANY_TEXT = "/(?s:.*)/"
 _HOLES = {ID: "/[A-Za-z0-9_-]{1,40}/", NUMBER: "/[0-9]{1,4}/"}
 # llguidance's lexer never backs up, so markup is cut where JSON's own lexemes are: a rival may be JSON.
@@ -16,6 +18,7 @@ _LEXEME = re.compile(rf'({re.escape(ID)}|{re.escape(NUMBER)}|[ \n]*\n[ \n]*|[{{}
 class Rules:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self._lines, self._names = vocabulary, list[str](), dict[Hashable, str]()
+        self._size = 0  # of all the rules that were asked for, which references can multiply
 
     def text(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -24,10 +27,13 @@ class Rules:
         return self.defined((body, options), lambda name: f"{name}{options}: {body}")
 
     def terminal(self, body: str) -> str:
-        return self.defined(("terminal", body), lambda name: f"{name.upper()}: {body}").upper()
+        return self.defined((body, "terminal"), lambda name: f"{name.upper()}: {body}").upper()
 
-    def defined(self, key: Hashable, define: Callable[[str], str]) -> str:
+    def defined(self, key: tuple[Hashable, ...], define: Callable[[str], str]) -> str:
         """A rule's name. `define` is called once for a key, and may ask for that key again."""
+        self._size += len(key[0]) if isinstance(key[0], str) else 0
+        if self._size > MAX_GRAMMAR_BYTES:
+            raise SpeccError("its grammar is too large; refer to fewer or shorter definitions")
         if key not in self._names:
             self._names[key] = f"r{len(self._names)}"
             self._lines.append(define(self._names[key]))

@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from specc.runtime.errors import SpeccError
+
+MAX_ALTERNATIVES = 256
 Schema = Mapping[str, Any]
 TYPES = {"string": str, "boolean": bool, "integer": int, "number": float, "array": list, "object": dict}
 ALL_TYPES = (*TYPES, "null")
@@ -25,6 +28,8 @@ def alternatives(schema: Any, root: Schema) -> Iterator[Schema]:
         if id(each := waiting.pop()) in seen or each is False:
             continue
         seen.add(id(each))
+        if len(seen) > MAX_ALTERNATIVES:
+            raise SpeccError(f"a value has over {MAX_ALTERNATIVES} alternatives and references; use an enum")
         if not isinstance(each, dict):
             yield {}
         elif "$ref" in each:

@@ -86,7 +86,7 @@ class Turn:
         """With its text taken apart."""
         if not (self.chat and result.text):
             return replace(result, content=result.text)
-        texts, calls = {"content": "", "reasoning": ""}, list[RequestedCall]()
+        texts, calls = {"content": list[str](), "reasoning": list[str]()}, list[RequestedCall]()
         for kind, value in self.parser().push(result.text, is_last=True):
             if kind == "call":
                 calls.append(RequestedCall(id=value.id, name=value.name, arguments=None))
@@ -94,10 +94,9 @@ class Turn:
                 with suppress(ValueError, RecursionError):
                     calls[-1]["arguments"] = json.loads(value)
             else:
-                texts[kind] += value
-        return replace(
-            result, content=texts["content"], reasoning=texts["reasoning"] or None, tool_calls=calls
-        )
+                texts[kind].append(value)
+        content, reasoning = map("".join, texts.values())
+        return replace(result, content=content, reasoning=reasoning or None, tool_calls=calls)
 
     def _constraints(self, count: int) -> Sequence[Constraint | None]:
         use, rule, vocabulary = self.options.tool_use, self.options.output_rule, self.maker.vocabulary

@@ -11,7 +11,7 @@ from format_kit import QUESTION, SPECIAL, TEMPLATES, Chats, events_of, meaning
 
 from specc.runtime.artifact.chat_format import ChatFormat
 from specc.runtime.artifact.records import from_json, to_json
-from specc.runtime.errors import SpeccError
+from specc.runtime.errors import OptionError, SpeccError
 from specc.runtime.text.format_finder import with_response_template
 from specc.runtime.text.markup import HERMES, summary, written
 
@@ -170,6 +170,44 @@ def test_a_tool_that_cannot_be_enforced_is_relaxed_or_if_strict_named(odd):
     tools[2]["strict"] = True
     with pytest.raises(SpeccError, match="the tool odd cannot be enforced"):
         chats.refused_at("", tools=tools)
+
+
+def test_a_hidden_special_token_may_open_the_content():
+    source = TEMPLATES["json"].replace(
+        "{% endif %}{{ m.content }}", "{% endif %}{{ m.content and '<r>' + m.content + '</r>' }}"
+    )
+    chats = Chats(source, ["<r>", "</r>"])
+    assert chats.refused_at("<r>yes</r>", choices=["yes"]) is None
+    assert chats.shown("<r>yes</r>", choices=["yes"]) == "yes"
+    assert chats.refused_at("<r>yes</r>", tools=TOOLS) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("definition", "cause"),
+    [({"enum": [str(i) * 40 for i in range(400)]}, "too large"), ({"anyOf": [{}] * 300}, "alternatives")],
+)
+def test_references_cannot_multiply_a_schema_without_bound(definition, cause):
+    properties = {f"p{i}": {"$ref": "#/$defs/a"} for i in range(200)}
+    tool = {"name": "big", "parameters": {"properties": properties, "$defs": {"a": definition}}}
+    with pytest.raises(SpeccError, match=f"the tool big .*{cause}"):
+        chats_of("xml").refused_at("", tools=[tool])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"choices": ["\ud800"]},
+        {"regex": "(?=a)"},
+        {"choices": []},
+        {"tools": [{"name": "a b"}]},
+    ],
+    ids=ascii,
+)
+def test_a_bad_constraint_is_refused_by_its_name(options):
+    with pytest.raises(OptionError) as refusal:
+        chats_of("json").refused_at("", **options)
+    assert [refusal.value.option] == [*options]
 
 
 def test_undeclared_arguments_need_the_schema_s_leave():
