@@ -289,3 +289,5 @@ class Engine:
             request.finish_reason = "length"
         if request.finish_reason:
             self.cancel(request)
+        elif committed:
+            self._policy.follow_grammar(sequence)

@@ -62,6 +62,12 @@ class Grammar(Protocol):
     def masks(self, drafts: Sequence[int], parents: Sequence[int]) -> dict[int, Mask]:
         """For the anchor's row and each draft's that may be reached. Raises SpeccError if it cannot go on."""
 
+    def allows(self, path: tuple[int, ...], token: int) -> bool:
+        """Whether the token may follow the anchor and then `path`, each token of which was allowed."""
+
+    def forced(self, path: tuple[int, ...]) -> tuple[int, float] | None:
+        """If the text after such a path is fixed: its first token, and the chance that it is spelled so."""
+
     def advance(self, tokens: Sequence[int]) -> int:
         """Follows the tokens that a round accepted, and returns how many of them stand."""
 

@@ -5,9 +5,7 @@ from typing import Any
 
 from specc.runtime.artifact.tables import Origin
 from specc.runtime.engine.generation import Generation
-from specc.runtime.speculation.drafts import COPIED
-
-_FORCED = 2 * max(Origin)  # the host's bit, above the graph's
+from specc.runtime.speculation.drafts import COPIED, FORCED
 
 
 class TokenOrigins:
@@ -49,7 +47,7 @@ class TokenOrigins:
     def _name(self, place: int) -> str:
         if not (origin := self._origins[place]):
             return "target"
-        if origin & _FORCED:
+        if origin & FORCED:
             return "grammar"
         is_copied = origin & COPIED and not origin & Origin.FIRST.value
         return "drafter" if self._has_draft_model and not is_copied else "lookup"

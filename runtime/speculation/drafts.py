@@ -8,10 +8,11 @@ from specc.runtime.artifact.tables import ODDS_COLUMNS, Origin
 
 # Plain integers, since a flag's operators are slow.
 CHAIN, COPIED = int(Origin.CHAIN), int(Origin.COPY_BESIDE | Origin.COPY_ALONE)
+FORCED = 2 * int(max(Origin))  # by a grammar. The host adds such drafts, so no artifact knows this origin.
 EVEN_ODDS = {column.name.lower(): 1.0 for column in ODDS_COLUMNS.values()}
 _FACTORS = {
     origin: [column.name.lower() for bit, column in ODDS_COLUMNS.items() if origin & bit.value]
-    for origin in range(2 * max(Origin))
+    for origin in range(2 * FORCED)
 }
 _MEMORY, _LEAST_EVIDENCE = 0.995, 3.0
 _ODDS_RANGE = 1e-6, 20.0

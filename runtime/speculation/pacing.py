@@ -102,9 +102,13 @@ class Pacer:
         self._sequences, self._rows = len(offers), rows
         return counts
 
+    def least_verified(self) -> float:
+        """The chance below which a draft has not lately paid for its row."""
+        return max(self._edge, _LEAST_SURVIVAL)
+
     def min_survival(self) -> float:
         """The chance below which a draft does not pay for one more step after it."""
-        cost = self._step.slope * self._gain + max(self._edge, _LEAST_SURVIVAL)
+        cost = self._step.slope * self._gain + self.least_verified()
         return min(cost / self._next_chance, 1.0)
 
     def time_round(self, tokens: int, steps: int, verifying: float, drafting: float) -> tuple[float, float]:

@@ -10,7 +10,8 @@ from specc.runtime.engine.sequences import Sequence
 from specc.runtime.speculation.backoff import Backoff
 from specc.runtime.speculation.catch_up import CatchUp
 from specc.runtime.speculation.costs import GUESS, Costs
-from specc.runtime.speculation.drafts import CHAIN, COPIED, Calibration
+from specc.runtime.speculation.drafts import CHAIN, COPIED, FORCED, Calibration
+from specc.runtime.speculation.guided import guided
 from specc.runtime.speculation.pacing import Pacer
 from specc.runtime.speculation.profiler import Profiler
 
@@ -50,6 +51,13 @@ class DraftPolicy:
             self._catch_up.note_answer(len(request.token_ids))
         self._running, self._round_seconds = requests, self._pacer.costs.plain(len(running), cached)
         self._is_saturated = self._pacer.is_saturated(len(running), cached)
+
+    def follow_grammar(self, sequence: Sequence) -> None:
+        """Revises the drafts that a round has left. The grammar must have reached the anchor."""
+        request, wanted = sequence.request, sequence.request.draft_tokens
+        if request.grammar and wanted != 0:
+            most, least = (wanted, 0.0) if wanted else (self._max_drafts, self._pacer.least_verified())
+            sequence.drafts = guided(sequence.drafts, request.grammar, most, request.tree, least)
 
     def share(self, adaptive: list[Sequence], taken: int, room: int) -> list[int]:
         """How many drafts of each to verify. `taken` rows, their anchors among them, leave `room` more."""
@@ -111,13 +119,13 @@ class DraftPolicy:
         )
 
     def _judge(self, sequence: Sequence, block: Block, result: BlockResult) -> tuple[int, int]:
-        """Counts the drafts accepted and verified, leaving out prompt lookup's, which need no drafter."""
+        """Counts the drafts accepted and verified, leaving out those that need no drafter."""
         drafts, verdicts = sequence.drafts, sequence.drafts.judged(result.committed)
         self._calibration.learn(drafts, verdicts)
         for draft, is_right in verdicts:
             if drafts.origins[draft] & CHAIN:
                 self._pacer.note_first_choice(is_right)
-        own = [i for i, each in enumerate(drafts.origins[: block.scored - 1]) if not each & COPIED]
+        own = [i for i, each in enumerate(drafts.origins[: block.scored - 1]) if not each & (COPIED | FORCED)]
         return sum(is_right for i, is_right in verdicts if i in own), len(own)
 
     def _settle(

@@ -16,6 +16,9 @@ from specc.runtime.text.grammar_limits import GrammarTrials
 from specc.runtime.text.markup import MAX_SPACE
 from specc.runtime.text.tokenizer import Tokenizer
 
+_Path = tuple[int, ...]  # of drafts, from the anchor
+_USUAL_SPELLING = 0.8  # a guess at the chance that a model cuts a text into tokens as its tokenizer does
+
 
 class Vocabulary:
     """A special token counts as text only if the tokenizer shows it, as the parser's does for markup."""
@@ -83,6 +86,10 @@ class Vocabulary:
                     tokens += self._guided.tokenize_bytes(bytes([byte]))
         return tokens
 
+    def first_token_of(self, data: bytes) -> int | None:
+        assert self._guided
+        return next(iter(self._guided.tokenize_bytes(data)), None)
+
     def mask_of(self, matcher: LLMatcher) -> Mask:
         """A tokenizer may have tokens that the model has no row for."""
         return np.frombuffer(matcher.compute_bitmask(), np.uint8)[: len(self._all)] & self._all
@@ -148,6 +155,7 @@ class Constraint:
         self._longest = max(map(len, (phases.closing, *phases.triggers)))
         first = _Phase.REASONING if phases.is_reasoning else _Phase.START if phases.opening else self._answer
         self._first = _State(first, matcher), _State(first, scout)
+        self._scouted: dict[_Path, tuple[_State, Mask | None]] = {}  # since the last round
         self.restart(())
 
     def restart(self, tokens: Sequence[int]) -> None:
@@ -158,13 +166,27 @@ class Constraint:
     def masks(self, drafts: Sequence[int], parents: Sequence[int]) -> dict[int, Mask]:
         if error := self._state.matcher.get_error():
             raise SpeccError(f"the schema could not be followed: {_cause(error)}; simplify it")
-        states, masks = {0: self._scout}, {0: self._allowed}
+        paths: dict[int, _Path] = {0: ()}
         for row, token in enumerate(drafts, 1):
-            if (parent := parents[row]) in states and _allows(masks[parent], token):
-                states[row] = self._after(states[parent], token)
-                masks[row] = self._mask(states[row])
-        self._has_scout_failed = any(each.matcher.is_error() for each in states.values())
-        return {row: each for row, each in masks.items() if each is not None}
+            if (path := paths.get(parents[row])) is not None and self.allows(path, token):
+                paths[row] = (*path, token)
+        found = {row: self._scouted_at(path) for row, path in paths.items()}
+        self._has_scout_failed = any(state.matcher.is_error() for state, _ in found.values())
+        return {row: mask for row, (_, mask) in found.items() if mask is not None}
+
+    def allows(self, path: _Path, token: int) -> bool:
+        return _allows(self._scouted_at(path)[1], token)
+
+    def forced(self, path: _Path) -> tuple[int, float] | None:
+        state, mask = self._scouted_at(path)
+        if mask is None or not self._holds(state) or not (text := state.matcher.compute_ff_bytes()):
+            return None
+        places = np.flatnonzero(mask)
+        if len(places) == 1 and (bits := int(mask[places[0]])).bit_count() == 1:
+            return 8 * int(places[0]) + bits.bit_length() - 1, 1.0
+        # The text's end is left open, since one token may hold both it and what follows.
+        token = self._vocabulary.first_token_of(text)
+        return (token, _USUAL_SPELLING) if token is not None and _allows(mask, token) else None
 
     def advance(self, tokens: Sequence[int]) -> int:
         count = 0
@@ -173,7 +195,14 @@ class Constraint:
                 break
             self._state, self._scout = self._after(self._state, token), self._after(self._scout, token)
             self._allowed, count = self._mask(self._state), count + 1
+        self._scouted = {(): (self._scout, self._allowed)}
         return count
+
+    def _scouted_at(self, path: _Path) -> tuple[_State, Mask | None]:
+        if path not in self._scouted:
+            state = self._after(self._scouted_at(path[:-1])[0], path[-1])
+            self._scouted[path] = state, self._mask(state)
+        return self._scouted[path]
 
     def _after(self, state: _State, token: int) -> _State:
         matcher = state.matcher

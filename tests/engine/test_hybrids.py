@@ -183,6 +183,12 @@ class FirstTwo:
     def masks(self, drafts, parents):
         return {}
 
+    def allows(self, path, token):
+        return True
+
+    def forced(self, path):
+        return None
+
     def advance(self, tokens):
         return min(len(tokens), 2)
 
