@@ -6,6 +6,7 @@ import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 LOOPBACK = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -17,13 +18,13 @@ def running(command: Sequence[object]) -> Iterator[str]:
 
 
 @contextmanager
-def started(command: Sequence[object]) -> Iterator[tuple[str, int]]:
+def started(command: Sequence[object], cwd: Path | None = None) -> Iterator[tuple[str, int]]:
     """Adds a host and a port, waits for `/health`, and gives the address and the process id."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     words, url = list(map(str, [*command, "--host", "127.0.0.1", "--port", port])), f"http://127.0.0.1:{port}"
-    process = subprocess.Popen(words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(words, cwd=cwd, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         while not _is_healthy(url):
             if process.poll() is not None:
