@@ -4,8 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from llguidance import regex_to_lark
-
 from specc.runtime.errors import OptionError, SpeccError
 from specc.runtime.text.argument_grammar import ArgumentGrammar, json_rule, without_limits
 from specc.runtime.text.constraints import Function, OutputRule, ToolUse
@@ -97,6 +95,8 @@ class AnswerGrammar:
         if self._rule.option == "json_schema":
             return rules.rule(json_rule(self._rule.value))
         if self._rule.option == "regex":
+            from llguidance import regex_to_lark
+
             return rules.terminal(f"/{regex_to_lark(self._rule.value, 'dw')}/")
         return rules.terminal(one_of(map(quoted, self._rule.value)))
 

@@ -1,13 +1,15 @@
 """Masks that hold an output to a grammar, at every row of a chain or a tree."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 
 from specc.runtime.engine.request import Mask
 from specc.runtime.errors import OptionError, SpeccError
@@ -15,6 +17,9 @@ from specc.runtime.options import Limits
 from specc.runtime.text.grammar_limits import GrammarTrials
 from specc.runtime.text.markup import MAX_SPACE
 from specc.runtime.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:  # output with no grammar does not need it installed
+    from llguidance import LLMatcher, LLTokenizer
 
 _Path = tuple[int, ...]  # of drafts, from the anchor
 _USUAL_SPELLING = 0.8  # a guess at the chance that a model cuts a text into tokens as its tokenizer does
@@ -32,6 +37,8 @@ class Vocabulary:
 
     @cached_property
     def _guided(self) -> LLTokenizer | None:
+        from llguidance import LLTokenizer
+
         if self._tokenizer is None:
             return None
         try:
@@ -100,6 +107,8 @@ class Vocabulary:
     def matchers(self, lark: str, count: int) -> list[LLMatcher]:
         """Each is compiled afresh, so they share nothing."""
         assert self._guided
+        from llguidance import LLMatcher
+
         matchers, error = list[LLMatcher](), self.error_of(lark, count)
         while not error and len(matchers) < count:
             matchers.append(LLMatcher(self._guided, LLMatcher.grammar_from_lark(lark), log_level=0))

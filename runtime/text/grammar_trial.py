@@ -10,13 +10,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from llguidance import LLMatcher
-
 SECONDS, MEMORY = 2, 512 << 20
 _STACK = 1 << 20  # half of the least that glibc gives a thread by default
 
 
 def _error_of(lark: str, count: int) -> str:
+    from llguidance import LLMatcher
+
     for _ in range(count):
         is_error, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
         if is_error:

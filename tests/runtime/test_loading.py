@@ -30,7 +30,7 @@ def test_a_cpu_artifact_takes_no_gpu(half_right):
 def test_a_native_artifact_imports_no_compiler_and_no_server(half_right):
     program = (
         "import sys, specc; print(specc.load(sys.argv[1], 1).generate([1, 2], max_tokens=5).token_ids,"
-        " {'torch', 'transformers', 'tvm', 'triton', 'pydantic'} & set(sys.modules))"
+        " {'torch', 'transformers', 'tvm', 'triton', 'pydantic', 'llguidance'} & set(sys.modules))"
     )
     printed = subprocess.check_output([sys.executable, "-c", program, half_right.artifact.path], text=True)
     assert printed == f"{half_right.generate([1, 2], max_tokens=5).token_ids} set()\n"
