@@ -69,6 +69,7 @@ def test_a_long_text_touches_only_a_window_of_memory(source, model):
     with specc.load(model.artifact.path, prefix_cache=False) as fresh:
         prompt = tokens(300)
         answer = fresh.generate(prompt, max_tokens=90, draft_tokens=5, logprobs=True)
+        assert fresh.score(prompt + answer.token_ids)[299:] == [each.logprob for each in answer.logprobs]
         state, plan = rounds_of(fresh).memory.state, fresh.artifact.plan
         touched = [int(state[f"target.cache{layer}"].any(1).sum()) for layer in (0, 1)]
     assert touched[0] <= plan.window_pages_per_sequence == 5 and touched[1] == 13

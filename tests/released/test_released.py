@@ -43,6 +43,9 @@ def test_cpu_artifacts_give_their_ids_at_any_draft_length(name, capsys):
                     model.generate(case["prompt"], **case["options"], draft_tokens=drafts).token_ids
                     == case["token_ids"]
                 )
+        if "torch" not in name:  # whose bits depend on the chunks
+            answer = model.generate([1], max_tokens=9, logprobs=True, ignore_eos=True, draft_tokens=0)
+            assert model.score([1, *answer.token_ids]) == [each.logprob for each in answer.logprobs]
     assert not any(main(["inspect", str(OUTSIDE / name), *more]) for more in ([], ["--json"], ["--graph"]))
 
 
