@@ -81,6 +81,8 @@ TRIALS = [
     Trial("Stop string, characters", lambda n: output("a" * 4000, stop="a" * (n - 1) + "b"), 100, 1025, "1024"),
     Trial("Biased tokens", lambda n: completion(logit_bias=dict.fromkeys(range(n), 1)), 100, 1025, "1024"),
     Trial("`top_logprobs`", lambda n: completion(logprobs=n), 2, 21, "20"),
+    Trial("Prompts' log-probabilities", lambda n: completion([1] * (n // 2), echo=True, logprobs=1), 50_000, 2**19 + 2, "524288"),
+    Trial("`stop_token_ids`", lambda n: completion(stop_token_ids=list(range(n))), 0, 17, "16"),
     Trial("Template, loop steps", lambda n: chat(_PAIRS, messages=HELLO * int(n**0.5)), 100_000, 2**22, "steps"),
     Trial("Template, characters", lambda n: chat(_COPIES, messages=HELLO * (n // MIB), chat_template_kwargs={"text": "a" * MIB}), 0, 65 * MIB, "characters;"),
     Trial("Output, content", lambda n: output("a<" * (n // 2)), 12_000),
