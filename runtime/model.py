@@ -174,7 +174,7 @@ class Model:
         turn = maker.turn(prompt, options)
         if options.tool_use.functions and maker.notice:
             warnings.warn(maker.notice, stacklevel=4)
-        return Answer(turn, *turn.generations())
+        return Answer(turn, *turn.generations(hides_markup=True))
 
     def _run(self, generations: list[Generation]) -> None:
         try:

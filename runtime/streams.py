@@ -21,7 +21,7 @@ class Answer:
     def result(self) -> Result:
         if self.generation.result is None:
             raise SpeccError(_NO_RESULT)
-        self._result = self._result or self._turn.parsed(self.generation.result)
+        self._result = self._result or self._turn.parsed(self.generation)
         return self._result
 
 

@@ -1,6 +1,8 @@
 """One request on its way from the engine's ids to text and a result."""
 
+import io
 import time
+from collections.abc import Collection
 
 from specc.runtime.engine.request import FinishReason, Request
 from specc.runtime.options import Options
@@ -15,13 +17,20 @@ class Generation:
     """Reads new ids one at a time, so that where a round happened to end changes nothing.
 
     A chat's answer is a text of its own, whose reasoning no stop string ends. Any other continues its prompt.
+    The special tokens in `hidden` are markup: a parser finds them in `with_markup`, and `pieces` lack them.
     """
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer | None, options: Options, chat: AnswerStart | None = None
+        self,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        options: Options,
+        chat: AnswerStart | None = None,
+        hidden: Collection[int] = (),
     ) -> None:
         self.request, self._tokenizer, self._options, self._chat = request, tokenizer, options, chat
         self.pieces: list[str] = []  # of the text; it only grows
+        self._hidden = hidden
         self.result: Result | None = None
         self.is_streamed = self.is_abandoned = self._has_token = False
         self._started = self._first_token_at = self._last_round_at = 0.0
@@ -56,6 +65,10 @@ class Generation:
             text += self._release(self._text_of(token, finish_reason == "stop" and self.count == tokens))
         if finish_reason and self._detokenizer and not self._stops.found:
             text += self._release(self._detokenizer.flush(), is_last=True) + self._stops.flush()
+        start = self.with_markup.tell()
+        self.with_markup.write(text)
+        if self._hidden_characters:
+            text = "".join(each for at, each in enumerate(text, start) if at not in self._hidden_characters)
         text, self._repeated = text[self._repeated :], max(self._repeated - len(text), 0)
         if text:
             self.pieces.append(text)
@@ -81,6 +94,7 @@ class Generation:
         # A stop string that names the end of the reasoning is meant for it.
         if self._chat and stops and not any(self._chat.reasoning.closing in each for each in stops):
             self._reasoning = ReasoningSplitter(self._chat)
+        self.with_markup, self._hidden_characters = io.StringIO(newline=""), set[int]()
         self.count = self._decoded = 0  # tokens, and characters
         self.spans: list[range] = []  # the characters that each token has a part in
 
@@ -92,6 +106,9 @@ class Generation:
             return ""
         start, text = self._decoded, self._detokenizer.push(token)
         self._decoded += len(text)
+        if token in self._hidden:
+            (spelling,) = self._tokenizer.spellings([token])
+            self._hidden_characters.update(range(self._decoded - len(spelling), self._decoded))
         self.spans.append(range(start, max(self._decoded, start + 1)))
         return text
 

@@ -17,6 +17,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._backend, self._skips_special = backend, True
+        self.shown_ids = set[int]()  # special, but given text by `showing`
         self._special_ids = {id_ for id_, token in self.added_tokens().items() if token.special}
 
     @classmethod
@@ -48,6 +49,7 @@ class Tokenizer:
         other, markup = copy.copy(self), "\0".join(markers)
         shown = {id_ for id_, token in self.added_tokens().items() if token.content in markup}
         other._special_ids, other._skips_special = self._special_ids - shown, False
+        other.shown_ids = self._special_ids & shown
         return other
 
     def added_tokens(self) -> dict[int, tokenizers.AddedToken]:

@@ -73,21 +73,24 @@ class Turn:
     def parser(self) -> Parser:
         return Parser(self.chat or _PLAIN, self.options.tool_use.functions)
 
-    def generations(self, count: int = 1) -> list[Generation]:
+    def generations(self, count: int = 1, hides_markup: bool = False) -> list[Generation]:
         maker, generations = self.maker, []
         tokenizer = maker.chat_tokenizer if self.chat else maker.encoder.tokenizer
+        hidden = tokenizer.shown_ids if tokenizer and hides_markup else ()
         for choice, grammar in enumerate(self._constraints(count)):
             request = self.options.request(self.prompt, maker.encoder.limits.context)
             request.sampling, request.grammar = replace(request.sampling, choice=choice), grammar
-            generations.append(Generation(request, tokenizer, self.options, self.chat))
+            generations.append(Generation(request, tokenizer, self.options, self.chat, hidden))
         return generations
 
-    def parsed(self, result: Result) -> Result:
-        """With its text taken apart."""
-        if not (self.chat and result.text):
+    def parsed(self, generation: Generation) -> Result:
+        """Its result, with the text taken apart."""
+        result, text = generation.result, generation.with_markup.getvalue()
+        assert result
+        if not (self.chat and text):
             return replace(result, content=result.text)
         texts, calls = {"content": list[str](), "reasoning": list[str]()}, list[RequestedCall]()
-        for kind, value in self.parser().push(result.text, is_last=True):
+        for kind, value in self.parser().push(text, is_last=True):
             if kind == "call":
                 calls.append(RequestedCall(id=value.id, name=value.name, arguments=None))
             elif kind == "arguments":

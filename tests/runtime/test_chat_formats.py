@@ -106,7 +106,7 @@ def test_whatever_the_grammar_allows_is_parsed_into_valid_arguments(name):
         generation.request.token_ids = ids
         generation.read(len(ids), "stop" if len(ids) < 400 else "length")
         if len(ids) < 400:
-            result, whole = turn.parsed(generation.result), whole + 1
+            result, whole = turn.parsed(generation), whole + 1
             assert (result.content, len(result.tool_calls)) == ("", 1), result.text
             Trip.model_validate(result.tool_calls[0].arguments)
     assert whole >= 4
