@@ -37,6 +37,10 @@ class PromptEncoder:
         self._chat_format = chat_format
         self.tokenizer, self.template, self.limits = tokenizer, template, limits
         self._control_tokens = ControlTokens(tokenizer, template) if tokenizer and template else None
+        self.too_long_advice = (
+            f"leave no room in the context of {limits.context}; "
+            "shorten it, or allow more with --context and --cache-gb"
+        )
 
     @classmethod
     def of(cls, artifact: Artifact, longest_text: int) -> "PromptEncoder":
@@ -129,10 +133,7 @@ class PromptEncoder:
         return text
 
     def _too_long(self, part: str) -> PromptTooLongError:
-        return PromptTooLongError(
-            f"the prompt is too long: {part} leave no room in the context of "
-            f"{self.limits.context}; shorten it, or allow more with --context and --cache-gb"
-        )
+        return PromptTooLongError(f"the prompt is too long: {part} {self.too_long_advice}")
 
     def _chat_ids(self, messages: Sequence[Any], options: Options) -> list[int]:
         if not (self.tokenizer and self.template and self._control_tokens):

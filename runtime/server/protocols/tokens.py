@@ -33,6 +33,7 @@ class TokenCounter:
         self._context, self._tool_format = encoder.limits.context, tool_format
         self._encoder = copy.copy(encoder)
         self._encoder.limits = replace(encoder.limits, context=max(MAX_COUNTED_TOKENS, self._context) + 1)
+        self._encoder.too_long_advice = "are more than can be counted at once; send it in parts"
 
     def tokenize(self, body: TokenizeBody | Chat) -> dict[str, Any]:
         if isinstance(body, Chat):
