@@ -10,6 +10,12 @@ beyond_ci = pytest.mark.skipif(
 )
 
 
+def in_tiers(cases, quick, slow):
+    """Only `make test-all` runs the cases that are in neither list."""
+    marks = dict.fromkeys(slow, pytest.mark.slow) | dict.fromkeys(quick, ())
+    return [pytest.param(each, marks=marks.get(each, [pytest.mark.slow, beyond_ci])) for each in cases]
+
+
 def first_quick(first, *others):
     """`make test` runs the first, and `make test-slow` the others."""
     return [

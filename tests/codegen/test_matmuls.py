@@ -46,7 +46,7 @@ def test_matmul_at_every_row_count(kind):
 @pytest.mark.parametrize(
     ("dtype", "kind"),
     [
-        on(kind, dtype, slow=kind != OWN_ISA and (kind, dtype) != ("triton", "int4"))
+        on(kind, dtype, slow=kind != OWN_ISA)
         for kind in (*ISAS, "triton")
         for dtype in ("int8", "int4", "fp8")[: 2 if kind in ISAS else 3]
     ],

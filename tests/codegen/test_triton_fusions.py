@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from graphs import Builder, Runner, assert_agree
-from tiers import first_quick
+from tiers import first_quick, in_tiers
 
 from specc.ir import ops
 from specc.ir.attention import Attention, KvHeads, Reach
@@ -58,7 +58,9 @@ def test_a_norm_between_matmuls_has_no_launch(dtype, epilogue, is_folded):
     assert_agree(graph, "triton", batches, 2e-5 if dtype == "float32" else 5e-2)
 
 
-@pytest.mark.parametrize("dtype", first_quick("bfloat16", "float32", "int4", "int8", "fp8"))
+@pytest.mark.parametrize(
+    "dtype", in_tiers(["bfloat16", "float32", "int4", "int8", "fp8"], ["bfloat16"], ["int4", "fp8"])
+)
 def test_every_tile_of_a_matmul_gives_the_same_bits(dtype):
     """1,100 columns are summed in parts, of which the last is short."""
     run, x = (

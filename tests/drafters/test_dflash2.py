@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from drafter_kit import draft_logits, observed
-from kit import VOCABULARY, quick_only, rounds_of, tiny, tokens
+from kit import VOCABULARY, rounds_of, tiny, tokens
 
 from specc.runtime.engine.request import Request
 
@@ -54,7 +54,8 @@ def assert_rounds_match(target, folder, upstream, backend):
             np.testing.assert_allclose(np.sort(draft_logits(model, BLOCK - 1)[0]), np.sort(scores), atol=2e-4)
 
 
-@pytest.mark.parametrize("backend", quick_only(["tvm", "torch"], "torch"))
+@pytest.mark.parametrize("backend", ["tvm", "torch"])
+@pytest.mark.slow
 @torch.no_grad()
 def test_z_lab_s_format(backend, tmp_path):
     package, target = pytest.importorskip("dflash.model"), tiny("Qwen3")

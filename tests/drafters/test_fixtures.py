@@ -4,11 +4,14 @@ import numpy as np
 import pytest
 from drafter_kit import NAMES, draft_logits, expected_of, observed
 from kit import FIXTURES, block, needs_fixtures, quick_only, rounds_of, tokens
+from tiers import in_tiers
 
 from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import Block
 
 pytestmark = needs_fixtures
+# The reference back end reads every format, so kernels need only each kind of arithmetic.
+FUSED_IN_CI = ["dflash_zlab_sliding", "dspark_speculators", "dspark_deepspec_rnn", "eagle3_speculators_norms"]
 
 
 def assert_close(found, expected):
@@ -65,7 +68,7 @@ def drafts_do_not_depend_on_the_route(model, drafts):
             assert np.array_equal(last_step, draft_logits(model, drafts)[0, -1])
 
 
-@pytest.mark.parametrize("name", quick_only(NAMES, "dspark_speculators", "peagle_speculators"))
+@pytest.mark.parametrize("name", in_tiers(NAMES, ["peagle_speculators"], FUSED_IN_CI))
 def test_the_fused_kernels(name, tmp_path):
     expected, target = expected_of(name)
     with observed(target, FIXTURES / name, tmp_path / "out") as model:
@@ -79,7 +82,7 @@ def test_the_fused_kernels(name, tmp_path):
         )
 
 
-@pytest.mark.parametrize("name", quick_only(NAMES, "dflash_zlab", "dspark_deepspec_rnn", "eagle3_specforge"))
+@pytest.mark.parametrize("name", quick_only(NAMES, "dflash_zlab"))
 def test_the_reference_back_end_and_the_taps(name, tmp_path, no_probe):
     expected, target = expected_of(name)
     with observed(target, FIXTURES / name, tmp_path / "out", backend="torch", fusion="separate") as model:

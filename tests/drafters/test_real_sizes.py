@@ -28,7 +28,9 @@ def resident_bytes():
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-@pytest.mark.parametrize(("size", "parameters"), [("4b", 4.02e9), ("8b", 8.19e9)])
+@pytest.mark.parametrize(
+    ("size", "parameters"), [pytest.param("4b", 4.02e9, marks=beyond_ci), ("8b", 8.19e9)]
+)
 @pytest.mark.slow
 def test_qwen3_with_each_drafter(size, parameters):
     before = resident_bytes()

@@ -206,7 +206,7 @@ def test_a_small_model_that_has_been_useless_is_tried_again():
 
 @pytest.mark.parametrize(
     ("then", "now", "rounds", "measurements"),
-    [(4, 1, 100, 2), (1.2, 1, 500, 1), (1, 4, 500, 1), (1, 4, 17000, 2)],
+    [(4, 1, 100, 2), (1.2, 1, 500, 1), (1, 4, 500, 1), pytest.param(1, 4, 17000, 2, marks=pytest.mark.slow)],
 )
 def test_costs_that_real_rounds_contradict_are_measured_again(then, now, rounds, measurements):
     machine = Machine(0.0, 0.5, 0.1, 0.05)

@@ -11,6 +11,7 @@ import torch
 from decoders import Decoder
 from graphs import Builder, Runner
 from kit import block, rounds_of, tiny, tokens
+from tiers import first_quick
 
 import specc
 from specc.codegen.triton.assemble import SOURCE_FILE
@@ -35,7 +36,7 @@ def compiled(**options):
 
 
 @pytest.mark.parametrize(
-    ("fusion", "middle"), [("fused", [REPLAY]), ("separate", [REPLAY, WAIT, REPLAY, WAIT, REPLAY])]
+    ("fusion", "middle"), first_quick(("fused", [REPLAY]), ("separate", [REPLAY, WAIT, REPLAY, WAIT, REPLAY]))
 )
 def test_a_round_is_two_copies_and_a_graph_that_no_data_can_change(emulator, fusion, middle):
     """The emulator fails any copy, wait or allocation during a capture, and a replay repeats its grids."""
@@ -84,6 +85,7 @@ def test_the_logits_of_a_greedy_row_are_never_stored(emulator):
         assert outcome.committed == [rounds.memory.live("logits").argmax()]
 
 
+@pytest.mark.slow
 def test_a_layer_is_four_matmuls_and_two_other_launches(emulator):
     counts = []
     for layers in (2, 3):
