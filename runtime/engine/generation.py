@@ -104,11 +104,13 @@ class Generation:
         if is_end_id or not self._tokenizer.has_text(token):
             self.spans.append(range(0))
             return ""
-        start, text = self._decoded, self._detokenizer.push(token)
+        start = self._decoded
+        if token in self._hidden:  # the detokenizer must not see it, or the text around it could change
+            (text,) = self._tokenizer.spellings([token])
+            self._hidden_characters.update(range(start, start + len(text)))
+        else:
+            text = self._detokenizer.push(token)
         self._decoded += len(text)
-        if token in self._hidden:
-            (spelling,) = self._tokenizer.spellings([token])
-            self._hidden_characters.update(range(self._decoded - len(spelling), self._decoded))
         self.spans.append(range(start, max(self._decoded, start + 1)))
         return text
 

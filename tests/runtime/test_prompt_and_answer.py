@@ -117,6 +117,9 @@ def test_markup_in_special_tokens_is_parsed_and_stays_out_of_the_text(tmp_path):
         stream = Model(open_artifact(tmp_path / "a"), engine).stream("Well?", stop=".", draft_tokens=drafts)
         assert "".join(stream) == stream.result.text == "é\r\nhm.Yes"
         assert (stream.result.reasoning, stream.result.content) == ("é\r\nhm.", "Yes")
+    first, second = "é".encode()
+    engine.script = [first, tokenizer.token_to_id("</think>"), second, EOS]
+    assert Model(open_artifact(tmp_path / "a"), engine).generate("Well?").text == "é"
 
 
 def test_keys_that_are_none_are_dropped(tmp_path):
