@@ -1,6 +1,7 @@
 """Two replicas on a local Ray cluster."""
 
 import ipaddress
+import itertools
 import json
 import os
 import re
@@ -133,7 +134,8 @@ def test_prefixes_stay_together_and_a_killed_replica_loses_no_request(artifact, 
             finally:
                 enough.set()
         assert [each.exception() for each in clients] == [None] * 8
-        eventually(lambda: {ask(topic)[0] for topic in range(4)} - set(homes))
+        topics = itertools.count()  # any few of them might all hash to the survivor
+        eventually(lambda: ask(next(topics))[0] not in homes)
 
 
 def test_a_conversation_has_one_prefix_in_every_protocol():
