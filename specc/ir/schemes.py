@@ -71,7 +71,7 @@ class Field:
 
 @dataclass(frozen=True)
 class Scheme:
-    """A code has 1 to 8 `bits`. Its level is itself, its entry in a `table`, or the E4M3 float that it spells.
+    """A code has 1 to 8 `bits`. Its level is itself, its entry in a `table`, or the E4M3 float it spells.
 
     A table has up to 16 signed bytes. Products are taken from the left, in float32, and the scale's is then
     divided by `2**shift`.
