@@ -84,7 +84,6 @@ def _auto_tokenizer(folder: Path, present: list[str]) -> Any:
 
 
 def _chat_template(folder: Path) -> str | None:
-    """One template, which turns to the model's `tool_use` template when it is given tools."""
     if is_present(folder / layout.CHAT_TEMPLATE):
         default, tools = read_text(folder / layout.CHAT_TEMPLATE), folder / layout.TOOL_TEMPLATE
         for_tools = read_text(tools) if is_present(tools) else None
@@ -93,6 +92,11 @@ def _chat_template(folder: Path) -> str | None:
             folder / layout.PROCESSOR_TEMPLATE
         )
         default, for_tools = named.get("default", ""), named.get("tool_use")
+    return joined_templates(default, for_tools)
+
+
+def joined_templates(default: str, for_tools: str | None) -> str | None:
+    """One template, which turns to the model's `tool_use` template when it is given tools."""
     if not (default and for_tools):
         return default or None
     # Jinja drops a template's last newline, and the one after a tag. `+` keeps the spaces before a tag.
