@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 import specc.ir.ops  # noqa: F401  (fills OPS)
-from specc.codegen.weights.file import Quantized, map_weight_file
+from specc.codegen.weights.file import Packed, map_weight_file
 from specc.ir.descriptions import Description
 from specc.ir.lazy import lazy, read
 from specc.ir.op import OPS
-from specc.ir.quantization import BITS
+from specc.ir.schemes import is_quantized
 from specc.ir.types import ITEM_BYTES, Type
 from specc.runtime.artifact.plan import TorchPlan
 
@@ -25,8 +25,8 @@ def map_weights(folder: Path, plan: TorchPlan) -> dict[str, Tensor]:
     file, room, weights = map_weight_file(folder), _MOST_DECODED_BYTES, dict[str, Tensor]()
     for name, entry in plan.weights.items():
         stored, rows, width, dtype = (file[entry.offset :], entry.capacity, entry.width, entry.dtype)
-        if dtype in BITS:
-            matrix = lazy(Quantized(stored, Type(None, rows, width, dtype)))
+        if is_quantized(dtype):
+            matrix = lazy(Packed(stored, Type(None, rows, width, dtype)))
             room -= 4 * matrix.numel()
             weights[name] = read(matrix) if room >= 0 else matrix
         else:

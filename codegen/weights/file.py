@@ -1,6 +1,6 @@
 """Writes `weights.bin`, a few rows at a time so that no second copy of the model is ever in memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,12 +11,14 @@ from torch.nn import functional
 
 from specc.codegen.plan.layout import ALIGNMENT, PANEL, bytes_of, pitch_of, round_up
 from specc.codegen.weights import fragments, packing
+from specc.ir.codes import joined, zero_rows
 from specc.ir.errors import CompileError
 from specc.ir.lazy import lazy
 from specc.ir.mapping import map_file
-from specc.ir.quantization import BITS, quantize_fp8
+from specc.ir.quantization import quantize_fp8
+from specc.ir.schemes import is_quantized
 from specc.ir.types import ITEM_BYTES, Type
-from specc.ir.weights import Weight, row_chunks
+from specc.ir.weights import Weight, chunk_rows, row_chunks
 from specc.runtime.artifact import WEIGHTS_FILE
 
 _MOST_THREADS = 8  # more would wait for the GIL
@@ -49,11 +51,10 @@ class WeightFile:
             file.truncate(self.size + 2 * ALIGNMENT)  # kernels read whole vectors
 
         def write_matrix(key: tuple[Weight, bool], offset: int) -> int:
-            weight, is_tiled = key
             with path.open("r+b") as file:
                 file.seek(offset)
-                for rows in row_chunks(weight.values(), PANEL):
-                    file.write(encoded(rows, weight.type, is_tiled).numpy().data)
+                for chunk in _chunks(*key):
+                    file.write(chunk.numpy().data)
             return offset
 
         # One matrix for each thread, since chunks are too small for torch to share out.
@@ -71,16 +72,16 @@ class WeightFile:
         file = map_weight_file(folder)
 
         def values(weight: Weight) -> Tensor:
-            if weight.dtype not in BITS:
+            if not is_quantized(weight.dtype):
                 return weight.values()
             is_tiled = (weight, True) in self.offsets
-            return lazy(Quantized(file[self.offsets[weight, is_tiled] :], weight.type, is_tiled))
+            return lazy(Packed(file[self.offsets[weight, is_tiled] :], weight.type, is_tiled))
 
         return values
 
 
 @dataclass(frozen=True, eq=False)
-class Quantized:
+class Packed:
     """The encoding of the quantized matrix that `stored` starts with."""
 
     stored: Tensor
@@ -110,20 +111,34 @@ def stored_bytes(weight: Weight, is_tiled: bool) -> int:
 def _bytes_in_file(type_: Type, is_tiled: bool) -> int:
     if not is_tiled:
         return bytes_of(type_)
-    if type_.dtype in BITS:
+    if is_quantized(type_.dtype):
         return (
             round_up(type_.capacity, PANEL) // fragments.SLAB * fragments.slab_bytes(type_.width, type_.dtype)
         )
     return round_up(type_.capacity, PANEL) * pitch_of(type_) * ITEM_BYTES[type_.dtype]
 
 
+def _chunks(weight: Weight, is_tiled: bool) -> Iterator[Tensor]:
+    """A publisher's codes are only repacked."""
+    if (codes := weight.codes()) is None:
+        yield from (encoded(rows, weight.type, is_tiled) for rows in row_chunks(weight.values(), PANEL))
+        return
+    assert not codes.is_reordered, "order_columns has not run"
+    (count, width), layout = codes.shape, fragments if is_tiled else packing
+    for start in range(0, count, step := chunk_rows(width, PANEL)):
+        rows = codes.read(start, min(start + step, count))
+        if missing := -len(rows.codes) % PANEL:
+            rows = joined([rows, zero_rows(codes.scheme, missing, width)])
+        yield layout.packed(rows).flatten()
+
+
 def encoded(exact: Tensor, type_: Type, is_tiled: bool) -> Tensor:
     """The bytes of some rows of a matrix. All but the last rows come in whole panels."""
-    is_quantized = type_.dtype in BITS
-    pitch = round_up(type_.width, fragments.BLOCK) if is_quantized and is_tiled else pitch_of(type_)
-    padding = 0, pitch - type_.width, 0, -len(exact) % PANEL * (is_quantized or is_tiled)
+    has_codes = is_quantized(type_.dtype)
+    pitch = round_up(type_.width, fragments.BLOCK) if has_codes and is_tiled else pitch_of(type_)
+    padding = 0, pitch - type_.width, 0, -len(exact) % PANEL * (has_codes or is_tiled)
     padded = functional.pad(exact, padding) if any(padding) else exact
-    if is_quantized:
+    if has_codes:
         layout = fragments if is_tiled else packing
         return layout.packed(*_quantized(padded, type_.dtype), type_.dtype).flatten()
     rows = padded.to(getattr(torch, type_.dtype)).contiguous()

@@ -11,10 +11,12 @@ from torch.fx import Graph, Node
 
 from specc.ir import ops
 from specc.ir.attention import KvHeads
+from specc.ir.codes import stored_dtype
 from specc.ir.formulas import operand
 from specc.ir.graph import add_weight, arguments, calls, is_call, type_of, weight_of
 from specc.ir.ops.model.routing import expert_rows
-from specc.ir.quantization import BITS, GROUP
+from specc.ir.quantization import GROUP
+from specc.ir.schemes import is_quantized
 from specc.ir.types import paged
 from specc.ir.weights import WeightTable
 from specc.passes.rules import Builder, graph_pass
@@ -94,6 +96,7 @@ def _attention(g: Builder, old: Node, cache: Node, latent: _Latent) -> Node:
     queries, _, rows, page_table, spec, *per_head = arguments(old)
     count, heads = type_of(queries).width // spec.heads.key_width, arguments(cache)[-1]
     matrix, stored = weight_of(latent.matrix).values(), type_of(latent.matrix).dtype
+    has_codes = weight_of(latent.matrix).codes() is not None
 
     # A mixture of experts in which each query head always chooses its key head. A row's first column is its
     # sequence, so the table has a row for each.
@@ -104,7 +107,9 @@ def _attention(g: Builder, old: Node, cache: Node, latent: _Latent) -> Node:
         height, width = matrices[0].shape
         zeros = torch.zeros(expert_rows(outputs) - height, width, dtype=matrix.dtype)
         parts = [part for each in matrices for part in (each, zeros) if len(part)]
-        dtype = type_of(cache).dtype if stored in BITS and width < GROUP else stored
+        dtype = type_of(cache).dtype if is_quantized(stored) and width < GROUP else stored
+        if has_codes:  # a transposed matrix cannot keep them, and is widened
+            dtype = stored_dtype(*parts)
         return g.call(
             ops.routed_linear, x, add_weight(g.graph, g.weights.add(*parts, dtype=dtype)), ids, outputs
         )

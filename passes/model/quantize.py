@@ -14,7 +14,8 @@ from specc.ir.graph import (
     weight_of,
 )
 from specc.ir.ops.model.routing import expert_rows
-from specc.ir.quantization import BITS, GROUP
+from specc.ir.quantization import GROUP
+from specc.ir.schemes import is_quantized, scheme_of
 from specc.ir.weights import Weight, WeightTable
 from specc.passes.rules import DRAFT, Pass, graph_pass
 
@@ -42,9 +43,10 @@ def quantize_drafter(dtype: str, head: Weight | None, head_dtype: str) -> Pass:
     def quantize(graph: Graph, weights: WeightTable) -> int:
         own = {node for node in filter(is_weight, graph.nodes) if weights.holds(weight_of(node))}
         matrices, tables = _matrices(graph), _tables(graph)
-        wanted = dict.fromkeys(tables, "int8") | dict.fromkeys(matrices, dtype) if dtype in BITS else {}
-        wanted = {node: each for node, each in wanted.items() if node in own}
-        wanted |= {node: head_dtype for node in matrices if weight_of(node) is head and head_dtype in BITS}
+        wanted = dict.fromkeys(tables, "int8") | dict.fromkeys(matrices, dtype)
+        wanted = {node: each for node, each in wanted.items() if node in own and is_quantized(dtype)}
+        if is_quantized(head_dtype):
+            wanted |= {node: head_dtype for node in matrices if weight_of(node) is head}
         return _store(graph, weights, wanted)
 
     return quantize
@@ -80,11 +82,15 @@ def _routers(graph: Graph) -> set[Node]:
     return found
 
 
+def _bits(dtype: str) -> int:
+    return scheme_of(dtype).bits if is_quantized(dtype) else 16
+
+
 def _store(graph: Graph, weights: WeightTable, wanted: dict[Node, str]) -> int:
     changed = set()
     for node, dtype in wanted.items():
         type_ = type_of(node)
-        if min(type_.capacity, type_.width) >= GROUP and BITS[dtype] < BITS.get(type_.dtype, 16):
+        if min(type_.capacity, type_.width) >= GROUP and _bits(dtype) < _bits(type_.dtype):
             changed.add(weight := weights.add(*weight_of(node).parts, dtype=dtype))
             with graph.inserting_before(node):
                 node.replace_all_uses_with(add_weight(graph, weight))

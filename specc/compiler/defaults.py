@@ -1,20 +1,22 @@
 """The settings that are left to the models."""
 
+import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from specc.compiler.settings import PRECISIONS, QUANTIZED, Settings
+from specc.compiler.settings import PRECISIONS, QUANTIZED, STORED, Settings
 from specc.drafters.protocol import Drafter
 from specc.drafters.small_model import SmallModel
 from specc.frontend.exported import Exported
 from specc.frontend.incremental import longest_length, refuse_sequence_ops, refuse_sparse_lengths
 from specc.frontend.sources.source import Source
 from specc.ir.errors import CompileError
-from specc.ir.lazy import identity
+from specc.ir.lazy import identity, sources
 from specc.ir.limits import MAX_DRAFTS
+from specc.ir.schemes import Prequantized
 from specc.ir.weights import dtype_name
 from specc.runtime.artifact.tables import MAX_END_IDS
 from specc.runtime.options import whole_number
@@ -39,15 +41,41 @@ def choose(settings: Settings, source: Source, exported: Exported, drafter: Draf
     weights = settings.weights or _stored_precision(source.tensors())
     draft_weights = settings.draft_weights or _fastest_precision(source, drafter, settings, weights)
     drafts = draft_count(drafter, settings)
+    has_quantized_head = weights == STORED and any(
+        each.shape[0] >= vocabulary_of(exported) for each in quantized_matrices(source.tensors())
+    )
+    copies_head = draft_weights in QUANTIZED and not has_quantized_head
     return Choices(
         weights=weights,
         draft_weights=draft_weights,
-        draft_head=settings.draft_head or (draft_weights if draft_weights in QUANTIZED else "shared"),
+        draft_head=settings.draft_head or (draft_weights if copies_head else "shared"),
         context=_context(source, exported, settings),
         end_ids=_end_ids(source, settings, vocabulary_of(exported)),
         drafts=drafts,
         tree_size=settings.max_draft_tokens or min(max(2 * drafts + 1, _LEAST_DEFAULT_TREE), MAX_DRAFTS),
     )
+
+
+def refuse_unkept_formats(settings: Settings, source: Source, drafter: Drafter) -> None:
+    is_quantized = bool(quantized_matrices(source.tensors()))
+    if is_quantized and settings.weights in QUANTIZED:
+        raise CompileError(
+            f"{source.name} is already quantized, and {settings.weights} would round it twice; "
+            "leave --weights out, or name the original checkpoint"
+        )
+    if (settings.device, settings.backend) == ("cuda", "tvm"):
+        for name, is_kept in (
+            (source.name, is_quantized and not settings.weights),
+            (drafter.name, quantized_matrices(drafter.tensors()) and not settings.draft_weights),
+        ):
+            if is_kept:
+                raise CompileError(
+                    f"TVM has no GPU kernels for the quantized weights of {name}; use --backend triton"
+                )
+
+
+def quantized_matrices(tensors: Iterable[Tensor]) -> set[Prequantized]:
+    return {each for tensor in tensors for each in sources(tensor)}
 
 
 def vocabulary_of(exported: Exported) -> int:
@@ -98,6 +126,8 @@ def parameter_count(tensors: Iterable[Tensor]) -> int:
 def _fastest_precision(source: Source, drafter: Drafter, settings: Settings, weights: str) -> str:
     """A language model loses drafts in 4 bits, which pays only beside a 4-bit target."""
     size, stored = parameter_count(drafter.tensors()), _stored_precision(drafter.tensors(), weights)
+    if stored == STORED:
+        return stored
     if (drafter.name, size) == (source.name, parameter_count(source.tensors())):
         return weights if weights in QUANTIZED else stored  # it may be the target, and share its weights
     if (settings.device, settings.chosen_backend) not in (
@@ -105,10 +135,16 @@ def _fastest_precision(source: Source, drafter: Drafter, settings: Settings, wei
         ("cuda", "triton"),
     ) or size < _LEAST_QUANTIZED_DRAFTER:
         return stored
-    return "int8" if isinstance(drafter, SmallModel) and weights != "int4" else "int4"
+    widths = Counter[int]()
+    for each in quantized_matrices(source.tensors()) if weights == STORED else ():
+        widths[each.scheme.bits] += math.prod(each.shape)
+    is_narrow = weights == "int4" or max(widths, key=widths.__getitem__, default=8) <= 4
+    return "int8" if isinstance(drafter, SmallModel) and not is_narrow else "int4"
 
 
-def _stored_precision(tensors: Iterable[Tensor], default: str = "f32") -> str:
+def _stored_precision(tensors: Sequence[Tensor], default: str = "f32") -> str:
+    if quantized_matrices(tensors):
+        return STORED
     names = {dtype: name for name, dtype in PRECISIONS.items() if dtype not in QUANTIZED}
     elements: Counter[str] = Counter()
     for each in _distinct(tensors):

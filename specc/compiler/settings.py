@@ -14,6 +14,7 @@ from specc.runtime.options import whole_number
 
 QUANTIZED = ("fp8", "int8", "int4")
 PRECISIONS = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"} | {name: name for name in QUANTIZED}
+STORED = "stored"  # the default for a quantized checkpoint: each matrix keeps its publisher's format
 EMIT_FORMATS = ("mlir", "onnx")
 MAX_CONTEXT = 1 << 20
 _DEFAULT_BATCHES = {"cpu": BatchLimits(32, 288), "cuda": BatchLimits(128, 2048)}

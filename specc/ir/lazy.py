@@ -6,7 +6,7 @@ and casting it only edit that list, so a few rows can be read without the rest. 
 """
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, Protocol, TypeVar
@@ -15,8 +15,11 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+from specc.ir.schemes import Prequantized
+
 Item = TypeVar("Item")
 aten = torch.ops.aten
+_WIDEST_GAP = 16  # rows that are decoded in vain, to save a call
 
 
 class Encoding(Protocol):
@@ -62,6 +65,31 @@ class Reshaped:
     def decode(self, start: int, stop: int) -> Tensor:
         row = math.prod(self.shape[1:])
         return _read_flat(self.source, start * row, stop * row).view(stop - start, *self.shape[1:])
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered:
+    """`source.index_select(dim, ids)`."""
+
+    source: Tensor
+    dim: int
+    ids: Tensor
+
+    @property
+    def shape(self) -> Sequence[int]:
+        return _with(self.source.shape, self.dim, len(self.ids))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.source.dtype
+
+    def decode(self, start: int, stop: int) -> Tensor:
+        if self.dim:
+            return read(self.source[start:stop]).index_select(self.dim, self.ids)
+        values = torch.empty(stop - start, *self.shape[1:], dtype=self.dtype)
+        for first, last, which, rows in nearby(self.ids[start:stop]):
+            values[which] = read(self.source[first:last])[rows]
+        return values
 
 
 @dataclass(frozen=True)
@@ -160,6 +188,26 @@ def identity(tensor: Tensor) -> Hashable:
     return place, tensor.shape, tensor.dtype
 
 
+def sources(tensor: Tensor) -> set[Prequantized]:
+    """The quantized matrices that it is read from."""
+    found = set()
+    for encoding in {each.encoding for each in tensor.slices} if isinstance(tensor, LazyTensor) else ():
+        if isinstance(encoding, Reshaped | Gathered):
+            found |= sources(encoding.source)
+        elif isinstance(encoding, Prequantized):
+            found.add(encoding)
+    return found
+
+
+def nearby(ids: Tensor) -> Iterator[tuple[int, int, Tensor, Tensor]]:
+    """Ranges that cover the ids: each one's start and stop, which of the ids it has, and where in it."""
+    ids, order = ids.sort()
+    ends = [*((ids.diff() > _WIDEST_GAP).nonzero()[:, 0] + 1).tolist(), len(ids)] if len(ids) else []
+    for start, end in zip([0, *ends], ends, strict=False):
+        first = int(ids[start])
+        yield first, int(ids[end - 1]) + 1, order[start:end], ids[start:end] - first
+
+
 def _read_flat(tensor: Tensor, start: int, stop: int) -> Tensor:
     """`tensor.flatten()[start:stop]`, reading nothing else."""
     row = math.prod(tensor.shape[1:])
@@ -203,10 +251,10 @@ def _unsqueeze(x: LazyTensor, dim: int) -> Tensor:
 def _slice(
     x: LazyTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Any:
-    if step != 1:
-        return NotImplemented
     dim %= x.ndim
     start, end, _ = slice(start, end).indices(x.shape[dim])
+    if step != 1:
+        return _gather(x, dim, torch.arange(start, max(start, end), step))
     kept = [
         each.narrowed(dim, start, end)
         for each in x.slices
@@ -241,6 +289,8 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
 
 def _view(x: LazyTensor, shape: Sequence[int]) -> Tensor:
     shape = torch.empty(x.shape, device="meta").view(shape).shape
+    if shape == x.shape:
+        return _same(x)
     return lazy(Reshaped(x, shape)) if shape and x.numel() else read(x).reshape(shape)
 
 
@@ -256,14 +306,32 @@ def _same(x: LazyTensor, **_: Any) -> Tensor:
     return LazyTensor(x.slices, x.shape, x.dtype)
 
 
-def _take_rows(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
-    ids = read(indices[0])
-    if len(indices) > 1 or ids is None or ids.dtype not in (torch.int32, torch.int64):
+def _squeeze(x: LazyTensor, dims: int | Sequence[int] | None = None) -> Tensor:
+    named = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
+    dropped = {dim % x.ndim for dim in named if x.shape[dim] == 1}
+    return _arrange(x, [dim for dim in range(x.ndim) if dim not in dropped])
+
+
+def _expand(x: LazyTensor, shape: Sequence[int], **_: Any) -> Any:
+    shape = torch.empty(x.shape, device="meta").expand(shape).shape
+    if shape.numel() != x.numel():
         return NotImplemented
-    rows = torch.empty(ids.numel(), *x.shape[1:], dtype=x.dtype)
-    for row, index in zip(rows, ids.flatten().tolist(), strict=True):
-        row.copy_(read(x[index]))
-    return rows.view(*ids.shape, *x.shape[1:])
+    return _arrange(x, [*[None] * (len(shape) - x.ndim), *range(x.ndim)])
+
+
+def _gather(x: Tensor, dim: int, ids: Tensor) -> Tensor:
+    """Reads them at once, unless that would lose their codes."""
+    dim %= x.ndim
+    gathered = lazy(Gathered(x, dim, torch.arange(x.shape[dim])[read(ids).flatten()]))
+    return gathered if sources(x) and ids.numel() else read(gathered)
+
+
+def _index(x: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    *before, ids = indices
+    if any(each is not None for each in before) or ids is None or ids.dtype not in (torch.int32, torch.int64):
+        return NotImplemented
+    dim = len(before)
+    return _gather(x, dim, ids).view((*x.shape[:dim], *ids.shape, *x.shape[dim + 1 :]))
 
 
 _RULES: dict[Any, Callable[..., Any]] = {
@@ -275,6 +343,7 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.transpose.int: _transpose,
     aten.unsqueeze.default: _unsqueeze,
     aten.view.default: _view,
+    aten._unsafe_view.default: _view,
     aten.slice.Tensor: _slice,
     aten.select.int: _select,
     aten.split.Tensor: _split,
@@ -282,6 +351,11 @@ _RULES: dict[Any, Callable[..., Any]] = {
     aten.unbind.int: lambda x, dim=0: [_select(x, dim, index) for index in range(x.shape[dim])],
     aten.cat.default: _cat,
     aten.stack.default: lambda tensors, dim=0: _cat([each.unsqueeze(dim) for each in tensors], dim),
-    aten.index.Tensor: _take_rows,
-    aten.embedding.default: lambda table, ids, *_: _take_rows(table, [ids]),
+    aten.squeeze.default: _squeeze,
+    aten.squeeze.dim: _squeeze,
+    aten.squeeze.dims: _squeeze,
+    aten.expand.default: _expand,
+    aten.index_select.default: _gather,
+    aten.index.Tensor: _index,
+    aten.embedding.default: lambda table, ids, *_: read(_index(table, [ids])),
 }

@@ -7,7 +7,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from specc.ir.codes import Codes, codes_of, quick_to_read
 from specc.ir.lazy import LazyTensor, identity, lazy, read
+from specc.ir.schemes import is_quantized
 from specc.ir.types import Type
 
 _CHUNK_ELEMENTS = 1 << 20  # enough to hide the cost of each call into torch
@@ -25,6 +27,11 @@ class Weight:
     def type(self) -> Type:
         return Type(None, sum(len(part) for part in self.parts), self.parts[0].shape[1], self.dtype)
 
+    def codes(self) -> Codes | None:
+        """The publisher's, if it is stored as those."""
+        codes = codes_of(*self.parts) if is_quantized(self.dtype) else None
+        return codes if codes and codes.scheme.name == self.dtype else None
+
     def exact(self) -> Tensor:
         """The source's values, read into memory."""
         return read(self.values())
@@ -39,9 +46,14 @@ class Weight:
         return torch.cat([lazy(part).to(dtype) for part in self.parts])
 
 
+def chunk_rows(width: int, multiple: int = 1) -> int:
+    return max(_CHUNK_ELEMENTS // max(width * multiple, 1), 1) * multiple
+
+
 def row_chunks(matrix: Tensor, multiple: int = 1) -> Iterator[Tensor]:
     """Reads a few rows at a time. All chunks but the last have a multiple of `multiple` rows."""
-    step = max(_CHUNK_ELEMENTS // max(matrix.shape[1] * multiple, 1), 1) * multiple
+    step = chunk_rows(matrix.shape[1], multiple)
+    matrix = quick_to_read(matrix) if len(matrix) > step else matrix
     return (read(matrix[start : start + step]) for start in range(0, len(matrix), step))
 
 

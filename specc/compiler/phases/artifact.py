@@ -9,7 +9,7 @@ from specc.compiler.compilation import Compilation
 from specc.compiler.manifest import describe
 from specc.compiler.outline import outline
 from specc.compiler.probe import probe
-from specc.compiler.settings import QUANTIZED
+from specc.compiler.settings import QUANTIZED, STORED
 from specc.runtime.artifact import GRAPH_FILE, PLAN_FILE, Artifact, seal
 from specc.runtime.artifact.manifest import CheckReport
 from specc.runtime.artifact.records import to_json
@@ -55,10 +55,11 @@ def check_kernels(job: Compilation) -> None:
     if not job.tools.runs_here:
         return
     precision = job.choices.weights
+    coarse = "the rounding of activations" if precision == STORED else precision
     tolerance, way_out = (
         (EXACT_TOLERANCE, "this is a fault in specc's kernels, so please report the model")
         if precision == "f32"
-        else (ROUNDED_TOLERANCE, f"{precision} is too coarse for it, so compile with --weights f32")
+        else (ROUNDED_TOLERANCE, f"{coarse} is too coarse for it, so compile with --weights f32")
     )
     check, expected = _check_for(job), None
     if precision in QUANTIZED:  # which moves logits too far for the source's to tell of a fault

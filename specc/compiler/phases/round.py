@@ -7,8 +7,8 @@ import torch
 from torch.fx import Graph
 
 from specc.compiler.compilation import Compilation
-from specc.compiler.phases.target import float_precision
-from specc.compiler.settings import PRECISIONS, QUANTIZED
+from specc.compiler.phases.target import dtype_of, float_precision
+from specc.compiler.settings import QUANTIZED, STORED
 from specc.drafters.stage import Stage, TargetView
 from specc.drafters.target_cache import last_writes
 from specc.frontend.incremental import Site, residual_stream
@@ -17,11 +17,12 @@ from specc.ir.errors import CompileError
 from specc.ir.graph import arguments, calls, outputs, type_of, weight_of
 from specc.ir.signature import Signature
 from specc.passes.driver import Driver
+from specc.passes.model.order_columns import order_columns
 from specc.passes.model.quantize import quantize_drafter
 from specc.passes.observers.dumps import Dumps
 from specc.passes.round.fuse_round import STRATEGIES, Stages
 from specc.passes.round.stages import accept_stage, verify_stage
-from specc.passes.rules import DRAFT, MODEL, PLAIN, VERIFY
+from specc.passes.rules import DRAFT, MODEL, PLAIN, VERIFY, Pass
 
 
 def build_verify_and_accept(job: Compilation) -> None:
@@ -31,7 +32,7 @@ def build_verify_and_accept(job: Compilation) -> None:
     _fit_drafter(job)
     graph = _tapped(target.graph, job.drafter.choose_taps(target.layers), job.drafter.taps_head_input)
     job.view = _view(graph, job.signature)
-    graph = job.driver.run(passes.on(MODEL), graph, "the target")
+    graph = job.driver.run(_passes(job, MODEL), graph, "the target")
     job.verify_stage = job.driver.run(
         passes.on(VERIFY), verify_stage(graph, job.signature), "the verify stage"
     )
@@ -39,7 +40,7 @@ def build_verify_and_accept(job: Compilation) -> None:
 
 
 def build_draft(job: Compilation) -> None:
-    signature, drafts, dtype = job.signature, job.choices.drafts, PRECISIONS[job.choices.draft_weights]
+    signature, drafts, dtype = job.signature, job.choices.drafts, dtype_of(job.choices.draft_weights)
     site = Site(
         "drafter",
         signature,
@@ -47,9 +48,10 @@ def build_draft(job: Compilation) -> None:
         job.target.draft_weights,
         float_precision(dtype),
         job.settings.draft_window or 0,
+        as_stored=dtype == STORED,
     )
     driver = replace(job.driver, weights=site.weights)
-    rewrite = partial(driver.run, job.passes.on(MODEL))
+    rewrite = partial(driver.run, _passes(job, MODEL))
     outcome = type_of(outputs(job.accept_stage)["outcome"])
     view = replace(job.view, cache_writes=last_writes(job.verify_stage))
     stage = Stage(job.drafter, view, outcome, site, rewrite, job.target.captures, drafts)
@@ -61,7 +63,7 @@ def build_draft(job: Compilation) -> None:
             f"the drafter proposed {len(stage.logits)} tokens, not {drafts}; draft once a step"
         )
     job.drafter_traits = stage.traits
-    passes = job.passes.on(DRAFT)
+    passes = _passes(job, DRAFT)
     if dtype in QUANTIZED or job.choices.draft_head in QUANTIZED:
         passes.append(quantize_drafter(dtype, job.view.head, job.choices.draft_head))
     draft = job.draft_stage = driver.run(passes, stage.finish(job.observed), "the draft stage")
@@ -77,6 +79,12 @@ def stitch(job: Compilation) -> None:
     for dumps in (each for each in job.observers if isinstance(each, Dumps)):
         for name, graph in job.program.entries.items():
             dumps(f"the entry point {name}", graph, None, 0)
+
+
+def _passes(job: Compilation, scope: str) -> list[Pass]:
+    """Codes cannot be stored without `order_columns`, so `--passes` has no say in it."""
+    has_codes = STORED in (job.choices.weights, job.choices.draft_weights)
+    return [order_columns] * has_codes + job.passes.on(scope)
 
 
 def _fit_drafter(job: Compilation) -> None:

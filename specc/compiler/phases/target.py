@@ -6,7 +6,7 @@ from pathlib import Path
 
 from specc.compiler import defaults
 from specc.compiler.compilation import Compilation, IncrementalTarget
-from specc.compiler.settings import PRECISIONS, QUANTIZED, Settings
+from specc.compiler.settings import PRECISIONS, QUANTIZED, STORED, Settings
 from specc.drafters.protocol import Drafter
 from specc.drafters.reading import read_pair
 from specc.frontend.capture import capture_model
@@ -40,6 +40,7 @@ def read_models(job: Compilation) -> None:
     drafter.fit_target(job.source)
     job.drafter = _overridden(drafter, settings)
     defaults.draft_count(job.drafter, settings)  # to refuse before the long part
+    defaults.refuse_unkept_formats(settings, job.source, job.drafter)
 
 
 def capture(job: Compilation) -> None:
@@ -57,7 +58,7 @@ def choose_defaults(job: Compilation) -> None:
 
 
 def add_kv_cache(job: Compilation) -> None:
-    key = job.choices.context, PRECISIONS[job.choices.weights], job.settings.batch
+    key = job.choices.context, dtype_of(job.choices.weights), job.settings.batch
     job.target = job.shared.once(key, lambda: rewrite_target(job.exported, *key, job.observers))
 
 
@@ -70,7 +71,9 @@ def rewrite_target(
 ) -> IncrementalTarget:
     signature = Signature(context, defaults.vocabulary_of(exported), 0, batch or BatchLimits())
     driver = Driver(observers=observers)
-    site = Site("target", signature, context, driver.weights, float_precision(dtype))
+    site = Site(
+        "target", signature, context, driver.weights, float_precision(dtype), as_stored=dtype == STORED
+    )
     graph = make_incremental(exported, site, {"tokens": signature.types()["tokens"]})
     driver.count("make_incremental", len(calls(graph, ops.attention)), preserves_bits=False)
     if dtype in QUANTIZED:
@@ -79,9 +82,13 @@ def rewrite_target(
     return IncrementalTarget(graph, site, driver, layers, WeightTable(driver.weights))
 
 
+def dtype_of(precision: str) -> str:
+    return PRECISIONS.get(precision, STORED)
+
+
 def float_precision(dtype: str) -> str:
     """Of the KV cache, and of matrices that are not quantized. bfloat16 would add to int8's error."""
-    return "float16" if dtype in QUANTIZED else dtype
+    return "float16" if dtype in (*QUANTIZED, STORED) else dtype
 
 
 def _overridden(drafter: Drafter, settings: Settings) -> Drafter:

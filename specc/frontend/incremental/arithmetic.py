@@ -57,12 +57,15 @@ class Arithmetic:
     def linear(self, x: Tensor, matrix: Tensor) -> Tensor:
         """`x @ matrix.T`."""
         rows, vectors, which = _vectors(x)
-        weights = [self._matrix(matrix)]
-        products = [
-            call(self._graph, ops.linear, self._columns.value(each), weights, operand(0), [])
-            for each in vectors
-        ]
-        return cells_at(rows, torch.stack([self._columns.register(each) for each in products])[which])
+        parts, places = self._site.by_format(matrix[None])
+        products = []
+        for weight in [self._matrix(part[0]) for part in parts]:
+            nodes = [
+                call(self._graph, ops.linear, self._columns.value(each), [weight], operand(0), [])
+                for each in vectors
+            ]
+            products.append(torch.stack([self._columns.register(each) for each in nodes]))
+        return cells_at(rows, torch.cat(products, 1)[:, places][which])
 
     def embed(self, table: Tensor, ids: Tensor) -> Tensor:
         """`table[ids]`."""
@@ -171,7 +174,7 @@ class Arithmetic:
         return self._columns.value(columns)
 
     def _matrix(self, matrix: Tensor) -> Node:
-        return add_weight(self._graph, self._site.weights.add(matrix, dtype=self._site.dtype))
+        return add_weight(self._graph, self._site.matrix(matrix))
 
 
 def _numbered(x: Operand) -> Tensor:

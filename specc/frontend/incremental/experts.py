@@ -28,11 +28,15 @@ def multiply(chosen: Chosen, x: Tensor, is_left: bool, columns: Columns, site: S
     pairs = torch.cat([chosen.ids[:, None], x[:, 0]], 1)
     firsts, which = distinct(columns_of(pairs))
     id_columns, inputs = columns_of(pairs)[firsts].split([1, x.shape[2]], 1)
-    ids, outputs = columns.ids(id_columns), matrices.shape[1]
+    ids = columns.ids(id_columns)
     value = columns.value(inputs[:1] if (inputs == inputs[:1]).all() else inputs)
-    table = add_weight(columns.graph, site.weights.add(*_stacked(matrices), dtype=site.dtype))
-    products = columns.register(call(columns.graph, ops.routed_linear, value, table, ids, outputs))
-    cells = cells_at(common_row(pairs)[:, None], products.view(-1, outputs)[which])[:, None]
+    parts, places = site.by_format(matrices)
+    products = []
+    for part in parts:
+        table, outputs = add_weight(columns.graph, site.matrix(*_stacked(part))), part.shape[1]
+        product = call(columns.graph, ops.routed_linear, value, table, ids, outputs)
+        products.append(columns.register(product).view(-1, outputs))
+    cells = cells_at(common_row(pairs)[:, None], torch.cat(products, 1)[:, places][which])[:, None]
     return cells.mT if is_left else cells
 
 

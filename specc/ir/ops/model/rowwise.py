@@ -44,7 +44,7 @@ def linear(x: Tensor, weights: Sequence[Tensor], epilogue: Formula, extras: Sequ
 )
 def lookup(table: Tensor, indices: Tensor, column: int) -> Tensor:
     """Indices are clamped: a drafter may meet tokens and positions that it has no entry for."""
-    return table[indices[:, column].long().clamp(0, len(table) - 1)].float()
+    return torch.embedding(table, indices[:, column].long().clamp(0, len(table) - 1)).float()
 
 
 @op(same_as_first, row_wise=True)
