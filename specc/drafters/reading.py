@@ -15,6 +15,7 @@ from specc.drafters.ngram import Ngram
 from specc.drafters.protocol import Drafter
 from specc.drafters.small_model import SmallModel
 from specc.frontend.sources.files import read_optional_json
+from specc.frontend.sources.kinds import is_gguf
 from specc.frontend.sources.load import load_source
 from specc.frontend.sources.location import locate, public_name
 from specc.frontend.sources.messages import one_line, refusal
@@ -50,9 +51,9 @@ def read_pair(model: Any, draft: Any, tokenizer: Any, trust_code: bool) -> tuple
 
 
 def _config(name: Any) -> Config | None:
-    if not isinstance(name, str | os.PathLike):
+    if not isinstance(name, str | os.PathLike) or is_gguf(path := locate(name, weights=False)):
         return None
-    return Config(public_name(name), read_optional_json(_folder(locate(name, weights=False)) / "config.json"))
+    return Config(public_name(name), read_optional_json(_folder(path) / "config.json"))
 
 
 def read_released(draft: Any) -> Drafter | None:

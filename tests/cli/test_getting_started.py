@@ -180,7 +180,7 @@ BAD_ARGUMENTS = {
     "train target -o run --kind best": "best",
     "train gone.pt -o run --kind peagle --invent 4": "does not exist",
     "compile model.py": "is Python code",
-    "run target Hi --draft text.csv": "not a PyTorch or safetensors file",
+    "run target Hi --draft text.csv": "not a PyTorch, safetensors or GGUF file",
     "compile target --threads 0": "threads must be",
     "train model.py -o run --kind peagle": "is Python code",
     "train target -o run --kind peagle --prompts text.csv": "in 'text'; rename",

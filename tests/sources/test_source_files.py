@@ -83,10 +83,10 @@ def test_a_pickle_whose_class_is_gone(tmp_path):
     [
         (b"", "is empty"),
         (LFS_POINTER, "git lfs pull"),
-        (b"GGUF\x03\0\0\0", "GGUF"),
+        (b"GGUF\x03\0\0\0", "truncated"),
         (b"<!DOCTYPE html>", "web page"),
         (b'{"model_type": "llama"}', "JSON file"),
-        (b"hello", "not a PyTorch or safetensors file"),
+        (b"hello", "not a PyTorch, safetensors or GGUF file"),
     ],
 )
 def test_wrong_kinds_of_file(tmp_path, content, match):

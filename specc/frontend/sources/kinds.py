@@ -6,17 +6,17 @@ from enum import Enum, auto
 from pathlib import Path
 
 from specc.frontend.sources.files import FETCH_AGAIN, read_head
-from specc.frontend.sources.layout import USE_UNQUANTIZED
 from specc.frontend.sources.location import is_hub_id, locate
 from specc.frontend.sources.messages import refusal, refusing
 
 # The number that the first pickle of an old `torch.save` file holds.
 _TORCH_MAGIC = 0x1950A86A20F9469CFC6C.to_bytes(10, "little")
-_ACCEPTED = "name a torch.export.save archive, a state dict beside its config.json, or a model folder"
+_ACCEPTED = "name a model folder, a GGUF file, a torch.export.save archive, or a state dict beside its config"
 
 
 class Kind(Enum):
     EXPORT_ARCHIVE = auto()
+    GGUF = auto()
     SAFETENSORS = auto()
     TORCH_ZIP = auto()
     TORCH_LEGACY = auto()
@@ -31,6 +31,10 @@ def refuse_non_model(model: object) -> None:
             recognise(path)
 
 
+def is_gguf(path: Path) -> bool:
+    return path.is_file() and read_head(path).startswith(b"GGUF")
+
+
 def recognise(path: Path) -> Kind:
     head = read_head(path)
     # First, because the header length that opens the file can look like any other signature.
@@ -39,7 +43,7 @@ def recognise(path: Path) -> Kind:
     if head.startswith(b"PK"):
         return _recognise_zip(path)
     if head.startswith(b"GGUF"):
-        raise refusal(path, "is a GGUF file, which is not supported", USE_UNQUANTIZED)
+        return Kind.GGUF
     if head[:2] in (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"):
         return Kind.TORCH_LEGACY if _TORCH_MAGIC in head else Kind.PICKLE
     if head.lstrip().startswith(b"{"):
@@ -52,7 +56,7 @@ def recognise(path: Path) -> Kind:
             "is Python code, not a saved model",
             "pass its module to specc.compile in Python, or save that with torch.export.save",
         )
-    raise refusal(path, "is not a PyTorch or safetensors file", _ACCEPTED)
+    raise refusal(path, "is not a PyTorch, safetensors or GGUF file", _ACCEPTED)
 
 
 def _recognise_zip(path: Path) -> Kind:

@@ -12,8 +12,9 @@ from specc.frontend.sources.architecture import resolve_architecture
 from specc.frontend.sources.archive import load_archive
 from specc.frontend.sources.config import declared_context, declared_end_ids, declared_sampling, read_config
 from specc.frontend.sources.files import is_present, read_optional_json
+from specc.frontend.sources.gguf.model import load_gguf
 from specc.frontend.sources.hub import cached_snapshot
-from specc.frontend.sources.kinds import Kind, recognise
+from specc.frontend.sources.kinds import Kind, is_gguf, recognise
 from specc.frontend.sources.location import is_hub_id, locate, public_name
 from specc.frontend.sources.messages import quiet_libraries, refusal
 from specc.frontend.sources.modules import as_logits_module, check_module, pretrained_inside, unwrap
@@ -55,6 +56,8 @@ def load_source(
         if is_hub_id(model):
             _refuse_before_download(path, name)
             path = locate(model)
+        if is_gguf(path):
+            return load_gguf(path, name, text)
         if not path.is_dir():
             loaded, head = _load_file(path, name, trust_code)
             return _assemble(name, loaded, [path.parent], text, head)

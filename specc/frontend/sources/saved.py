@@ -16,8 +16,9 @@ from specc.runtime.errors import SpeccError
 def read_saved(path: Path, *, trust_code: bool = False, way_out: str = TRUST_CODE) -> object:
     """Tensors are memory-mapped where the format allows. `way_out` is offered if the file holds code."""
     kind = recognise(path)
-    if kind is Kind.EXPORT_ARCHIVE:
-        raise refusal(path, "is a torch.export archive, not a state dict", "name that file as the model")
+    if kind in (Kind.EXPORT_ARCHIVE, Kind.GGUF):
+        what = "a GGUF file" if kind is Kind.GGUF else "a torch.export archive"
+        raise refusal(path, f"is {what}, not a state dict", "name that file as the model")
     with refusing(path, "is truncated or damaged", FETCH_AGAIN):
         if kind is Kind.SAFETENSORS:
             return map_safetensors(path)

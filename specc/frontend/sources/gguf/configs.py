@@ -1,0 +1,242 @@
+"""The transformers config of each architecture.
+
+The keys' meanings, and what holds where one is absent, are llama.cpp's (`conversion/` and `src/models/`).
+"""
+
+from typing import Any
+
+from specc.frontend.sources.gguf.keys import Keys
+
+Settings = dict[str, Any]
+_EXPERTS = {"num_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
+_SIGMOID = 2  # of `expert_gating_func`
+
+
+def decoder(keys: Keys) -> Settings:
+    """What they all have."""
+    heads, width = keys("attention.head_count"), keys("embedding_length")
+    head_dim = keys("attention.key_length", width // heads)
+    keys.expect("attention.value_length", head_dim)
+    keys.expect("attention.causal", True)
+    keys.ignore("vocab_size")  # the embedding's rows say it
+    return {
+        "num_hidden_layers": keys.blocks,
+        "max_position_embeddings": keys("context_length"),
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "num_key_value_heads": keys("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "rms_norm_eps": keys("attention.layer_norm_rms_epsilon"),
+        "rope_parameters": _rope(keys),
+        "attention_bias": keys.has_tensor("attn_output.bias"),
+        **keys.given(intermediate_size="feed_forward_length"),
+    }
+
+
+def _rope(keys: Keys) -> Settings:
+    keys.expect("rope.scaling.type", "none", "linear", "yarn", "longrope")
+    keys.ignore("rope.scaling.finetuned", "rope.scaling.original_context_length")
+    kind, rope = keys("rope.scaling.type", "linear"), {"rope_theta": keys("rope.freq_base", 10_000.0)}
+    factor = keys("rope.scaling.factor", None) or keys("rope.scale_linear", None)
+    original = keys("rope.scaling.original_context_length", keys("context_length"))
+    if keys.has_tensor("rope_factors_long.weight"):
+        for each in ("long", "short"):
+            rope[f"{each}_factor"] = keys.file.tensors.pop(f"rope_factors_{each}.weight").tensor().tolist()
+        scaled = {"rope_type": "longrope", "attention_factor": keys("rope.scaling.attn_factor", 1.0)}
+        return rope | scaled | {"original_max_position_embeddings": original}
+    keys.expect("rope.scaling.type", "none", "linear", "yarn")
+    keys.expect("rope.scaling.attn_factor", 1)
+    if kind == "yarn":
+        keys.expect("rope.scaling.yarn_ext_factor", 1)
+        rope |= {"original_max_position_embeddings": original} | keys.given(
+            attention_factor="rope.scaling.yarn_attn_factor",
+            **{each: f"rope.scaling.yarn_{each}" for each in ("beta_fast", "beta_slow", "truncate")},
+        )
+    return rope | (
+        {"rope_type": kind, "factor": factor} if factor and kind != "none" else {"rope_type": "default"}
+    )
+
+
+def dense(keys: Keys) -> Settings:
+    """With RoPE on the whole of each head."""
+    config = decoder(keys)
+    keys.expect("rope.dimension_count", config["head_dim"])
+    for name in ("expert_count", "expert_used_count") * (not keys.has_tensor("ffn_gate_inp.weight")):
+        keys.expect(name, 0)
+    return config
+
+
+def partly_rotated(keys: Keys) -> Settings:
+    config = decoder(keys)
+    share = {"partial_rotary_factor": keys("rope.dimension_count", config["head_dim"]) / config["head_dim"]}
+    return config | share | {"rope_parameters": config["rope_parameters"] | share}
+
+
+def sliding_layers(keys: Keys, period: int) -> Settings:
+    """Unless the file lists them, the last layer of each period sees everything."""
+    pattern = keys("attention.sliding_window_pattern", period)
+    slides = keys.per_block("attention.sliding_window_pattern", period)
+    if not isinstance(pattern, list):
+        slides = [not pattern or (layer + 1) % pattern for layer in range(keys.blocks)]
+    window = keys("attention.sliding_window", 0)
+    kinds = ["sliding_attention" if window and each else "full_attention" for each in slides]
+    return {"layer_types": kinds} | ({"sliding_window": window} if window else {})
+
+
+def _experts(keys: Keys) -> Settings:
+    """Early files give their widths only as shapes."""
+    config = {ours: keys(name) for ours, name in _EXPERTS.items()}
+    keys.ignore("expert_feed_forward_length", "expert_shared_feed_forward_length")
+    for name, tensor in keys.file.tensors.items():
+        if name.endswith(".ffn_down_exps.weight"):
+            config["moe_intermediate_size"] = tensor.shape[-1]
+        elif name.endswith(".ffn_down_shexp.weight"):
+            config["shared_expert_intermediate_size"] = tensor.shape[-1]
+    return config
+
+
+def llama(keys: Keys) -> Settings:
+    """Mistral and Mixtral too."""
+    if not keys("expert_count", 0):
+        return dense(keys) | {"mlp_bias": keys.has_tensor("ffn_down.bias")}
+    return dense(keys) | _experts(keys) | {"model_type": "mixtral", "num_local_experts": keys("expert_count")}
+
+
+def smollm3(keys: Keys) -> Settings:
+    rotates = keys("attention.rope_pattern", [(layer + 1) % 4 > 0 for layer in range(keys.blocks)])
+    return dense(keys) | {"no_rope_layers": list(map(int, rotates))}
+
+
+def granite(keys: Keys) -> Settings:
+    keys.expect("rope.scaling.finetuned", True)  # here it says whether there is RoPE at all
+    config = dense(keys) | {"mlp_bias": keys.has_tensor("ffn_down.bias")}
+    return config | {
+        "logits_scaling": keys("logit_scale"),
+        "attention_multiplier": keys("attention.scale", 0) or config["head_dim"] ** -0.5,
+        **keys.given(embedding_multiplier="embedding_scale", residual_multiplier="residual_scale"),
+    }
+
+
+def ministral3(keys: Keys) -> Settings:
+    config = dense(keys)
+    rope = config["rope_parameters"]
+    rope["llama_4_scaling_beta"] = keys("attention.temperature_scale", 0.0)
+    rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    if exponent := keys("rope.scaling.yarn_log_multiplier", 0):
+        rope |= {"mscale": 1.0, "mscale_all_dim": exponent}
+    return config
+
+
+def phi3(keys: Keys) -> Settings:
+    config = partly_rotated(keys) | {"sliding_window": keys("attention.sliding_window", 0) or None}
+    original = keys("rope.scaling.original_context_length", config["max_position_embeddings"])
+    return config | {"original_max_position_embeddings": original}
+
+
+def unnormalized_experts(keys: Keys) -> Settings:
+    return dense(keys) | _experts(keys) | {"norm_topk_prob": False}
+
+
+def qwen3_moe(keys: Keys) -> Settings:
+    return dense(keys) | _experts(keys) | {"norm_topk_prob": True}
+
+
+def qwen_hybrid(keys: Keys) -> Settings:
+    """Qwen3-Next, and Qwen3.5 and later."""
+    keys.expect("nextn_predict_layers", *range(keys.blocks))
+    keys.ignore("rope.dimension_sections")  # text has the same position on every axis
+    layers, period = keys.blocks - keys("nextn_predict_layers", 0), keys("full_attention_interval", 4)
+    recurs = keys.per_block("attention.recurrent_layers", [(x + 1) % period for x in range(keys.blocks)])
+    return partly_rotated(keys) | {
+        "num_hidden_layers": layers,
+        "layer_types": ["linear_attention" if each else "full_attention" for each in recurs[:layers]],
+        "linear_conv_kernel_dim": keys("ssm.conv_kernel"),
+        "linear_num_key_heads": keys("ssm.group_count"),
+        "linear_key_head_dim": keys("ssm.state_size"),
+        "linear_num_value_heads": keys("ssm.time_step_rank"),
+        "linear_value_head_dim": keys("ssm.inner_size") // keys("ssm.time_step_rank"),
+        **(_experts(keys) if keys("expert_count", 0) else {}),
+    }
+
+
+def _gemma(keys: Keys, period: int, layers_of_27b: int) -> Settings:
+    """No key holds the scale of attention, which differs in the largest model."""
+    config = dense(keys) | sliding_layers(keys, period)
+    by_width = config["hidden_size"] // config["num_attention_heads"]
+    return config | {
+        "query_pre_attn_scalar": by_width if keys.blocks == layers_of_27b else config["head_dim"]
+    }
+
+
+def _rope_by_layer(keys: Keys, full: Settings) -> Settings:
+    sliding = {"rope_type": "default", "rope_theta": keys("rope.freq_base_swa", 10_000.0)}
+    return {
+        "rope_parameters": {"full_attention": full, "sliding_attention": sliding},
+        "final_logit_softcapping": keys("final_logit_softcapping", 0) or None,
+    }
+
+
+def gemma2(keys: Keys) -> Settings:
+    keys("attention.sliding_window")
+    caps = {name: keys(name) for name in ("attn_logit_softcapping", "final_logit_softcapping")}
+    return _gemma(keys, 2, 46) | caps
+
+
+def gemma3(keys: Keys) -> Settings:
+    config = _gemma(keys, 6, 62)
+    return config | _rope_by_layer(keys, config["rope_parameters"])
+
+
+def gemma4(keys: Keys) -> Settings:
+    config = dense(keys) | sliding_layers(keys, 6)
+    head_dim, widths = keys("attention.key_length_swa"), keys.per_block("feed_forward_length")
+    keys.expect("attention.value_length_swa", head_dim)
+    keys.expect("rope.dimension_count_swa", head_dim)
+    keys.expect("rope.scaling.type", "none")
+    kv_heads = dict(zip(config["layer_types"], keys.per_block("attention.head_count_kv"), strict=True))
+    first_full = f"blk.{config['layer_types'].index('full_attention')}"
+    # The frequencies that are not used are divided by a huge number.
+    divisors = keys.file.tensors.pop("rope_freqs.weight").tensor().tolist()
+    rotated = divisors.count(1)
+    if min(divisors[rotated:], default=1e30) < 1e29:
+        raise ValueError("rope_freqs does more than to switch frequencies off")
+    rope = {"rope_type": "proportional", "partial_rotary_factor": rotated / len(divisors)}
+    config |= _rope_by_layer(keys, config["rope_parameters"] | rope) | {
+        "head_dim": head_dim,
+        "global_head_dim": config["head_dim"],
+        "num_key_value_heads": kv_heads["sliding_attention"],
+        "num_global_key_value_heads": kv_heads["full_attention"],
+        "attention_k_eq_v": not any(keys.has_tensor(f"{first_full}.attn_{x}.weight") for x in ("v", "qkv")),
+        "num_kv_shared_layers": keys("attention.shared_kv_layers", 0),
+        "intermediate_size": widths[0],
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "hidden_size_per_layer_input": keys("embedding_length_per_layer_input", 0),
+    }
+    if table := keys.file.tensors.get("per_layer_token_embd.weight"):
+        config["vocab_size_per_layer_input"] = table.shape[0]
+    if keys("expert_count", 0):
+        config |= _experts(keys) | {"enable_moe_block": True, "top_k_experts": keys("expert_used_count")}
+    return config
+
+
+def gpt_oss(keys: Keys) -> Settings:
+    config = dense(keys) | sliding_layers(keys, 2) | _experts(keys)
+    if config["rope_parameters"]["rope_type"] == "yarn":
+        config["rope_parameters"].setdefault("truncate", False)  # early files leave it out
+    return config | {"num_local_experts": config.pop("num_experts")}
+
+
+def lfm2(keys: Keys) -> Settings:
+    kv_heads = keys.per_block("attention.head_count_kv")
+    config = dense(keys) | {
+        "layer_types": ["full_attention" if each else "conv" for each in kv_heads],
+        "num_key_value_heads": max(kv_heads),
+        "norm_eps": keys("attention.layer_norm_rms_epsilon"),
+        "conv_L_cache": keys("shortconv.l_cache"),
+        "block_auto_adjust_ff_dim": False,
+    }
+    if keys("expert_count", 0):
+        keys.expect("expert_gating_func", _SIGMOID)
+        config |= _experts(keys) | {"num_dense_layers": keys("leading_dense_block_count", 0)}
+        config["use_expert_bias"] = keys.has_tensor("exp_probs_b.bias")
+    return config
