@@ -81,7 +81,10 @@ class SimulatedRounds:
     def __init__(self, scenario: Scenario, seed: int) -> None:
         self.scenario, self.drafter, self.memory = scenario, scenario.drafter, self
         self.traces: dict[Request, tuple[Trace, bool]] = {}
-        self.clock, self._tokens, self._noise = 0.0, 0, random.Random(seed)
+        self.elapsed, self._tokens, self._noise = 0.0, 0, random.Random(seed)
+
+    def clock(self) -> float:
+        return self.elapsed
 
     def now(self, values: Sequence[int]) -> int:
         return values[self._tokens // _PHASE_TOKENS % len(values)]
@@ -106,7 +109,7 @@ class SimulatedRounds:
             noise = self._noise.uniform(1 - _NOISE, 1 + _NOISE)
             self.drafting_seconds = noise * self._drafting(blocks, results)
             self.seconds = noise * verifying + self.drafting_seconds
-            self.clock += self.seconds
+            self.elapsed += self.seconds
             self._tokens += sum(len(each.committed) for each in results)
         return results
 
@@ -161,7 +164,7 @@ def simulated_seconds(scenario: Scenario, traces: list[Trace], seed: int, draft_
             request.tree, rounds.traces[request] = scenario.tree, (trace, chooser.random() < scenario.useless)
             engine.submit(request)
         engine.step()
-    return rounds.clock
+    return rounds.elapsed
 
 
 def _fixed(owner: type, name: str, value: object) -> AbstractContextManager:

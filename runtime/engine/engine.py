@@ -1,6 +1,7 @@
 """Runs requests to their end, a round at a time, in one ragged batch."""
 
 from collections import Counter, deque
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from itertools import accumulate, islice
 
@@ -12,7 +13,7 @@ from specc.runtime.engine.state import require
 from specc.runtime.errors import SpeccError
 from specc.runtime.speculation.drafts import Drafts
 from specc.runtime.speculation.policy import Batch, DraftPolicy
-from specc.runtime.speculation.profiler import Profiler
+from specc.runtime.speculation.profiler import SEQUENCES, Profiler
 
 _PREFILL_SHARE = 3  # beside decoding, prefill gets one row in this many: more would stall the others
 _NOT_FINITE = "the model's logits at position {} are not finite; check its weights, or try --weights f32"
@@ -52,13 +53,17 @@ class Engine:
     def know_costs(self) -> None:
         if not self._policy.needs_costs:
             return
-        self.state.open(scratch := Sequence(Request([0], 1)), 0)
-        try:
-            if self.state.can_reserve({scratch: 1}):
-                self.state.reserve(scratch, 1)
-                self._policy.learn_costs(self.rounds, self.state.indices(scratch)["pages"][0])
-        finally:
-            self.state.release(scratch)
+        state, places = self.state, []
+        with ExitStack() as held:
+            for scratch in [Sequence(Request([0], 1)) for _ in range(SEQUENCES)]:
+                state.open(scratch, 0)
+                held.callback(state.release, scratch)
+                if state.can_reserve({scratch: 1}):
+                    state.reserve(scratch, 1)
+                    places.append(state.indices(scratch))
+            if places:
+                slots = [each["slots"][1] for each in places if "slots" in each]
+                self._policy.learn_costs(self.rounds, places[0]["pages"][0], slots)
 
     def submit(self, request: Request) -> None:
         if request.draft_tokens is None:
@@ -90,6 +95,7 @@ class Engine:
         self._policy.observe(batch, outcomes, self.rounds.seconds, self.rounds.drafting_seconds)
         for (sequence, block), outcome in zip(batch, outcomes, strict=True):
             self._commit(sequence, block, outcome)
+        self._policy.end_round(self.rounds.seconds)
         return blocks
 
     def close(self) -> None:

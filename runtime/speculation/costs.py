@@ -1,10 +1,13 @@
-"""What verifying costs on this machine, by rows and by the length of the context."""
+"""What verifying costs on this machine, by rows, by sequences and by the length of the context."""
 
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
 Table = dict[int, dict[int, float]]  # seconds, by cached positions and then by rows
 GUESS: Table = {0: {1: 1.0, 2: 1.1}}  # only a table's ratios matter
+_NOISE = 0.06  # of a timing
+
+_Point = tuple[int, float]
 
 
 @dataclass(frozen=True)
@@ -16,20 +19,19 @@ class SmallModelCosts:
 
 
 class Costs:
-    """The table's lower convex hull, so that each row costs at least what the one before it did.
+    """The table's lower convex hull, and the bulges above it that are more than noise.
 
+    Experts make such a bulge: the first drafts bring in new ones, and later drafts mostly share them.
+    `sequence` is what a row costs more if it is a sequence's first, which reads and writes recurrent state.
     With a `stretch`, each row after the first counts as that many: arithmetic has slowed beside memory.
     """
 
-    def __init__(self, table: Table, drafter: SmallModelCosts | None = None) -> None:
-        self.table, self.drafter = table, drafter or SmallModelCosts()
-        short, longest, hull = table[0], max(table), list[tuple[int, float]]()
-        for rows, seconds in sorted(short.items()):
-            while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], (rows, seconds)):
-                hull.pop()
-            hull.append((rows, seconds))
-        slopes = [max(_slope(a, b), 0.0) for a, b in pairwise(hull) for _ in range(a[0], b[0])]
-        self._steps = list(zip(accumulate(slopes, initial=short[1]), slopes, strict=False))
+    def __init__(self, table: Table, drafter: SmallModelCosts | None = None, sequence: float = 0.0) -> None:
+        self.table, self.drafter, self.sequence = table, drafter or SmallModelCosts(), sequence
+        short, longest = table[0], max(table)
+        hull = _lower_hull(points := sorted(short.items()))
+        bulges = [each for left, right in pairwise(hull) for each in _bulges(points, left, right)]
+        self._smooth, self._curve = _Curve(hull), _Curve(sorted(hull + bulges))
         # What a cached position adds to a sequence's first row, and to each row after it.
         added = [
             (rows, max(each - short[rows], 0) / max(longest, 1)) for rows, each in table[longest].items()
@@ -38,17 +40,56 @@ class Costs:
 
     def plain(self, sequences: int, cached: int, stretch: float = 1.0) -> float:
         """A row for each sequence. `cached` is the sum of their lengths."""
-        return self._seconds(sequences, stretch) + self._first * cached
+        others = self.sequence * max(sequences - 1, 0)
+        return self._curve.seconds(sequences, stretch) + others + self._first * cached
 
-    def next_row(self, rows: int, cached: int, stretch: float = 1.0) -> float:
-        added = self._seconds(rows + 1, stretch) - self._seconds(rows, stretch)
-        return added + self._further * cached
+    def next_row(self, rows: int, cached: int, stretch: float = 1.0, run: int = 1) -> float:
+        """The mean of the next `run` rows."""
+        return self._curve.added(rows, stretch, run) + self._further * cached
 
-    def _seconds(self, rows: int, stretch: float) -> float:
+    def usual_row(self, rows: int) -> float:
+        """As `next_row`, but averaged over a bulge."""
+        return self._smooth.added(rows)
+
+
+class _Curve:
+    """Straight lines through the points, except that it never falls."""
+
+    def __init__(self, points: list[_Point]) -> None:
+        rising = list(zip(dict(points), accumulate(dict(points).values(), max), strict=True))
+        slopes = [_slope(a, b) for a, b in pairwise(rising) for _ in range(a[0], b[0])]
+        self._steps = list(zip(accumulate(slopes, initial=points[0][1]), slopes, strict=False))
+
+    def seconds(self, rows: int, stretch: float) -> float:
         further = max(rows - 1, 0) * stretch
         seconds, slope = self._steps[whole := min(int(further), len(self._steps) - 1)]
         return seconds + slope * (further - whole)
 
+    def added(self, rows: int, stretch: float = 1.0, run: int = 1) -> float:
+        return (self.seconds(rows + run, stretch) - self.seconds(rows, stretch)) / run
 
-def _slope(left: tuple[int, float], right: tuple[int, float]) -> float:
+
+def _lower_hull(points: list[_Point]) -> list[_Point]:
+    hull = list[_Point]()
+    for point in points:
+        while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], point):
+            hull.pop()
+        hull.append(point)
+    return hull
+
+
+def _bulges(points: list[_Point], left: _Point, right: _Point) -> list[_Point]:
+    """The point that is highest above the line between two others, and so on to either side of it."""
+    heights = {
+        each: each[1] / (left[1] + _slope(left, right) * (each[0] - left[0])) - 1
+        for each in points
+        if left[0] < each[0] < right[0]
+    }
+    if max(heights.values(), default=0) < _NOISE:
+        return []
+    peak = max(heights, key=heights.__getitem__)
+    return [*_bulges(points, left, peak), peak, *_bulges(points, peak, right)]
+
+
+def _slope(left: _Point, right: _Point) -> float:
     return (right[1] - left[1]) / (right[0] - left[0])

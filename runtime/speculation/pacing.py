@@ -12,6 +12,7 @@ from specc.runtime.speculation.costs import Costs
 _MEMORY = 0.98  # of a measurement's weight is left a round later
 _LEAST_SURVIVAL = 0.02  # a row that the table calls free is not quite
 _SATURATED = 0.75  # of a token's time: if a draft's row costs more, even sure drafts hardly pay for drafting
+_LOOK_AHEAD = 8  # rows for each sequence, over which a dear one may be spread
 _STALL = 2.0  # times the expected time, past which a round says nothing of costs
 _STRETCH_RANGE, _STRETCH_STEP, _LARGEST_ERROR = (0.5, 2.0), 0.2, 0.3
 _CONTRADICTION = 1.4  # the factor by which real rounds may differ from the table
@@ -79,10 +80,15 @@ class Pacer:
         """From 1 on, real rounds contradict the costs."""
         return self._pace.doubt
 
+    @property
+    def plain_seconds(self) -> float:
+        """Of the last round's sequences, at the machine's present pace."""
+        return self._pace.scale * self._plain
+
     def is_saturated(self, sequences: int, cached: int) -> bool:
         """Whether a batch is bound by its rows. `cached` is the sum of its lengths."""
         costs = self.costs
-        return costs.next_row(sequences, 0) * sequences > _SATURATED * costs.plain(sequences, cached)
+        return costs.usual_row(sequences) * sequences > _SATURATED * costs.plain(sequences, cached)
 
     def share(self, offers: Sequence[tuple[list[float], int]], taken: int, room: int) -> list[int]:
         """How many drafts to verify for each sequence, from their falling chances and its length.
@@ -93,12 +99,19 @@ class Pacer:
         self._plain = self._expected = costs.plain(len(offers), sum(cached for _, cached in offers), stretch)
         rate = self._gain * len(offers) / self._plain
         ranked = sorted(((-x, i) for i, (chances, _) in enumerate(offers) for x in chances))[:room]
-        for chance, i in ranked:
-            cost = costs.next_row(rows, offers[i][1], stretch)
-            if -chance <= max(cost * rate, _LEAST_SURVIVAL):
+        worth = best = added = 0.0
+        # Dear rows may be worth the cheap ones after them, as when they bring in experts.
+        for row, (chance, i) in enumerate(ranked, taken):
+            if -chance <= _LEAST_SURVIVAL:
                 break
-            counts[i], rows, self._expected = counts[i] + 1, rows + 1, self._expected + cost
-        self._edge += 0.1 * (costs.next_row(rows, offers[0][1], stretch) * rate - self._edge)
+            cost = costs.next_row(row, offers[i][1], stretch)
+            worth, added = worth - chance - cost * rate, added + cost
+            if worth > best:
+                best, rows, self._expected = worth, row + 1, self._plain + added
+        for _, i in ranked[: rows - taken]:
+            counts[i] += 1
+        edge = min(costs.next_row(rows, offers[0][1], stretch, run) for run in (1, _LOOK_AHEAD * len(offers)))
+        self._edge += 0.1 * (edge * rate - self._edge)
         self._sequences, self._rows = len(offers), rows
         return counts
 
@@ -114,7 +127,7 @@ class Pacer:
     def time_round(self, tokens: int, steps: int, verifying: float, drafting: float) -> tuple[float, float]:
         """For a round of those sequences alone. Returns what drafting cost each, and a verified draft."""
         self._pace.add(self._rows, verifying / self._expected)
-        drafting /= self._pace.scale * self._plain
+        drafting /= self.plain_seconds
         if steps:
             self._step.add(steps, drafting)
         self._tokens = self._tokens * _MEMORY + tokens / self._sequences

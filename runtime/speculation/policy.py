@@ -14,13 +14,14 @@ from specc.runtime.speculation.drafts import CHAIN, COPIED, FORCED, Calibration
 from specc.runtime.speculation.guided import guided
 from specc.runtime.speculation.pacing import Pacer
 from specc.runtime.speculation.profiler import Profiler
+from specc.runtime.speculation.rest import Rest
 
 Batch = list[tuple[Sequence, Block]]
 _PATIENCE_GROWTH = 4  # each time that the costs are measured again
 
 
 class DraftPolicy:
-    """`admit` comes once for a sequence. A round is `begin_round`, `instruct` and `share`, then `observe`.
+    """A sequence gets one `admit`. A round is `begin_round`, `instruct` and `share`, `observe`, `end_round`.
 
     A request is adaptive if its `draft_tokens` is None. The others get the length that they asked for.
     """
@@ -31,10 +32,13 @@ class DraftPolicy:
         self._calibration, self._backoffs = Calibration(), defaultdict[int, Backoff](Backoff)
         self._catch_up = CatchUp(self._pacer.costs.drafter)
         self._running, self._round_seconds, self._is_saturated = set[Request](), 1.0, False
+        self._rests, self._is_resting = defaultdict[int, Rest](Rest), False
+        self._clock, self._began = profiler.clock if profiler else lambda: 0.0, 0.0
+        self._gained: float | None = None  # by this round's speculation, in plain rounds, if it was timed
 
-    def learn_costs(self, rounds: Rounds, page: int) -> None:
+    def learn_costs(self, rounds: Rounds, page: int, slots: list[int]) -> None:
         assert self._profiler
-        costs, self.needs_costs = self._profiler.costs(rounds, page), False
+        costs, self.needs_costs = self._profiler.costs(rounds, page, slots), False
         self._pacer, self._catch_up.costs = Pacer(costs), costs.drafter
 
     def admit(self, sequence: Sequence, lengths: list[int]) -> None:
@@ -46,11 +50,21 @@ class DraftPolicy:
             sequence.has_drafter = not (shared.is_long_paused or is_full)
 
     def begin_round(self, running: Collection[Sequence]) -> None:
+        self._began, self._gained = self._clock(), None
         requests, cached = {each.request for each in running}, sum(each.cached for each in running)
         for request in self._running - requests:
             self._catch_up.note_answer(len(request.token_ids))
         self._running, self._round_seconds = requests, self._pacer.costs.plain(len(running), cached)
         self._is_saturated = self._pacer.is_saturated(len(running), cached)
+        self._is_resting = self._rest.is_on and not any(each.grammar for each in requests)
+
+    def end_round(self, seconds: float) -> None:
+        """`seconds` were the program's, and the rest of the time since `begin_round` was the host's."""
+        host = self._clock() - self._began - seconds
+        if self._is_resting:
+            self._rest.note_resting(host)
+        elif self._gained is not None and not any(each.grammar for each in self._running):
+            self._rest.note_speculating(host, self._pacer.plain_seconds, self._gained)
 
     def follow_grammar(self, sequence: Sequence) -> None:
         """Revises the drafts that a round has left. The grammar must have reached the anchor."""
@@ -61,13 +75,17 @@ class DraftPolicy:
 
     def share(self, adaptive: list[Sequence], taken: int, room: int) -> list[int]:
         """How many drafts of each to verify. `taken` rows, their anchors among them, leave `room` more."""
+        if self._is_resting:
+            return [0] * len(adaptive)
         offers = [(each.drafts.survivals()[: each.request.tokens_left - 1], each.cached) for each in adaptive]
         return self._pacer.share(offers, taken, room)
 
     def instruct(self, sequence: Sequence, block: Block, chain: int | None = None) -> None:
         """Sets the block's fields for the drafter. `chain` is how much of its last chain is verified."""
         request = sequence.request
-        if request.draft_tokens is None:
+        if request.draft_tokens is None and self._is_resting:
+            block.draft_steps = 0 if sequence.has_drafter and self._drafter.reads_states else -1
+        elif request.draft_tokens is None:
             block.draft_steps = self._adaptive_steps(sequence, chain)
             block.min_survival = self._pacer.min_survival()
             block.tree_size = self._max_drafts if request.tree and not self._is_saturated else 0
@@ -78,6 +96,8 @@ class DraftPolicy:
 
     def observe(self, batch: Batch, results: list[BlockResult], seconds: float, drafting: float) -> None:
         """Call it before the results are committed. `drafting` is part of `seconds`."""
+        if self._is_resting:
+            return
         earned = [
             self._judge(sequence, block, result)
             for (sequence, block), result in zip(batch, results, strict=True)
@@ -92,9 +112,14 @@ class DraftPolicy:
             tokens, steps = sum(len(each.committed) for each in results), max(each.steps for each in results)
             costs = self._pacer.time_round(tokens, steps, seconds - drafting, drafting)
             self._settle(batch, results, earned, *costs)
+            self._gained = (tokens - costs[1]) / len(batch) - 1 - costs[0]
             if self._profiler and not self.needs_costs and self._pacer.doubt >= self._most_doubt:
                 self._profiler.discard()
                 self.needs_costs, self._most_doubt = True, self._most_doubt * _PATIENCE_GROWTH
+
+    @property
+    def _rest(self) -> Rest:
+        return self._rests[len(self._running).bit_length()]
 
     def _is_far(self, positions: int) -> bool:
         """Whether that is more than a drafter reads in a usual round."""

@@ -5,16 +5,19 @@ import os
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from specc.runtime.engine.blocks import SPARE_SLOT
 from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import Block, Rounds
 from specc.runtime.speculation.costs import Costs, SmallModelCosts, Table
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+SEQUENCES = 4  # that are timed together
 _ROWS, _LONG_ROWS, _LONG_CONTEXT = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32, 64), (1, 8), 2048
 _LEAST_ROWS_TO_EXTEND = 512  # on a device that holds so many, 64 rows may still cost as little as one
 _LEAST_SWEEPS, _MOST_SWEEPS, _SECONDS = 3, 15, 2.0
@@ -23,22 +26,25 @@ _LEAST_SWEEPS, _MOST_SWEEPS, _SECONDS = 3, 15, 2.0
 class Profiler:
     """`key` names the program and the machine. A file that cannot be read or written costs a measurement."""
 
+    clock = staticmethod(time.perf_counter)
+
     def __init__(self, key: str, vocabulary: int) -> None:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111 (it never raises)
         self._path = Path(os.environ.get("SPECC_CACHE") or Path(home, "specc"), "costs", f"{key}.json")
         self._vocabulary = vocabulary
 
-    def costs(self, rounds: Rounds, page: int) -> Costs:
-        """`page` may be overwritten. It stands for all of a sequence's."""
+    def costs(self, rounds: Rounds, page: int, slots: Sequence[int] = ()) -> Costs:
+        """`page`, which stands for all of a sequence's, and those `slots` of state may be overwritten."""
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, ArithmeticError):
             return self._read(rounds.max_rows)
         pages = [page] * rounds.plan.pages_per_sequence
-        costs = Costs(_time_target(rounds, pages, self._vocabulary), _time_small_model(rounds, pages))
+        table = _time_target(rounds, pages, self._vocabulary)
+        costs = Costs(table, _time_small_model(rounds, pages), _time_sequence(rounds, pages, slots, table))
         saved = {"format_version": FORMAT_VERSION, "seconds": costs.table, "drafter": vars(costs.drafter)}
         with suppress(OSError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=self._path.parent, delete=False) as file:
-                json.dump(saved, file)
+                json.dump(saved | {"sequence": costs.sequence}, file)
             Path(file.name).replace(self._path)
         return costs
 
@@ -50,10 +56,10 @@ class Profiler:
         saved = json.loads(self._path.read_bytes())
         table = {int(at): {int(n): float(x) for n, x in row.items()} for at, row in saved["seconds"].items()}
         is_sound = all(0 < n <= max_rows and 0 < x < 1e6 for row in table.values() for n, x in row.items())
-        is_sound &= all(0 <= x < 1e6 for x in saved["drafter"].values())
+        is_sound &= all(0 <= x < 1e6 for x in (saved["sequence"], *saved["drafter"].values()))
         if saved["format_version"] != FORMAT_VERSION or not is_sound:
             raise ValueError(self._path)
-        costs = Costs(table, SmallModelCosts(**saved["drafter"]))
+        costs = Costs(table, SmallModelCosts(**saved["drafter"]), saved["sequence"])
         costs.next_row(1, 0)
         return costs
 
@@ -92,6 +98,21 @@ def _without_drift(sweeps: list[list[float]]) -> list[float]:
     """Medians, once each sweep is scaled to the same pace. A minimum would record a size's luck."""
     paces = np.median(sweeps / np.median(sweeps, axis=0), axis=1, keepdims=True)
     return np.median(sweeps / paces, axis=0).tolist()
+
+
+def _time_sequence(rounds: Rounds, pages: list[int], slots: Sequence[int], table: Table) -> float:
+    """A few sequences of one row, against one of as many rows. Each has its own state, as real ones do."""
+    most = min(SEQUENCES, rounds.max_sequences, rounds.max_drafts + 1, _room(rounds, pages) - 1)
+    if (count := max((rows for rows in table[0] if rows <= most), default=1)) == 1:
+        return 0.0
+    request, ratios = Request([0], 1), []
+    own = [(each, each) for each in [*slots, *[SPARE_SLOT] * count][:count]]
+    for _ in range(_LEAST_SWEEPS):  # at position 0 no state would be read
+        rounds.run([Block(request, pages, 1, [0] * count, count)])
+        together = rounds.seconds
+        rounds.run([Block(request, pages, 1, [0], 1, slots=each) for each in own])
+        ratios.append(rounds.seconds / together)
+    return max(float(np.median(ratios)) - 1, 0.0) * table[0][count] / (count - 1)
 
 
 def _time_small_model(rounds: Rounds, pages: list[int]) -> SmallModelCosts:

@@ -43,6 +43,9 @@ class Machine:
     def cost(self, rows):
         return self.slowdown * (1 + self.row_cost * (rows - 1))
 
+    def clock(self):
+        return self.total
+
     def engine(self):
         return Engine(self, self)
 
@@ -164,6 +167,63 @@ def test_a_drafter_that_has_been_useless_is_tried_again(absorbing_cost):
     assert speedup_of(engine, length=100) > 2
 
 
+class ExpertsMachine(Machine):
+    """Each row takes 8 of 64 experts, which are four fifths of a plain round."""
+
+    def cost(self, rows):
+        return 0.2 + 0.8 * 8 * (1 - (1 - 1 / 8) ** rows)
+
+    def costs(self, *_):
+        return Costs({0: {rows: self.cost(rows) for rows in profiler._ROWS}})
+
+
+class RecurrentMachine(Machine):
+    """Each sequence's state costs as much as four rows."""
+
+    def cost(self, sequences):
+        return super().cost(sequences) + 4 * self.row_cost * (sequences - 1)
+
+    def costs(self, *_):
+        return Costs({0: {rows: Machine.cost(self, rows) for rows in (1, 64)}}, sequence=4 * self.row_cost)
+
+    def run(self, blocks):
+        outcomes, self.drafting_seconds = list(map(self.outcome, blocks)), 0.0
+        self.seconds = self.cost(len(blocks)) + self.row_cost * sum(len(each.tokens) - 1 for each in blocks)
+        self.total += self.seconds
+        return outcomes
+
+
+@pytest.mark.parametrize(
+    ("kind", "acceptance", "clients", "share"),
+    [(ExpertsMachine, 0.5, 1, 0.97), (ExpertsMachine, 0.7, 4, 0.85), (RecurrentMachine, 0.7, 16, 0.97)],
+)
+def test_auto_counts_experts_and_recurrent_state(kind, acceptance, clients, share):
+    def speed(fixed):
+        return speedup_of(kind(acceptance, 0.6, 0.0, 0.1).engine(), fixed, clients, rounds=150)
+
+    assert speed(None) > share * max(map(speed, (0, 2, MOST)))
+
+
+class SlowHostMachine(Machine):
+    """The host takes a tenth of a round, and as much again for a round that grows a tree."""
+
+    def run(self, blocks):
+        self.total += 0.1 + 0.1 * any(each.tree_size for each in blocks)
+        return super().run(blocks)
+
+
+@pytest.mark.parametrize(("acceptance", "least"), [(0.0, 0.98), (0.7, 1.8)])
+def test_speculation_rests_unless_it_pays_for_the_hosts_work(acceptance, least):
+    def seconds(**options):
+        engine = SlowHostMachine(acceptance, 0.5, 0.0, 0.05).engine()
+        engine.submit(Request([0], 2000, **options))
+        while engine.step():
+            pass
+        return engine.rounds.total
+
+    assert seconds(draft_tokens=0) / seconds(tree=True) > least
+
+
 def whole_request_speedup(acceptance, step_cost, lengths):
     machine = SmallModelMachine(acceptance, step_cost)
     return machine.seconds_for(lengths, 0) / machine.seconds_for(lengths)
@@ -264,6 +324,17 @@ def test_the_choice_follows_a_machine_that_has_changed_since_its_table(free_rows
     assert pacer.share([([0.1] * 15, 0)], 1, 287) == [pytest.approx(drafts, abs=1)]
 
 
+def test_drafts_that_bring_in_experts_are_verified_only_for_the_cheaper_ones_after_them():
+    pacer = Pacer(ExpertsMachine(0, 0, 0, 0).costs())
+    offers = [0.5, 0.3, 0.2], [0.6], [0.6] * 15
+    assert [pacer.share([(each, 0)], 1, 287) for each in offers] == [[0], [0], [15]]
+
+
+def test_recurrent_state_does_not_make_a_batch_saturated():
+    table = {0: {1: 1.0, 64: 7.3}}
+    assert [Pacer(Costs(table, sequence=x)).is_saturated(32, 0) for x in (0.0, 0.4)] == [True, False]
+
+
 def test_a_long_context_makes_rows_dearer():
     pacer = Pacer(Costs({0: {1: 1.0, 8: 1.07}, 2048: {1: 1.5, 8: 5.0}}))
     assert [pacer.share([([0.6, 0.3, 0.1], cached)], 1, 9) for cached in (0, 2048)] == [[3], [1]]
@@ -283,9 +354,9 @@ def profiled(model):
     return Profiler("key", VOCABULARY).costs(rounds_of(model), 0)
 
 
-def saved_costs(version=2, seconds=1, step=0):
+def saved_costs(version=3, seconds=1, step=0):
     table = {0: {1: seconds, 2: 2}}
-    return json.dumps({"format_version": version, "seconds": table, "drafter": {"step": step}})
+    return json.dumps({"format_version": version, "seconds": table, "drafter": {"step": step}, "sequence": 0})
 
 
 @pytest.mark.parametrize(
@@ -315,6 +386,17 @@ def test_the_table_is_not_misled_by_drift_or_by_one_lucky_round(half_right, monk
     assert {rows: 10 * each / short[1] - 9 for rows, each in short.items()} == pytest.approx(
         {rows: rows for rows in short}
     )
+
+
+def test_a_sequence_is_timed_with_state_of_its_own(half_right, monkeypatch):
+    rounds = rounds_of(half_right)
+
+    def run(blocks):
+        rows, read = sum(len(x.tokens) for x in blocks), {x.slots[0] for x in blocks if x.start}
+        rounds.seconds = 9 + rows + 3 * len(read)
+
+    monkeypatch.setattr(rounds, "run", run)
+    assert profiler._time_sequence(rounds, [0] * 5, [1, 2, 3, 4], {0: {1: 13, 4: 16}}) == pytest.approx(3)
 
 
 def test_a_cache_that_cannot_be_written_is_no_error(half_right, tmp_path, monkeypatch):
