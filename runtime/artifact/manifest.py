@@ -20,6 +20,7 @@ class TargetInfo:
     parameters: int
     vocabulary: int
     layers: int
+    note: str | None = None  # what its checkpoint asks for and is not done
 
 
 @dataclass(frozen=True)

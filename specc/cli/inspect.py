@@ -103,6 +103,7 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
                 f"vocabulary of {target.vocabulary}",
             ),
         ),
+        *([("  note", target.note)] if target.note else []),
         (
             "Drafter",
             _listed(

@@ -34,6 +34,7 @@ def describe(job: Compilation) -> Manifest:
             parameters=parameter_count(source.tensors()),
             vocabulary=job.signature.vocabulary,
             layers=job.target.layers,
+            note=source.note,
         ),
         drafter=DrafterInfo(
             name=drafter.name or drafter.kind,

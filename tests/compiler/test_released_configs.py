@@ -20,10 +20,7 @@ REFUSED = {"DeepSeek-V4-Flash": "compressor mixes positions", "Kimi-K3": "transf
 
 
 def planned(folder):
-    config = read_config(folder)
-    for part in (config, config.get("text_config", {})):
-        part.pop("quantization_config", None)  # it describes the weights, of which there are none
-    model = stand_in(*resolve_architecture(config, folder.name))
+    model = stand_in(*resolve_architecture(read_config(folder), folder.name))
     program = build_program(load_source(model), Ngram(), Settings(weights="bf16", context=2000))
     return model, program
 

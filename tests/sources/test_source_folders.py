@@ -92,11 +92,8 @@ def test_loading_is_quiet_and_restores_logging(folder, capfd):
         ({"hidden_size": "wide"}, "invalid config.json"),
         ({"hidden_act": "nope"}, "cannot be loaded as a LlamaForCausalLM"),
         ({"max_position_embeddings": 0}, "max_position_embeddings = 0"),
-        ({"quantization_config": {"quant_method": "fp8"}}, r"pre-quantized \(FP8\)"),
-        ({"quantization_config": {"quant_method": "awq"}}, "AWQ"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with hqq"),
         ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes"),
-        ({"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
         ({"model_type": None}, "no model_type"),
         ({"model_type": "novel", "architectures": ["NovelLM"]}, "NovelLM .* does not know"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "BertForMaskedLM, an encoder-only"),
@@ -120,8 +117,8 @@ def test_remote_code_is_not_run_even_with_the_flag(folder):
 @pytest.mark.parametrize(
     ("key", "dtype", "match"),
     [
-        ("qweight", torch.int32, "AWQ or GPTQ"),
-        ("weight", torch.float8_e4m3fn, "FP8"),
+        ("qweight", torch.int32, "lm_head.qweight"),
+        ("weight", torch.float8_e4m3fn, "float8_e4m3fn"),
         ("weight", torch.int8, "int8"),
     ],
 )

@@ -81,8 +81,8 @@ def test_the_template_for_tools_is_fetched(hub):
 
 
 def test_a_quantized_model_is_refused_before_its_weights_are_fetched(hub):
-    edit_json(hub.remote / "config.json", quantization_config={"quant_method": "awq"})
-    assert_refused("owner/tiny", "AWQ")
+    edit_json(hub.remote / "config.json", quantization_config={"quant_method": "hqq"})
+    assert_refused("owner/tiny", "hqq")
     assert not any("safetensors" in name for name in hub.downloaded())
 
 

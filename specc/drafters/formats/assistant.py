@@ -10,6 +10,7 @@ from specc.drafters.formats.config import Config
 from specc.frontend.sources.architecture import resolve_architecture
 from specc.frontend.sources.messages import quiet_libraries, refusal
 from specc.frontend.sources.pretrained import build_pretrained
+from specc.frontend.sources.quantized import join_quantized
 from specc.frontend.sources.stand_ins import stand_in
 from specc.frontend.sources.tensors import read_tensors
 
@@ -19,15 +20,18 @@ def is_assistant(config: Config) -> bool:
 
 
 def read_assistant(config: Config, folder: Path) -> Assistant:
+    subject = f"the drafter {config.name}"
     with quiet_libraries():
-        model = build_pretrained(dict(config.values), read_tensors(folder), f"the drafter {config.name}")
+        model = build_pretrained(
+            dict(config.values), join_quantized(read_tensors(folder), folder, subject), subject
+        )
     if (clusters := model.masked_embedding) is not None:
         is_ordering = torch.equal(
             clusters.token_ordering.long().sort().values, torch.arange(model.vocab_size)
         )
         if not is_ordering or model.vocab_size % clusters.num_centroids:
             raise refusal(
-                f"the drafter {config.name}",
+                subject,
                 "has a token_ordering that does not share the vocabulary among its clusters",
                 "download it again",
             )

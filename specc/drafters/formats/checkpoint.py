@@ -13,7 +13,7 @@ from specc.frontend.sources.files import FETCH_AGAIN, is_present
 from specc.frontend.sources.layout import MASK_EMBEDDING
 from specc.frontend.sources.messages import refusal
 from specc.frontend.sources.pretrained import check_tensors_fit
-from specc.frontend.sources.quantized import refuse_quantized_tensors
+from specc.frontend.sources.quantized import join_quantized, refuse_quantized_tensors
 from specc.frontend.sources.saved import read_saved
 from specc.frontend.sources.tensors import read_tensor_file, read_tensors
 
@@ -29,7 +29,8 @@ def load(reader: Reader, config: Config, path: Path) -> Drafter:
     """`path` is its folder, or its file of weights."""
     folder, subject = path if path.is_dir() else path.parent, f"the drafter {config.name}"
     is_folder = path.is_dir() or path.suffix == ".json"
-    tensors = _respelled(read_tensors(folder) if is_folder else read_tensor_file(path))
+    stored = read_tensors(folder) if is_folder else read_tensor_file(path)
+    tensors = _respelled(join_quantized(stored, folder, subject))
     tensors.pop("t2d", None)  # it says which tokens `d2t` reaches, and nothing more
     for key in [key for key in tensors if key.endswith("_version")]:  # DSpine's, of its own arithmetic
         if tensors.pop(key).flatten().tolist() != [1]:

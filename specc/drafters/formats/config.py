@@ -8,7 +8,7 @@ import torch
 
 from specc.drafters.layers import ACTIVATIONS, LayerStyle, Sizes
 from specc.frontend.sources.messages import one_line, quiet_libraries, refusal, refusing
-from specc.frontend.sources.quantized import refuse_quantized_config
+from specc.frontend.sources.quantized import declared_in
 
 T = TypeVar("T")
 _REQUIRED: Any = object()
@@ -81,7 +81,7 @@ class Config:
 
     def sizes(self, head_norms: bool) -> Sizes:
         """These are the drafter's own, and often differ from the target's."""
-        refuse_quantized_config(dict(self.values), self.name)
+        declared_in(self.values, self.name)
         hidden, heads = self.count("hidden_size"), self.count("num_attention_heads")
         head_size, kv_heads = (
             self.count("head_dim", hidden // heads),

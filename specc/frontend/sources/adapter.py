@@ -11,6 +11,7 @@ from specc.frontend.sources.files import FETCH_AGAIN, read_json_object
 from specc.frontend.sources.location import locate
 from specc.frontend.sources.messages import one_line, refusal, refusing
 from specc.frontend.sources.pretrained import check_tensors_fit, read_weights
+from specc.frontend.sources.quantized import read_declared
 from specc.frontend.sources.tensors import list_folder, read_tensor_file
 from specc.runtime.errors import SpeccError
 
@@ -34,6 +35,17 @@ def read_lora_config(folder: Path, name: str) -> dict[str, Any]:
 
 
 def locate_base(folder: Path, settings: dict[str, Any], name: str) -> Path:
+    base = _named_base(folder, settings, name)
+    if declared := read_declared(base, f"the base of {name}"):
+        raise refusal(
+            name,
+            f"is a LoRA adapter over a base that is quantized with {declared.method}",
+            f"name the unquantized base as base_model_name_or_path in {layout.ADAPTER_CONFIG}",
+        )
+    return base
+
+
+def _named_base(folder: Path, settings: dict[str, Any], name: str) -> Path:
     if layout.first_of(layout.MODEL_WEIGHTS, list_folder(folder)):
         return folder
     base = settings.get("base_model_name_or_path")

@@ -7,7 +7,7 @@ from typing import Any
 
 from specc.frontend.sources.layout import CONFIG
 from specc.frontend.sources.messages import one_line, refusal, refusing
-from specc.frontend.sources.quantized import refuse_quantized_config
+from specc.frontend.sources.quantized import declared_in, without_quantization
 
 _USE_DECODER = "name a decoder-only language model"
 _EXPORT_IT = "save it with torch.export.save and name that file"
@@ -25,7 +25,7 @@ def resolve_architecture(config: dict[str, Any], name: str) -> tuple[Any, Any]:
     import transformers
     from transformers.models.auto import modeling_auto as auto
 
-    refuse_quantized_config(config, name)
+    declared_in(config, name)
     model_type = config.get("model_type")
     listed = config.get("architectures")
     declared = one_line(listed[0]) if isinstance(listed, list) and listed else None
@@ -42,7 +42,7 @@ def resolve_architecture(config: dict[str, Any], name: str) -> tuple[Any, Any]:
             f"upgrade transformers, or {_EXPORT_IT}",
         )
 
-    parsed = _parse(config, name)
+    parsed = _parse(without_quantization(config), name)
     if getattr(parsed, "is_encoder_decoder", False):
         raise refusal(name, f"is a {label}, an encoder-decoder model", _USE_DECODER)
     if model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(parsed, "is_decoder", False):

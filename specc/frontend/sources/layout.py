@@ -8,6 +8,7 @@ from specc.frontend.sources.messages import refusal, some_of
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 TOKENIZER = "tokenizer.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"
@@ -18,7 +19,8 @@ VOCABULARIES = (TOKENIZER, "vocab.json", SENTENCEPIECE)
 TOKENIZER_FILES = (*VOCABULARIES, "merges.txt", *TOKENIZER_SETTINGS)
 TEMPLATE_FILES = (CHAT_TEMPLATE, PROCESSOR_TEMPLATE, TOOL_TEMPLATE)
 MASK_EMBEDDING = "mask_embedding.pt"  # of some drafters
-SMALL_FILES = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, MASK_EMBEDDING, *TOKENIZER_FILES, *TEMPLATE_FILES)
+_CONFIGS = (CONFIG, GENERATION_CONFIG, ADAPTER_CONFIG, MODELOPT_CONFIG)
+SMALL_FILES = (*_CONFIGS, MASK_EMBEDDING, *TOKENIZER_FILES, *TEMPLATE_FILES)
 
 INDEX_SUFFIX = ".index.json"
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pt2", ".pth", ".ckpt")

@@ -1,6 +1,7 @@
 """Chooses the reader for each kind of input and assembles the `Source`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from specc.frontend.sources.location import is_hub_id, locate, public_name
 from specc.frontend.sources.messages import quiet_libraries, refusal
 from specc.frontend.sources.modules import as_logits_module, check_module, pretrained_inside, unwrap
 from specc.frontend.sources.pretrained import build_pretrained
-from specc.frontend.sources.quantized import refuse_quantized_config
+from specc.frontend.sources.quantized import join_quantized, read_declared
 from specc.frontend.sources.saved import read_saved
 from specc.frontend.sources.source import Source, TextAssets
 from specc.frontend.sources.stored_head import StoredHead, split_head
@@ -60,25 +61,31 @@ def load_source(
             return load_gguf(path, name, text)
         if not path.is_dir():
             loaded, head = _load_file(path, name, trust_code)
-            return _assemble(name, loaded, [path.parent], text, head)
+            return _noted(_assemble(name, loaded, [path.parent], text, head), path.parent)
         if is_present(path / layout.ADAPTER_CONFIG):
             return _load_adapter(path, name, text)
         loaded, head = _load_folder(path, name, trust_code)
-        return _assemble(name, loaded, [path], text, head)
+        return _noted(_assemble(name, loaded, [path], text, head), path)
+
+
+def _noted(source: Source, folder: Path) -> Source:
+    declared = read_declared(folder, source.name)
+    return replace(source, note=declared.note) if declared else source
 
 
 def _refuse_before_download(folder: Path, name: str) -> None:
     if is_present(folder / layout.ADAPTER_CONFIG):
         adapter.read_lora_config(folder, name)
     elif "model_type" in (config := read_optional_json(folder / layout.CONFIG)):
+        read_declared(folder, name)
         resolve_architecture(config, name)
 
 
 def _load_folder(folder: Path, name: str, trust_code: bool) -> _Loaded:
-    refuse_quantized_config(read_optional_json(folder / layout.CONFIG), name)
+    read_declared(folder, name)  # refuses an unknown method, whatever its files are
     weights = find_weights(folder)
     if weights.name.endswith(layout.INDEX_SUFFIX):
-        return _build(read_config(folder), read_tensors(folder), name)
+        return _build(folder, read_tensors(folder), name)
     return _load_file(weights, name, trust_code)
 
 
@@ -99,11 +106,12 @@ def _load_file(path: Path, name: str, trust_code: bool) -> _Loaded:
             f"holds weights alone, with no {layout.CONFIG} beside it",
             "add the model's Hugging Face config, or save the whole model with torch.export.save",
         )
-    return _build(read_config(path.parent), tensors, name)
+    return _build(path.parent, tensors, name)
 
 
-def _build(config: dict[str, Any], tensors: dict[str, Tensor], name: str) -> _Loaded:
-    tensors, head = split_head(config, tensors)
+def _build(folder: Path, tensors: dict[str, Tensor], name: str) -> _Loaded:
+    config = read_config(folder)
+    tensors, head = split_head(config, join_quantized(tensors, folder, name))
     return build_pretrained(config, tensors, name), head
 
 
@@ -111,7 +119,7 @@ def _load_adapter(folder: Path, name: str, text: TextAssets | None) -> Source:
     settings = adapter.read_lora_config(folder, name)
     tensors = adapter.read_adapter_tensors(folder)
     base_folder = adapter.locate_base(folder, settings, name)
-    base, head = _build(read_config(base_folder), read_tensors(base_folder), f"the base of {name}")
+    base, head = _build(base_folder, read_tensors(base_folder), f"the base of {name}")
     merged = adapter.merge_lora(base, settings, tensors, name)
     return _assemble(name, merged, [folder, base_folder], text, head)
 

@@ -31,7 +31,9 @@ def map_safetensors(path: Path) -> dict[str, Tensor]:
     for name in names:
         entry = header[name]
         if (dtype := _DTYPES.get(entry["dtype"])) is None:
-            raise refusal(path, f"is pre-quantized ({entry['dtype']}, in {one_line(name)})", USE_UNQUANTIZED)
+            raise refusal(
+                path, f"has {one_line(name)} in {entry['dtype']}, which is not supported", USE_UNQUANTIZED
+            )
         first, end = entry["data_offsets"]
         stored = memoryview(file)[start + first : start + end]
         flat = torch.frombuffer(stored, dtype=dtype) if stored else torch.empty(0, dtype=dtype)

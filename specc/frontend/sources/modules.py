@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from specc.frontend.sources.messages import refusal
-from specc.frontend.sources.quantized import refuse_quantized_config
+from specc.frontend.sources.quantized import quantization_settings
 
 
 class Logits(nn.Module):
@@ -112,7 +112,8 @@ def check_module(module: nn.Module, name: str) -> None:
     if (pretrained := pretrained_inside(module)) is None:
         return
     config = pretrained.config
-    refuse_quantized_config(config.to_dict(), name)
+    if quantization_settings(config.to_dict()):
+        raise refusal(name, "was loaded with quantized layers", "name its folder or Hub id instead")
     if getattr(config, "is_encoder_decoder", False) or (
         _is_builtin(pretrained) and not pretrained.can_generate()
     ):

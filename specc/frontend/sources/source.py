@@ -35,6 +35,8 @@ class Source:
     """The MTP head that its checkpoint holds or declares."""
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     """What its generation_config.json recommends."""
+    note: str | None = None
+    """What its checkpoint asks for and is not done."""
 
     def tensors(self) -> list[Tensor]:
         return list(self.model.parameters())
