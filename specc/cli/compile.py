@@ -16,8 +16,9 @@ from specc.cli.terminal import note, progress_bar, write_fields
 from specc.compiler.artifacts import compile_artifact
 from specc.compiler.drafter_names import AUTO, keyword_of, released_drafter
 from specc.compiler.settings import OPTIONS
+from specc.frontend.sources.location import base_name, hub_id
 
-_MODEL_FILE_SUFFIXES = {".pt", ".pt2", ".pth", ".bin", ".safetensors"}
+_MODEL_FILE_SUFFIXES = {".pt", ".pt2", ".pth", ".bin", ".safetensors", ".gguf"}
 
 
 @with_compile_options(*OPTIONS)
@@ -54,6 +55,8 @@ def _mention_other_drafters(model: str, draft: str | None, kind: str) -> None:
 
 def default_output(model: str) -> Path:
     path = Path(model)
+    if named := hub_id(model):
+        path = Path("-".join(filter(None, [base_name(model), Path(named.quantization or "").name])))
     if path.name in ("", ".."):
         path = path.resolve()
     # Not any suffix: the name SmolLM2-1.7B has none.

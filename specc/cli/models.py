@@ -15,7 +15,7 @@ from specc.cli.terminal import note, progress_bar
 from specc.compiler.artifacts import cached_artifact
 from specc.compiler.settings import MAX_CONTEXT
 from specc.frontend.sources import layout
-from specc.frontend.sources.location import is_hub_id, public_name
+from specc.frontend.sources.location import hub_id, public_name
 from specc.ir.limits import MAX_DRAFTS
 from specc.runtime.artifact import MANIFEST, WEIGHTS_FILE, Artifact, open_artifact
 from specc.runtime.artifact.sealing import is_artifact
@@ -74,12 +74,12 @@ def is_source(name: str) -> bool:
         path = Path(os.path.expanduser(name))  # noqa: PTH111 (it never raises)
         if path.is_dir():
             return not is_artifact(path) and any(
-                each.name in _MODEL_FILES or each.suffix in layout.WEIGHT_SUFFIXES
+                each.name in _MODEL_FILES or each.suffix in (*layout.WEIGHT_SUFFIXES, ".gguf")
                 for each in path.iterdir()
                 if each.name != WEIGHTS_FILE  # of an artifact that has lost its manifest
             )
         if path.exists():
             return not is_artifact(path.parent)
         has_namesake = any(Path().glob(f"*/{glob.escape(path.name)}/{MANIFEST}"))
-        return "/" in name and is_hub_id(name) and not has_namesake
+        return (named := hub_id(name)) is not None and "/" in named.repo and not has_namesake
     return False

@@ -11,6 +11,7 @@ from specc.compiler.drafter_names import keyword_of
 from specc.compiler.settings import Settings
 from specc.frontend.sources import layout
 from specc.frontend.sources.files import read_optional_json
+from specc.frontend.sources.gguf.file_names import SUFFIX, shards
 from specc.frontend.sources.location import is_hub_id, locate, public_name
 from specc.runtime.errors import SpeccError
 from specc.runtime.executors.gpu.driver import Device, NoGpuError
@@ -62,9 +63,11 @@ def _hardware(settings: Settings) -> object:
 def _stamp(
     name: str | os.PathLike[str], depth: int, follows_target: bool = False, revision: str | None = None
 ) -> object:
-    """A Hub model is known by its commit, and a local file by its size and times, as `make` and git do."""
+    """A Hub folder is known by its commit, and a file by its size and times, as `make` and git do."""
     path = locate(name, weights=False, revision=revision)
     folder = path if path.is_dir() else path.parent
+    if path.suffix == SUFFIX and not path.is_dir():  # nothing beside a GGUF model is read
+        return public_name(name), [_file_stamp(folder / each) for each in shards(path.name)]
     own: object = folder.name
     if not is_hub_id(name):
         files = [

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from specc.frontend.sources.layout import CONFIG
-from specc.frontend.sources.location import public_name
+from specc.frontend.sources.location import base_name
 
 NGRAM, MTP, AUTO = "ngram", "mtp", "auto"
 
@@ -48,7 +48,7 @@ def keyword_of(draft: Any) -> str | None:
 def released_drafter(target: Any) -> str | None:
     if not isinstance(target, str | os.PathLike):
         return None
-    name = public_name(target).rpartition("/")[2].lower()
+    name = base_name(target).lower().removesuffix("-gguf")
     return next((drafter for known, drafter in RELEASED.items() if known.lower() == name), None)
 
 

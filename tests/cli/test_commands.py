@@ -267,6 +267,9 @@ def test_compile_passes_its_options_and_prints_the_memory_plan(specc, monkeypatc
     assert "specc run Big-1.7B.specc" in err
 
 
-@pytest.mark.parametrize(("model", "output"), [("a/model.pt", "model.specc"), ("a/b/", "b.specc")])
+@pytest.mark.parametrize(
+    ("model", "output"),
+    [("a/model.pt", "model.specc"), ("a/b/", "b.specc"), ("a/b:Q8_0@refs/pr/1", "b-Q8_0.specc")],
+)
 def test_the_default_output_is_named_after_the_model(model, output):
     assert default_output(model) == Path(output)

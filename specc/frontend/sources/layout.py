@@ -54,6 +54,6 @@ def choose_weights(names: Collection[str], where: object) -> str:
         return candidates[0]
     if candidates:
         raise refusal(where, f"has several weight files ({some_of(candidates)})", "name one as a local file")
-    if any(name.endswith(".gguf") for name in names):
-        raise refusal(where, "has only GGUF weights, which are not supported", USE_UNQUANTIZED)
+    if ggufs := [name for name in names if name.endswith(".gguf")]:
+        raise refusal(where, f"has only GGUF weights ({some_of(ggufs)})", "name the file itself")
     raise refusal(where, "has no weights", "name a model that has model.safetensors or pytorch_model.bin")
