@@ -166,10 +166,19 @@ class Quantized:
         return values.flatten(1)[:, :width]
 
     def _levels(self, codes: Tensor) -> Tensor:
-        if self.scheme.table:
-            table = torch.tensor(self.scheme.table, dtype=torch.float32)
-            return table.index_select(0, codes.flatten().int()).view(codes.shape)
-        return codes.view(torch.float8_e4m3fn).float() if self.scheme.is_float else codes.float()
+        if not (self.scheme.table or self.scheme.is_float):
+            return codes.float()
+        pairs = codes.flatten().clone().view(torch.uint16).int()  # the copy is aligned
+        return _level_pairs(self.scheme.table).index_select(0, pairs).view(torch.float32).view(codes.shape)
+
+
+@functools.cache
+def _level_pairs(table: tuple[int, ...]) -> Tensor:
+    """The levels of any two codes as one word, which is several times faster. With no table, E4M3's."""
+    levels = torch.tensor([*table, *[0] * (256 - len(table))], dtype=torch.float32)
+    if not table:
+        levels = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    return torch.cartesian_prod(levels, levels).flip(1).view(torch.int64).flatten()
 
 
 def _product(fields: Sequence[Field], factors: Sequence[Tensor]) -> Tensor:
