@@ -24,7 +24,7 @@ _SPELLINGS = {
     "shape": (("_shape",), ()),
 }
 _FOR_ACTIVATIONS = re.compile(
-    r"[._]((input|output|activation)_(global_)?(scale|scale_ub|zero_point)|qscale_act)$"
+    r"(\.|_proj_)((input|output|activation)_(global_)?(scale|scale_ub|zero_point)|qscale_act)$"
     r"|\.((q|k|v|kv|prob)_(global_)?(scale|zero_point)|[kv]_proj\.[kv]_bias)$"
 )
 
