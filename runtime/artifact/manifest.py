@@ -21,6 +21,7 @@ class TargetInfo:
     vocabulary: int
     layers: int
     note: str | None = None  # what its checkpoint asks for and is not done
+    formats: Mapping[str, int] | None = None  # of a quantized checkpoint: parameters in each
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class DrafterInfo:
     taps: tuple[int, ...]
     slot_layout: str | None
     warning: str | None = None  # why the checkpoint's own MTP head is not the drafter
+    note: str | None = None
+    formats: Mapping[str, int] | None = None  # as the target's
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """`specc inspect`."""
 
 import sys
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
@@ -8,6 +9,7 @@ import typer
 from specc.api import checked_threads
 from specc.cli.arguments import ArtifactPath, AsJson, Threads
 from specc.cli.terminal import write, write_fields, write_json, write_table
+from specc.compiler.settings import STORED
 from specc.runtime.artifact import Artifact, open_artifact
 from specc.runtime.artifact.manifest import CheckReport, ProbeReport
 from specc.runtime.errors import SpeccError
@@ -98,7 +100,7 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
             "Target",
             _listed(
                 target.name,
-                _parameters(target.parameters, options.weights),
+                _parameters(target.parameters, options.weights, target.formats),
                 f"{target.layers} layers",
                 f"vocabulary of {target.vocabulary}",
             ),
@@ -108,13 +110,14 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
             "Drafter",
             _listed(
                 drafter.name if drafter.name == drafter.kind else f"{drafter.name} ({drafter.kind})",
-                _parameters(drafter.parameters, options.draft_weights),
+                _parameters(drafter.parameters, options.draft_weights, drafter.formats),
                 f"up to {options.max_draft_tokens} drafts a round",
                 f"taps {list(drafter.taps)}" if drafter.taps else None,
                 f"{drafter.slot_layout} slots" if drafter.slot_layout else None,
                 f"window of {options.draft_window}" if options.draft_window else None,
             ),
         ),
+        *([("  note", drafter.note)] if drafter.note else []),
         (
             "Code",
             _listed(options.device, options.backend, options.isa, options.arch, options.fusion),
@@ -151,12 +154,14 @@ def _listed(*parts: str | None) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def _parameters(count: int, precision: str | None) -> str | None:
+def _parameters(count: int, precision: str | None, formats: Mapping[str, int] | None) -> str | None:
     if not count:
         return None
-    return (
-        _scaled(count, 1000, ["", "K", "M", "B"]) + " parameters" + (f" in {precision}" if precision else "")
-    )
+    form = " as stored" if precision == STORED else f" in {precision}" if precision else ""
+    if formats:
+        shares = ((name, each / sum(formats.values())) for name, each in formats.items())
+        form += f" ({', '.join(f'{share:.{int(share < 0.01)}%} {name}' for name, share in shares)})"
+    return _scaled(count, 1000, ["", "K", "M", "B"]) + " parameters" + form
 
 
 def size_text(count: int) -> str:

@@ -8,6 +8,8 @@ from specc.codegen.plan.lowered import streamed_bytes
 from specc.codegen.weights.file import stored_bytes
 from specc.compiler.compilation import Compilation
 from specc.compiler.defaults import parameter_count
+from specc.compiler.formats import matrices_in, parameters_by_format, widening_note
+from specc.compiler.settings import STORED
 from specc.frontend.sources.source import TextAssets
 from specc.runtime.artifact.chat_format import ChatFormat
 from specc.runtime.artifact.manifest import (
@@ -27,14 +29,17 @@ from specc.runtime.text.tokenizer import Tokenizer
 def describe(job: Compilation) -> Manifest:
     """Of a program that has just been lowered."""
     source, drafter, settings, choices = job.source, job.drafter, job.settings, job.choices
-    plan = job.lowered.plan
+    plan, matrices = job.lowered.plan, matrices_in(job.verify_stage)
+    kept = matrices if choices.weights == STORED else set()
+    draft_kept = matrices_in(job.draft_stage) - matrices if choices.draft_weights == STORED else set()
     return Manifest(
         target=TargetInfo(
             name=source.name,
             parameters=parameter_count(source.tensors()),
             vocabulary=job.signature.vocabulary,
             layers=job.target.layers,
-            note=source.note,
+            note="; ".join(filter(None, [source.note, widening_note(kept, job.exported)])) or None,
+            formats=parameters_by_format(kept) or None,
         ),
         drafter=DrafterInfo(
             name=drafter.name or drafter.kind,
@@ -44,6 +49,8 @@ def describe(job: Compilation) -> Manifest:
             taps=tuple(drafter.choose_taps(job.target.layers)),
             slot_layout=drafter.slot_layout,
             warning=drafter.warning,
+            note=widening_note(draft_kept),
+            formats=parameters_by_format(draft_kept) or None,
         ),
         options=ChosenOptions(
             device=settings.device,

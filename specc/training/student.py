@@ -11,6 +11,7 @@ from specc.drafters.dspark import DSpark
 from specc.drafters.formats.speculators_writer import vocabulary_maps
 from specc.drafters.layers import SelfAttention
 from specc.drafters.peagle import PEagle
+from specc.ir.lazy import sources
 from specc.training import columns, copying, objective
 from specc.training.batches import Anchors, Reading
 from specc.training.designs import Design, starts_copying
@@ -105,7 +106,8 @@ class Student(nn.Module):
         if (name := "confidence_head.proj.weight") in tensors:
             (gain, shift), bias = calibration, name.replace("weight", "bias")
             tensors |= {name: tensors[name] * gain, bias: tensors[bias] * gain + shift}
-        is_narrow = self._teacher.source.tensors()[0].dtype != torch.float32
+        target = self._teacher.source.tensors()
+        is_narrow = target[0].dtype != torch.float32 or any(map(sources, target))
         dtype = torch.bfloat16 if is_narrow else torch.float32
         stored = {
             name: each.to("cpu", dtype if each.is_floating_point() else None, copy=True).contiguous()

@@ -13,6 +13,7 @@ from torch.nn import functional
 from specc.frontend.sources.modules import Logits, pretrained_inside
 from specc.frontend.sources.pretrained import read_weights
 from specc.frontend.sources.source import Source
+from specc.ir.lazy import read, sources
 from specc.runtime.errors import SpeccError
 from specc.training.ranks import Ranks
 
@@ -36,7 +37,7 @@ class Teacher(ABC):
 
     def fingerprint(self) -> str:
         """Of the start of every tensor, which tells a model from its fine-tunes."""
-        starts = torch.cat([each.detach().flatten()[:256].float() for each in self.source.tensors()])
+        starts = torch.cat([read(each.detach().flatten()[:256]).float() for each in self.source.tensors()])
         return xxhash.xxh3_64_hexdigest(starts.numpy().tobytes())
 
     @abstractmethod
@@ -71,12 +72,15 @@ def language_model_of(source: Source) -> Any | None:
 class TransformersTeacher(Teacher):
     def __init__(self, source: Source, ranks: Ranks) -> None:
         model: Any = language_model_of(source)
-        read_weights(model)
-        is_emulated = model.dtype != torch.float32 and not ranks.has_bfloat16
-        if is_emulated or ranks.device.type != "cpu":
+        dtype = None if ranks.has_bfloat16 else torch.float32
+        if is_quantized := any(map(sources, model.parameters())):
+            dtype = dtype or torch.bfloat16
+        else:
+            read_weights(model)
+        if is_quantized or dtype not in (None, model.dtype) or ranks.device.type != "cpu":
             # A shallow copy: the source's own tensors stay where the compiler can read them.
             moved = {
-                id(each): nn.Parameter(each.to(ranks.device, torch.float32 if is_emulated else None), False)
+                id(each): nn.Parameter(read(each.detach()).to(ranks.device, dtype), False)
                 for each in model.parameters()
             }
             model = copy.deepcopy(model, moved).to(ranks.device)

@@ -7,12 +7,15 @@ import torch
 from decoders import Decoder, export
 from drafter_kit import draft_logits, observed
 from kit import block, rounds_of, tiny, tokens
+from prequantized import NIBBLES, random_matrix, with_weights
 from test_assistant import gemma
 from test_mtp import TARGETS
 from tiers import beyond_ci
-from training_kit import drafts_of, teacher_of, trained
+from training_kit import drafts_of, teacher_of, trained, weights_in
 
 from specc import SpeccError
+from specc.ir.codes import stored_dtype
+from specc.ir.lazy import read
 from specc.training.writers import TransformersWriter
 
 
@@ -35,6 +38,18 @@ def test_a_saved_graph_gives_its_states_and_logits(tmp_path):
     torch.testing.assert_close(taps[:, :-1], seen[0][:, :-1], atol=1e-3, rtol=0)
     torch.testing.assert_close(teacher.logits(finals[0, :-1], None, ids), logits[:, ids], atol=1e-3, rtol=0)
     assert teacher.picks(finals[0, :-1]).equal(logits.argmax(-1))
+
+
+@pytest.mark.slow
+def test_a_quantized_target_teaches_what_its_values_do_and_keeps_its_codes(tmp_path):
+    target = with_weights(tiny(hidden_size=64), lambda _, values: random_matrix(NIBBLES, *values.shape))
+    widened = tiny(hidden_size=64)
+    widened.load_state_dict({name: read(each) for name, each in target.state_dict().items()})
+    for model, name in ((target, "codes"), (widened, "values")):
+        trained(model, tmp_path / name, kind="dflash")
+    found, expected = (weights_in(tmp_path / name) for name in ("codes", "values"))
+    torch.testing.assert_close(found, expected, atol=0.01, rtol=0.01, check_dtype=False)
+    assert stored_dtype(target.lm_head.weight.detach()) == NIBBLES.name
 
 
 @pytest.mark.slow
