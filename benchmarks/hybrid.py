@@ -11,33 +11,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import transformers
+from random_models import SIZES, dense, hybrid
 from report import print_table, ratios, spread
 from roofline import PATTERNS, bandwidth_meter
 
 import specc
-from specc.frontend.sources.stand_ins import stand_in
 from specc.runtime.artifact import WEIGHTS_FILE
 from specc.runtime.engine.blocks import Block
 from specc.runtime.engine.request import Request
 from specc.runtime.executors.machine import usable_cores
 
 PROMPT, VERIFIED, CONTEXT = 256, 8, 1024
-# The width, the MLP's, and the dense model's MLP's, which makes up for its smaller mixers.
-SIZES = {"2b": (2048, 6144, 7616), "0.8b": (1024, 3584, 5056)}
-SHARED = {"vocab_size": 248320, "num_hidden_layers": 24, "tie_word_embeddings": True}
-SHARED |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256}
-
-
-def source(kind: str, size: str) -> Any:
-    hidden, hybrid_mlp, dense_mlp = SIZES[size]
-    if kind == "dense":
-        config = transformers.Qwen3Config(hidden_size=hidden, intermediate_size=dense_mlp, **SHARED)
-        return stand_in(transformers.Qwen3ForCausalLM, config)
-    config = transformers.Qwen3_5TextConfig(
-        hidden_size=hidden, intermediate_size=hybrid_mlp, linear_num_value_heads=16, **SHARED
-    )
-    return stand_in(transformers.Qwen3_5ForCausalLM, config)
+KINDS = {"hybrid": hybrid, "dense": dense}
 
 
 @dataclass
@@ -82,12 +67,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=11, help="0 only compiles")
     parser.add_argument("--prefills", type=int, default=2)
     options = parser.parse_args()
-    paths = {
-        kind: options.folder / f"{kind}-{options.size}-{options.weights}" for kind in ("hybrid", "dense")
-    }
+    paths = {kind: options.folder / f"{kind}-{options.size}-{options.weights}" for kind in KINDS}
     for kind, path in paths.items():
         if not path.exists():
-            model = source(kind, options.size)
+            model = KINDS[kind](options.size)
             specc.compile(model, output=path, weights=options.weights, context=CONTEXT).close()
     if not options.repeats:
         return
