@@ -13,29 +13,30 @@ from specc.frontend.sources.modules import exportable_experts
 
 
 class Mtp(Drafter):
-    """Each step feeds the one layer its own output. That and the target's state are both taken normed."""
+    """Each step feeds the layer its own output. That and the target's state are both what the LM head reads.
 
-    def __init__(self, target_norm: nn.Module, join: "MtpJoin", decoder: Any) -> None:
-        """`decoder` is a transformers base model of one layer, which ends in the head's last norm."""
+    With a `mixer`, both are instead several residual streams, from which it makes the LM head's input.
+    """
+
+    def __init__(self, join: "MtpJoin | StreamsJoin", decoder: Any, mixer: nn.Module | None = None) -> None:
+        """`decoder` is a transformers base model of the head's layers."""
         super().__init__()
-        self.target_norm, self.join, self.decoder = target_norm, join, decoder
+        self.join, self.decoder, self.mixer = join, decoder, mixer
+        self.taps_head_input = mixer is None
 
     def choose_taps(self, target_layers: int) -> tuple[int, ...]:
-        return self.taps or (target_layers,)
-
-    def tensors(self) -> list[Tensor]:
-        return [*self.join.parameters(), *self.decoder.parameters()]
+        return () if self.taps_head_input else self.taps or (target_layers,)
 
     def propose(self, stage: Stage, drafts: int) -> None:
         def decode(rows: Node, tokens: Node, states: Node) -> Node:
             return stage.run(self.decode, rows, stage.embed(tokens), states)
 
         def draft(rows: Node, outputs: Node) -> Node:
-            stage.draft(rows, stage.head(outputs))
+            stage.draft(rows, stage.head(stage.run(self._mixed, rows, outputs) if self.mixer else outputs))
             return outputs
 
-        accepted, taps = stage.accepted(self.join.eh_proj.out_features)
-        draft_from_pairs(stage, drafts, accepted, stage.run(self._normed, accepted, *taps), decode, draft)
+        accepted, (states,) = stage.accepted(self.join.width)
+        draft_from_pairs(stage, drafts, accepted, states, decode, draft)
 
     def decode(self, positions: Tensor, embeddings: Tensor, states: Tensor) -> Tensor:
         joined = self.join(embeddings, states).to(self.decoder.dtype)
@@ -43,8 +44,9 @@ class Mtp(Drafter):
             output = self.decoder(inputs_embeds=joined, use_cache=False)
         return output.last_hidden_state.float()
 
-    def _normed(self, positions: Tensor, states: Tensor) -> Tensor:
-        return self.target_norm(states).float()
+    def _mixed(self, positions: Tensor, streams: Tensor) -> Tensor:
+        assert self.mixer
+        return self.mixer(streams.to(self.decoder.dtype)).float()
 
 
 class MtpJoin(nn.Module):
@@ -52,9 +54,26 @@ class MtpJoin(nn.Module):
 
     def __init__(self, enorm: nn.Module, hnorm: nn.Module, hidden: int) -> None:
         super().__init__()
-        self.enorm, self.hnorm = enorm, hnorm
+        self.enorm, self.hnorm, self.width = enorm, hnorm, hidden
         self.eh_proj = nn.Linear(2 * hidden, hidden, bias=False, device="meta")
 
     def forward(self, embeddings: Tensor, states: Tensor) -> Tensor:
-        joined = torch.cat([self.enorm(embeddings), self.hnorm(states)], -1)
-        return self.eh_proj(joined.to(self.eh_proj.weight.dtype))
+        return _projected(self.eh_proj, torch.cat([self.enorm(embeddings), self.hnorm(states)], -1))
+
+
+class StreamsJoin(nn.Module):
+    """As `MtpJoin`, for each residual stream, with the projection in two halves."""
+
+    def __init__(self, enorm: nn.Module, hnorm: nn.Module, hidden: int, streams: int) -> None:
+        super().__init__()
+        self.enorm, self.hnorm, self.width = enorm, hnorm, streams * hidden
+        self.e_proj, self.h_proj = (nn.Linear(hidden, hidden, bias=False, device="meta") for _ in range(2))
+
+    def forward(self, embeddings: Tensor, states: Tensor) -> Tensor:
+        streams = self.hnorm(states).unflatten(-1, (-1, self.h_proj.in_features))
+        shared = _projected(self.e_proj, self.enorm(embeddings)).unsqueeze(-2)
+        return (_projected(self.h_proj, streams) + shared).flatten(-2)
+
+
+def _projected(linear: nn.Linear, x: Tensor) -> Tensor:
+    return linear(x.to(linear.weight.dtype))

@@ -106,6 +106,7 @@ OWN = {
     | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 20},
     "gemma4_unified_text": _GEMMA4,
     "git": {"vision_config": _TOWER | {"num_hidden_layers": 1}},
+    "glm5_next_text": {"qk_rope_head_dim": 0, "index_kpool": 4},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "granitemoehybrid": {"layer_types": _HYBRID},
     "hrm_text": {"num_hidden_layers": 1, "L_cycles": 1},

@@ -37,6 +37,7 @@ def test_an_instance_equals_the_untouched_model(name, backend):
                 "kimi_k25",
                 "gemma4",
                 "qwen3_5",
+                "glm5_next",
             )
         ),
     ],

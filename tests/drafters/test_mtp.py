@@ -155,7 +155,7 @@ def test_a_head_s_experts_stay_in_their_file(tmp_path):
         ),
         ({"keep": lambda name: name != "mtp.fc.weight"}, "lacks eh_proj.weight"),
         ({"keep": lambda name: "mtp.layers" not in name}, "lacks a layer"),
-        ({"tensors": {"mtp.fc_hidden.weight": torch.zeros(48, 48)}}, "has no use for mtp.fc_hidden.weight"),
+        ({"tensors": {"mtp.gate.weight": torch.zeros(48, 48)}}, "has no use for mtp.gate.weight"),
         ({"tensors": {"mtp.layers.0.mlp.up_proj.weight": torch.zeros(3, 48)}}, "wrong shape for .*up_proj"),
     ],
 )

@@ -1,17 +1,17 @@
-"""Builds an MTP head from its checkpoint's tensors, as a one-layer model of the target's class."""
+"""Builds an MTP head from its checkpoint's tensors, as a shallow model of the target's class."""
 
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from specc.drafters.formats.transformers_target import transformers_model
-from specc.drafters.mtp import Mtp, MtpJoin
+from specc.drafters.mtp import Mtp, MtpJoin, StreamsJoin
 from specc.frontend.sources.messages import quiet_libraries, refusal, refusing
+from specc.frontend.sources.modules import Logits, pretrained_inside
 from specc.frontend.sources.pretrained import build_pretrained, check_tensors_fit
 from specc.frontend.sources.quantized import refuse_quantized_tensors
 from specc.frontend.sources.source import Source
@@ -20,13 +20,13 @@ from specc.frontend.sources.stored_head import StoredHead
 
 _WAY_OUT = "choose another drafter, such as --draft ngram"
 _LAYER = re.compile(r"\blayers\.(\d+)\.(.*)")
-_OWN_LAYER, _LAST_NORM = "model.layers.0.", "model.norm."
-# DeepSeek and GLM store every part inside a further layer. Qwen's are beside its layer, under `mtp.`.
-_PARTS = {
-    **{"enorm.": "enorm.", "hnorm.": "hnorm.", "eh_proj.": "eh_proj.", "shared_head.norm.": _LAST_NORM},
+# DeepSeek, GLM and Nemotron store these parts inside a layer. Qwen's are beside its layer, under `mtp.`.
+_JOIN_PARTS = {
+    **{"enorm.": "enorm.", "hnorm.": "hnorm.", "eh_proj.": "eh_proj."},
     **{"mtp.pre_fc_norm_embedding.": "enorm.", "mtp.pre_fc_norm_hidden.": "hnorm."},
-    **{"mtp.fc.": "eh_proj.", "mtp.norm.": _LAST_NORM},
+    **{"mtp.fc.": "eh_proj.", "mtp.fc_embedding.": "e_proj.", "mtp.fc_hidden.": "h_proj."},
 }
+_ENDINGS = ("shared_head.norm.", "final_layernorm.", "mtp.norm.", "mtp.hyper_connection_mixer.")
 _COPIES = ("embed_tokens.weight", "shared_head.head.weight")  # of the target's, which serve in their place
 
 
@@ -43,73 +43,124 @@ def read_head(target: Source) -> Mtp:
         )
     subject = f"the MTP head of {target.name}"
     with refusing(subject, "cannot be built from the target's classes", _WAY_OUT), quiet_libraries():
-        return _built(transformers_model(target, "an MTP head"), target.head, subject)
+        return _built(_decoder_of(target), target.head, subject)
 
 
-def _built(model: Any, head: StoredHead, subject: str) -> Mtp:
-    tensors = _renamed(head.tensors)
-    refuse_quantized_tensors(tensors, subject)
-    own = {name: each for name, each in tensors.items() if name.startswith("model.")}
-    join = _join(model)
-    _load(join, {name: each for name, each in tensors.items() if name not in own}, subject, own)
-    like = _most_alike(_contents(own)[0], _contents(head.target_names), model.config.num_hidden_layers)
-    unused = torch.zeros(1, model.config.hidden_size, dtype=model.dtype)
-    own |= {"model.embed_tokens.weight": unused, "lm_head.weight": unused.clone()}
-    decoder = build_pretrained(_one_layer(model.config, like), own, subject).base_model
-    return _assembled(model, join, decoder)
+def _built(theirs: Any, head: StoredHead, subject: str) -> Mtp:
+    refuse_quantized_tensors(dict(head.tensors), subject)
+    joining, own = _renamed(head.tensors, _ending(theirs))
+    join, layers = _join(theirs), _contents(own)
+    _load(join, joining, subject, has_layers=bool(layers))
+    stored, count = _contents(head.target_names), theirs.config.num_hidden_layers
+    like = [_most_alike(layers[number], stored, count) for number in sorted(layers)]
+    # What the class needs in order to load, and `_assembled` takes out again.
+    unused = {f"{_table(theirs)}.weight": torch.zeros(1, theirs.config.hidden_size, dtype=theirs.dtype)}
+    for number, layer in enumerate(like):
+        for name, module in _hyper_connections(theirs.layers[layer]).items():
+            unused |= module.state_dict(prefix=f"layers.{number}.{name}.")
+    decoder = build_pretrained(_with_layers(theirs.config, like), own | unused, subject, type(theirs))
+    return _assembled(join, decoder)
 
 
 def stand_in_head(target: Source) -> Mtp:
-    """With random weights, and a layer like the target's largest that has attention."""
-    model = transformers_model(target, "an MTP head")
-    ranks = [
-        (hasattr(layer, "self_attn"), sum(each.numel() for each in layer.parameters()), number)
-        for number, layer in enumerate(model.base_model.layers)
+    """With random weights, and the layers that its config lists, or else the target's last with attention."""
+    theirs = _decoder_of(target)
+    kinds = getattr(theirs.config, "layer_types", None) or [""] * len(theirs.layers)
+    last = {kind: number for number, kind in enumerate(kinds) if kind != "linear_attention"}
+    listed = getattr(theirs.config, "mtp_layers_block_type", None)
+    like = [last[kind] for kind in listed] if listed else [max(last.values())]
+    config = type(theirs.config).from_dict(_with_layers(theirs.config, like))
+    # Seeded under other names than the target's layers, so it shares no weight with them.
+    return _assembled(with_stand_ins(_join(theirs)), stand_in(type(theirs), config))
+
+
+def _decoder_of(target: Source) -> Any:
+    model = pretrained_inside(target.model.model) if isinstance(target.model, Logits) else None
+    if model is None or not hasattr(model.get_decoder(), "layers"):
+        raise refusal(target.name, "is not a transformers model with `layers` for an MTP head", _WAY_OUT)
+    return model.get_decoder()
+
+
+def _table(decoder: Any) -> str:
+    return next(name for name, each in decoder.named_children() if each is decoder.get_input_embeddings())
+
+
+def _ending(decoder: Any) -> str:
+    """The last module with weights but the layers: a norm, or a mixer of residual streams."""
+    return [name for name, each in decoder.named_children() if name != "layers" and list(each.parameters())][
+        -1
     ]
-    config = type(model.config).from_dict(_one_layer(model.config, max(ranks)[-1]))
-    # Seeded again under other names, or it would share the weights of the target's first layer.
-    whole: Any = stand_in(type(model), config)
-    return _assembled(model, with_stand_ins(_join(model)), with_stand_ins(whole.base_model))
 
 
-def _assembled(model: Any, join: MtpJoin, decoder: Any) -> Mtp:
+def _assembled(join: MtpJoin | StreamsJoin, decoder: Any) -> Mtp:
     decoder.set_input_embeddings(None)
-    return Mtp(model.base_model.norm, join, decoder)
+    if isinstance(join, StreamsJoin):
+        mixer = getattr(decoder, ending := _ending(decoder))
+        setattr(decoder, ending, nn.Identity())
+        decoder.config.hc_count = 1  # copies of its input, which holds every stream already
+        return Mtp(join, decoder, mixer)
+    for layer in decoder.layers:
+        for name in _hyper_connections(layer):
+            setattr(layer, name, _PlainResidual())
+            decoder.config.hc_mult = 1
+    return Mtp(join, decoder)
 
 
-def _join(model: Any) -> MtpJoin:
+def _hyper_connections(layer: nn.Module) -> dict[str, nn.Module]:
+    """Those that a head with one residual stream lacks, though its target's layers have them."""
+    return {name: each for name, each in layer.named_children() if hasattr(each, "hc_mult")}
+
+
+class _PlainResidual(nn.Module):
+    def forward(self, streams: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The weights of a block's output and of the one stream, and the block's input."""
+        return streams.new_ones(1), streams.new_ones(1, 1), streams.squeeze(-2)
+
+
+def _join(decoder: Any) -> MtpJoin | StreamsJoin:
     """Its norms are of the target's kind, which may multiply by 1 + w."""
-    norm = model.base_model.norm
-    return MtpJoin(copy.deepcopy(norm), copy.deepcopy(norm), model.config.hidden_size)
+    ending, hidden = getattr(decoder, _ending(decoder)), decoder.config.hidden_size
+    if norm := getattr(ending, "hc_norm", None):
+        return StreamsJoin(type(norm)(hidden, eps=norm.eps), copy.deepcopy(norm), hidden, ending.hc_count)
+    return MtpJoin(copy.deepcopy(ending), copy.deepcopy(ending), hidden)
 
 
-def _load(join: MtpJoin, tensors: dict[str, Tensor], subject: str, others: Mapping[str, Tensor]) -> None:
+def _load(join: nn.Module, tensors: dict[str, Tensor], subject: str, has_layers: bool) -> None:
     wanted = join.state_dict()
     shapes = ((name, tensors[name].shape, each.shape) for name, each in wanted.items() if name in tensors)
     check_tensors_fit(
         subject,
-        missing=[*wanted.keys() - tensors.keys(), *([] if 0 in _contents(others) else ["a layer"])],
+        missing=[*wanted.keys() - tensors.keys(), *([] if has_layers else ["a layer"])],
         unused=tensors.keys() - wanted.keys(),
         misshapen=[each for each in shapes if each[1] != each[2]],
-        way_out=f"only heads of Qwen3.5's or DeepSeek-V3's form are supported, so {_WAY_OUT}",
+        way_out=f"heads of that form are not supported, so {_WAY_OUT}",
     )
     join.load_state_dict(tensors, assign=True)
 
 
-def _renamed(stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Under the names that `MtpJoin` and a one-layer model give them. Only the first layer is kept."""
-    first, tensors = min(_contents(stored), default=0), {}
+def _renamed(stored: Mapping[str, Tensor], ending: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The join's tensors and the decoder's, under their names there.
+
+    Of several heads the first is kept: its layers end with the first that holds a last norm, if any does.
+    """
+    matches = list(filter(None, map(_LAYER.search, stored)))
+    first = min((int(each[1]) for each in matches), default=0)
+    last = min((int(each[1]) for each in matches if each[2].startswith(_ENDINGS)), default=first)
+    joining, own = {}, {}
     for name, tensor in stored.items():
         if match := _LAYER.search(name):
-            if int(match[1]) != first or match[2] in _COPIES:
+            if int(match[1]) > last or match[2] in _COPIES:
                 continue
             name = match[2]
-        if part := next(filter(name.startswith, _PARTS), None):
-            name = _PARTS[part] + name.removeprefix(part)
+        if part := next(filter(name.startswith, _ENDINGS), None):
+            own[f"{ending}.{name.removeprefix(part)}"] = tensor
+        elif part := next(filter(name.startswith, _JOIN_PARTS), None):
+            joining[_JOIN_PARTS[part] + name.removeprefix(part)] = tensor
         elif match:
-            name = _OWN_LAYER + name
-        tensors[name] = tensor
-    return tensors
+            own[f"layers.{int(match[1]) - first}.{name}"] = tensor
+        else:
+            joining[name] = tensor  # to be refused by its name
+    return joining, own
 
 
 def _contents(names: Iterable[str]) -> dict[int, set[str]]:
@@ -121,23 +172,26 @@ def _contents(names: Iterable[str]) -> dict[int, set[str]]:
 
 
 def _most_alike(ours: set[str], theirs: Mapping[int, set[str]], layers: int) -> int:
-    """No config describes the head's layer, so it is taken for the target's last with the same modules."""
+    """Few configs describe a head's layer, so it is taken for the target's last with the same modules."""
     return min(reversed(range(layers)), key=lambda layer: len(ours ^ theirs.get(layer, set())))
 
 
-def _one_layer(config: Any, layer: int) -> dict[str, Any]:
-    """The target's config with that layer alone, and no vocabulary."""
+def _with_layers(config: Any, kept: Sequence[int]) -> dict[str, Any]:
+    """The target's config with those layers alone, and no vocabulary."""
     values, layers = config.to_dict(), config.num_hidden_layers
     values |= {
-        key: [value[layer]]
+        key: [value[layer] for layer in kept]
         for key, value in values.items()
-        if isinstance(value, list) and len(value) == layers and key.endswith(("_types", "_pattern"))
+        if isinstance(value, list) and len(value) == layers and key.endswith(("_type", "_types", "_pattern"))
     }
-    # The other ways in which a config says which layers have experts.
+    # The other ways in which a config says which layers have experts, or embeddings of their own.
     if isinstance(dense := values.get("first_k_dense_replace"), int):
-        values["first_k_dense_replace"] = int(layer < dense)
+        values["first_k_dense_replace"] = sum(layer < dense for layer in kept)
     if isinstance(step := values.get("decoder_sparse_step"), int):
-        is_dense = layer in (values.get("mlp_only_layers") or ()) or (layer + 1) % step
-        values |= {"decoder_sparse_step": 1, "mlp_only_layers": [0] if is_dense else []}
+        listed = values.get("mlp_only_layers") or ()
+        plain = [number for number, layer in enumerate(kept) if layer in listed or (layer + 1) % step]
+        values |= {"decoder_sparse_step": 1, "mlp_only_layers": plain}
+    if values.get("ple_layer_ids"):
+        values["ple_layer_ids"] = []
     unneeded = dict.fromkeys(("architectures", "pad_token_id", "bos_token_id", "eos_token_id"))
-    return values | unneeded | {"num_hidden_layers": 1, "vocab_size": 1, "tie_word_embeddings": False}
+    return values | unneeded | {"num_hidden_layers": len(kept), "vocab_size": 1, "tie_word_embeddings": False}

@@ -20,9 +20,14 @@ _DERIVED = re.compile(
 _SAME_MODEL = "check that config.json and the weights come from the same model"
 
 
-def build_pretrained(config: dict[str, Any], tensors: dict[str, Tensor], name: str) -> Any:
+def build_pretrained(
+    config: dict[str, Any], tensors: dict[str, Tensor], name: str, model_class: Any = None
+) -> Any:
     """No weight is copied: each is a view of `tensors`, or lazy if transformers stacks or casts it."""
-    model_class, parsed = resolve_architecture(config, name)
+    if model_class is None:
+        model_class, parsed = resolve_architecture(config, name)
+    else:
+        parsed = model_class.config_class.from_dict(config)
     refuse_quantized_tensors(tensors, name)
     with refusing(name, f"cannot be loaded as a {model_class.__name__}", _SAME_MODEL):
         model, report = model_class.from_pretrained(
