@@ -127,6 +127,14 @@ def test_modelopt_has_a_file_of_its_own_and_only_its_weights_are_used(tmp_path):
     assert load_source(twin).note is None
 
 
+def test_the_empty_biases_that_autogptq_adds_are_ignored(tmp_path):
+    twin = quantize_folder(folder := saved(tmp_path), "gptq4")
+    edit_tensors(folder, {UP + "bias": lambda _: torch.zeros(96)})
+    assert_same_weights(folder, twin)
+    edit_tensors(folder, {UP + "bias": lambda _: torch.ones(96)})
+    assert_refused(folder, "no use for .*up_proj.bias")
+
+
 @pytest.mark.parametrize(
     ("name", "end", "change", "says"),
     [

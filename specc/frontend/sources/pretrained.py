@@ -1,5 +1,6 @@
 """Builds a Hugging Face model from a config and tensors that must match it exactly."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -44,12 +45,25 @@ def build_pretrained(
     check_tensors_fit(
         name,
         missing=report["missing_keys"],
-        unused=[key for key in report["unexpected_keys"] if not _DERIVED.search(key)],
+        unused=_meaningful(report["unexpected_keys"], tensors),
         misshapen=report["mismatched_keys"],
         way_out=_SAME_MODEL,
     )
     _replace_lazy_tensors(model, simplified)
     return model.eval()
+
+
+def _meaningful(unused: Iterable[str], tensors: dict[str, Tensor]) -> list[str]:
+    """AutoGPTQ gives every layer a bias of zeros. transformers may have renamed all but a name's end."""
+
+    @functools.cache
+    def are_zeros(end: str) -> bool:
+        same = [each for key, each in tensors.items() if key.endswith(end) and key.endswith(".bias")]
+        return bool(same) and not any(each.any() for each in same)
+
+    return [
+        key for key in unused if not _DERIVED.search(key) and not are_zeros(".".join(key.split(".")[-2:]))
+    ]
 
 
 def read_weights(model: nn.Module) -> None:
