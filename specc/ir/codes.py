@@ -137,7 +137,8 @@ def alike_rows(matrices: Tensor) -> list[Tensor]:
 
 def quick_to_read(matrix: Tensor) -> Tensor:
     """The same values. A few of its rows can be decoded alone, even if they were a view of a stack."""
-    codes = codes_of(matrix)
+    encodings = [each.encoding for each in matrix.slices] if isinstance(matrix, LazyTensor) else []
+    codes = codes_of(matrix) if any(isinstance(each, Reshaped | Gathered) for each in encodings) else None
     if codes is None or len({each.format for each in codes.pieces}) > 1:
         return matrix
     return lazy(Prequantized(codes.scheme, codes.shape, codes.read, codes.pieces[0].column_order))

@@ -61,16 +61,15 @@ def project(x: Tensor, matrix: Tensor) -> Tensor:
     """`x @ matrix.T` in the dtype of `x`, reading and widening a few rows of the matrix at a time."""
     if matrix.numel() <= _CHUNK_ELEMENTS or (matrix.dtype == x.dtype and not isinstance(matrix, LazyTensor)):
         return x @ read(matrix).to(x.dtype).T
-    # Transposed, so that each chunk fills whole rows of the product.
-    columns = x.reshape(-1, x.shape[-1]).T
-    product, widened, done = x.new_empty(len(matrix), columns.shape[1]), None, 0
+    product, widened, done = x.new_empty(*x.shape[:-1], len(matrix)), None, 0
     for rows in row_chunks(matrix):
         if rows.dtype != x.dtype:
             # One buffer for all: faulting in fresh pages takes longer than the product.
             widened = torch.empty_like(rows, dtype=x.dtype) if widened is None else widened
             rows = widened[: len(rows)].copy_(rows)
-        product[done : (done := done + len(rows))] = rows @ columns
-    return product.T.contiguous().view(*x.shape[:-1], len(matrix))
+        product[..., done : (done := done + len(rows))] = x @ rows.T
+        del rows  # so that the next chunk is decoded into the same memory
+    return product
 
 
 def dtype_name(tensor: Tensor) -> str:
