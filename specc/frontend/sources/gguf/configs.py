@@ -5,6 +5,8 @@ The keys' meanings, and what holds where one is absent, are llama.cpp's (`conver
 
 from typing import Any
 
+import torch
+
 from specc.frontend.sources.gguf.keys import Keys
 
 Settings = dict[str, Any]
@@ -41,7 +43,7 @@ def _rope(keys: Keys) -> Settings:
     original = keys("rope.scaling.original_context_length", keys("context_length"))
     if keys.has_tensor("rope_factors_long.weight"):
         for each in ("long", "short"):
-            rope[f"{each}_factor"] = keys.file.tensors.pop(f"rope_factors_{each}.weight").tensor().tolist()
+            rope[f"{each}_factor"] = keys.file.tensors.pop(f"rope_factors_{each}.weight").tolist()
         scaled = {"rope_type": "longrope", "attention_factor": keys("rope.scaling.attn_factor", 1.0)}
         return rope | scaled | {"original_max_position_embeddings": original}
     keys.expect("rope.scaling.type", "none", "linear", "yarn")
@@ -196,7 +198,7 @@ def gemma4(keys: Keys) -> Settings:
     kv_heads = dict(zip(config["layer_types"], keys.per_block("attention.head_count_kv"), strict=True))
     first_full = f"blk.{config['layer_types'].index('full_attention')}"
     # The frequencies that are not used are divided by a huge number.
-    divisors = keys.file.tensors.pop("rope_freqs.weight").tensor().tolist()
+    divisors = keys.file.tensors.pop("rope_freqs.weight").tolist()
     rotated = divisors.count(1)
     if min(divisors[rotated:], default=1e30) < 1e29:
         raise ValueError("rope_freqs does more than to switch frequencies off")
@@ -212,10 +214,13 @@ def gemma4(keys: Keys) -> Settings:
         "use_double_wide_mlp": widths[-1] != widths[0],
         "hidden_size_per_layer_input": keys("embedding_length_per_layer_input", 0),
     }
-    if table := keys.file.tensors.get("per_layer_token_embd.weight"):
-        config["vocab_size_per_layer_input"] = table.shape[0]
+    if (table := keys.file.tensors.get("per_layer_token_embd.weight")) is not None:
+        config["vocab_size_per_layer_input"] = len(table)
     if keys("expert_count", 0):
         config |= _experts(keys) | {"enable_moe_block": True, "top_k_experts": keys("expert_used_count")}
+        for block in (f"blk.{layer}." for layer in range(keys.blocks)):  # NVFP4 experts have absorbed theirs
+            ones = torch.ones(len(keys.file.tensors[f"{block}ffn_gate_inp.weight"]))
+            keys.file.tensors.setdefault(f"{block}ffn_down_exps.scale", ones)
     return config
 
 

@@ -7,16 +7,18 @@ constants are used here.
 import math
 import re
 import struct
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
+from torch import Tensor
 
 from specc.frontend.sources.files import FETCH_AGAIN, read_head
-from specc.frontend.sources.gguf.stored import StoredTensor
+from specc.frontend.sources.gguf.stored import TYPES, StoredTensor, lazy_tensors
 from specc.frontend.sources.messages import one_line, refusal, refusing, some_of
 from specc.ir.mapping import map_file
 from specc.runtime.errors import SpeccError
@@ -38,32 +40,36 @@ _NUMBERS = {
 @dataclass(frozen=True, repr=False)
 class Container:
     metadata: dict[str, Any]
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, Tensor]
 
 
 def read_container(path: Path) -> Container:
     """`path` is the only file, or the first shard. Tensors are mapped, and none is read."""
-    first = _read_file(path)
-    count = first.metadata.get("split.count", 1)
-    if count in (0, 1):
-        return first
-    if first.metadata.get("split.no") != 0:
+    metadata, stored = _read_file(path)
+    if metadata.get("split.count", 1) not in (0, 1):
+        _add_shards(path, metadata, stored)
+    with refusing(path, "is damaged", FETCH_AGAIN):
+        return Container(metadata, lazy_tensors(stored))
+
+
+def _add_shards(path: Path, metadata: dict[str, Any], stored: dict[str, StoredTensor]) -> None:
+    count = metadata["split.count"]
+    if metadata.get("split.no") != 0:
         raise refusal(path, "is not the first shard of its model", "name the one that has -00001-of-")
     if not isinstance(count, int) or not (named := _SHARD.fullmatch(path.name)):
         raise refusal(path, "is a shard that has been renamed", "end its name with -00001-of-0000N.gguf")
     for number in range(1, count):
-        other = path.with_name(f"{named[1]}-{number + 1:05}-of-{count:05}.gguf")
-        shard = _read_file(other)
-        if shard.metadata.get("split.no") != number or shard.tensors.keys() & first.tensors.keys():
-            raise refusal(other, f"is not shard {number + 1} of {path.name}", FETCH_AGAIN)
-        first.tensors.update(shard.tensors)
-    if (declared := first.metadata.get("split.tensors.count")) != len(first.tensors):
-        cause = f"declares {one_line(declared)} tensors, but its shards have {len(first.tensors)}"
+        shard = path.with_name(f"{named[1]}-{number + 1:05}-of-{count:05}.gguf")
+        keys, tensors = _read_file(shard)
+        if keys.get("split.no") != number or tensors.keys() & stored.keys():
+            raise refusal(shard, f"is not shard {number + 1} of {path.name}", FETCH_AGAIN)
+        stored |= tensors
+    if (declared := metadata.get("split.tensors.count")) != len(stored):
+        cause = f"declares {one_line(declared)} tensors, but its shards have {len(stored)}"
         raise refusal(path, cause, "download all of them again")
-    return first
 
 
-def _read_file(path: Path) -> Container:
+def _read_file(path: Path) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
     if not read_head(path).startswith(b"GGUF"):
         raise refusal(path, "is not a GGUF file", FETCH_AGAIN)
     with refusing(path, "is damaged", FETCH_AGAIN):
@@ -82,14 +88,13 @@ def _read_file(path: Path) -> Container:
         alignment = metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT)
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise refusal(path, f"has the alignment {one_line(alignment)}, not a power of two", FETCH_AGAIN)
-        return Container(metadata, _mapped_tensors(header, _distinct(entries, path), alignment))
+        return metadata, _mapped_tensors(header, _distinct(entries, path), alignment)
 
 
 def _distinct(pairs: list[tuple[str, Any]], path: Path) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        seen: set[str] = set()
-        repeated = {name for name, _ in pairs if name in seen or seen.add(name)}  # type: ignore[func-returns-value]
+        repeated = [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]
         raise refusal(path, f"repeats {some_of(repeated)}", FETCH_AGAIN)
     return found
 
@@ -100,11 +105,10 @@ def _mapped_tensors(header: "_Header", entries: dict[str, Any], alignment: int) 
     start = end = header.at + -header.at % alignment
     tensors = {}
     for name, (shape, code, offset) in entries.items():
-        if code not in GGML_QUANT_SIZES:
-            cause = f"stores {one_line(name)} as type {code}, which the gguf package does not know"
-            raise refusal(path, cause, "upgrade that package, or choose another quantization")
-        kind = GGMLQuantizationType(code)
-        block, block_bytes = GGML_QUANT_SIZES[kind]
+        if code not in TYPES:
+            cause = f"stores {one_line(name)} as type {code}, which is unknown"
+            raise refusal(path, cause, "use a file of one of llama.cpp's own types, such as Q4_K_M")
+        kind, block, block_bytes = TYPES[code]
         if not math.prod(shape) or shape[-1] % block:
             cause = f"gives {one_line(name)} the shape {list(shape)}, which {kind.name} cannot have"
             raise refusal(path, cause, FETCH_AGAIN)

@@ -8,7 +8,6 @@ from torch import Tensor
 from specc.frontend.sources.gguf import configs, restoring
 from specc.frontend.sources.gguf.configs import Settings
 from specc.frontend.sources.gguf.keys import Keys
-from specc.frontend.sources.gguf.stored import StoredTensor
 
 Join = tuple[Callable[[Tensor, Tensor, Settings], Tensor], str, str]
 
@@ -27,7 +26,7 @@ _STACKED = _gates_and_ups(restoring.stacked_experts)
 class Family:
     model_type: str
     config: Callable[[Keys], Settings]
-    restore: Callable[[str, StoredTensor, Settings], Tensor] = restoring.unchanged
+    restore: Callable[[str, Tensor, Settings], Tensor] = restoring.unchanged
     joins: Mapping[str, Join] = field(default_factory=_STACKED.copy)  # for a role that the file has in two
 
 

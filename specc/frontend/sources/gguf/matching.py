@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from specc.frontend.sources.gguf.configs import Settings
 from specc.frontend.sources.gguf.families import Family
 from specc.frontend.sources.gguf.names import block_and_role
-from specc.frontend.sources.gguf.stored import StoredTensor
 
 Shapes = Mapping[str, Sequence[int]]
 # The rows of several projections, which the converter may write as one tensor.
@@ -17,19 +15,14 @@ _FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
 }
-# For engines that quantize activations or the KV cache.
-_UNNEEDED = (".input_scale", ".k_scale", ".v_scale")
 
 
 def take_tensors(
-    stored: dict[str, StoredTensor], wanted: Shapes, family: Family, config: Settings
+    stored: dict[str, Tensor], wanted: Shapes, family: Family, config: Settings
 ) -> dict[str, Tensor]:
     """Those of `wanted` that are there, under GGUF's names. They are removed from `stored`."""
     for name in list(stored):
-        if name.endswith(_UNNEEDED):
-            del stored[name]
-        else:
-            _unfuse(stored, name, wanted)
+        _unfuse(stored, name, wanted)
 
     def take(block: str, role: str) -> Tensor | None:
         if block + role in stored:
@@ -44,14 +37,12 @@ def take_tensors(
     return {name: _unsqueezed(each, wanted[name]) for name, each in found.items() if each is not None}
 
 
-def _unfuse(stored: dict[str, StoredTensor], name: str, wanted: Shapes) -> None:
+def _unfuse(stored: dict[str, Tensor], name: str, wanted: Shapes) -> None:
     block, role = block_and_role(name)
     stem, _, suffix = role.partition(".")
     parts = [f"{block}{each}.{suffix}" for each in _FUSED.get(stem, ())]
     if parts and all(each in wanted and each not in stored for each in parts):
-        fused = stored.pop(name)
-        rows = torch.arange(fused.shape[0]).split([wanted[each][0] for each in parts])
-        stored |= {part: fused.take(each) for part, each in zip(parts, rows, strict=True)}
+        stored.update(zip(parts, stored.pop(name).split([wanted[each][0] for each in parts]), strict=True))
 
 
 def _unsqueezed(tensor: Tensor, shape: Sequence[int]) -> Tensor:

@@ -11,24 +11,27 @@ import torch
 from torch import Tensor
 
 from specc.frontend.sources.architecture import resolve_architecture
-from specc.frontend.sources.config import declared_context, declared_end_ids, declared_sampling
+from specc.frontend.sources.config import declared_context, declared_sampling
 from specc.frontend.sources.gguf.configs import Settings
 from specc.frontend.sources.gguf.container import Container, read_container
 from specc.frontend.sources.gguf.families import FAMILIES, Family
-from specc.frontend.sources.gguf.generation import generation_settings
 from specc.frontend.sources.gguf.keys import ARCHITECTURE, USE_ORIGINAL, Keys
 from specc.frontend.sources.gguf.matching import Shapes, take_tensors
 from specc.frontend.sources.gguf.names import stored_names
-from specc.frontend.sources.gguf.vocabulary import text_assets
+from specc.frontend.sources.gguf.vocabulary import end_ids, text_assets
 from specc.frontend.sources.messages import one_line, refusal, refusing
 from specc.frontend.sources.modules import as_logits_module
 from specc.frontend.sources.pretrained import build_pretrained, check_tensors_fit
 from specc.frontend.sources.source import Source, TextAssets
 from specc.frontend.sources.stored_head import StoredHead
-from specc.ir.lazy import read
+from specc.ir.lazy import lazy, sources
 
 DRAFTERS = ("dflash", "eagle3")
 _AS_A_DRAFTER = "name its target too: specc compile TARGET --draft DRAFTER"
+_SAMPLING = {
+    **{"temperature": "temp", "repetition_penalty": "penalty_repeat"},
+    **{name: name for name in ("top_k", "top_p", "min_p")},
+}
 _MTP_PARTS = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
 _COPIES = re.compile(r"\.nextn\.(embed_tokens|shared_head_head)\.")  # of the target's own
 
@@ -47,6 +50,8 @@ class _Plan:
         names = stored_names(self.keys.architecture, self.keys.blocks, shapes)
         wanted = {names[name]: shape for name, shape in shapes.items()}
         found = take_tensors(self.keys.file.tensors, wanted, self.family, self.config)
+        if any(map(sources, found.values())):  # then the model is float32, or it would round them
+            found = {name: (lazy(x) if x.ndim > 1 else x).float() for name, x in found.items()}
         return {name: found[stored] for name, stored in names.items() if stored in found}, names
 
 
@@ -60,14 +65,13 @@ def load_gguf(path: Path, name: str, text: TextAssets | None) -> Source:
         head, divisors = _take_head(plan), file.tensors.pop("rope_freqs.weight", None)
         model = build_pretrained(plan.config, _take_model(plan), name)
         if divisors is not None:
-            _divide_frequencies(model.base_model.rotary_emb, read(divisors.tensor()))
-        generation = generation_settings(file.metadata)
-        text = text or text_assets(file.metadata, name)
-    end_ids = declared_end_ids(generation, {}, name)
-    if text is not None and text.eos_id is not None and text.eos_id not in end_ids:
-        end_ids = (*end_ids, text.eos_id)
+            _divide_frequencies(model.base_model.rotary_emb, divisors)
+    text, ends = text or text_assets(file.metadata, name), end_ids(file.metadata, name)
+    if text is not None and text.eos_id is not None and text.eos_id not in ends:
+        ends = (*ends, text.eos_id)
+    sampling = {ours: file.metadata.get(f"general.sampling.{key}") for ours, key in _SAMPLING.items()}
     context = declared_context(plan.config, name)
-    return Source(name, as_logits_module(model), context, end_ids, text, head, declared_sampling(generation))
+    return Source(name, as_logits_module(model), context, ends, text, head, declared_sampling(sampling))
 
 
 def is_mtp_alone(file: Container) -> bool:
@@ -139,7 +143,7 @@ def _take_head(plan: _Plan) -> StoredHead | None:
     blocks = tuple(f"blk.{number}." for number in range(layers, plan.keys.blocks))
     rest = {name: stored.pop(name) for name in list(stored) if name.startswith(blocks)}
     unknown = [name for name in rest if name.startswith(blocks[0]) and not _COPIES.search(name)]
-    return StoredHead(tensors | {name: rest[name].tensor() for name in unknown}, tuple(plan.shapes))
+    return StoredHead(tensors | {name: rest[name] for name in unknown}, tuple(plan.shapes))
 
 
 def _divide_frequencies(rotary: Any, divisors: Tensor) -> None:

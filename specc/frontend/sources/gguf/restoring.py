@@ -4,32 +4,38 @@ import torch
 from torch import Tensor
 
 from specc.frontend.sources.gguf.configs import Settings
-from specc.frontend.sources.gguf.stored import StoredTensor
-from specc.ir.lazy import lazy
+from specc.ir.lazy import Gathered, lazy, read
 
 
-def unchanged(role: str, stored: StoredTensor, config: Settings) -> Tensor:
-    return stored.tensor()
+def _reordered(stored: Tensor, order: Tensor, dim: int = 0) -> Tensor:
+    gathered = lazy(Gathered(stored, dim, order))
+    return gathered if stored.ndim > 1 else read(gathered)
 
 
-def paired_rope(role: str, stored: StoredTensor, config: Settings) -> Tensor:
+def unchanged(role: str, stored: Tensor, config: Settings) -> Tensor:
+    return stored
+
+
+def paired_rope(role: str, stored: Tensor, config: Settings) -> Tensor:
     """llama.cpp rotates neighbours, where transformers rotates one half of a head with the other."""
     if role.startswith(("attn_q.", "attn_k.")):
-        stored = stored.take(torch.arange(stored.shape[0]).view(-1, config["head_dim"] // 2, 2).mT.flatten())
-    return stored.tensor()
+        stored = _reordered(
+            stored, torch.arange(len(stored)).view(-1, config["head_dim"] // 2, 2).mT.flatten()
+        )
+    return stored
 
 
-def norms_from_one(role: str, stored: StoredTensor, config: Settings) -> Tensor:
+def norms_from_one(role: str, stored: Tensor, config: Settings) -> Tensor:
     """The file has 1 + w."""
     is_shifted = role.endswith("norm.weight") and role != "ssm_norm.weight"
-    return stored.tensor().float() - 1 if is_shifted else stored.tensor()
+    return stored.float() - 1 if is_shifted else stored
 
 
-def delta_net(role: str, stored: StoredTensor, config: Settings) -> Tensor:
-    return stored.tensor().neg().log() if role == "ssm_a" else norms_from_one(role, stored, config)
+def delta_net(role: str, stored: Tensor, config: Settings) -> Tensor:
+    return stored.neg().log() if role == "ssm_a" else norms_from_one(role, stored, config)
 
 
-def tiled_delta_net(role: str, stored: StoredTensor, config: Settings) -> Tensor:
+def tiled_delta_net(role: str, stored: Tensor, config: Settings) -> Tensor:
     """The file has every key head's first value head, then every second one. transformers groups them."""
     key_heads, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
 
@@ -38,17 +44,17 @@ def tiled_delta_net(role: str, stored: StoredTensor, config: Settings) -> Tensor
 
     part = role.partition(".")[0] if key_heads != heads else None
     if part in ("attn_gate", "ssm_alpha", "ssm_beta", "ssm_a", "ssm_dt"):
-        stored = stored.take(places(stored.shape[0]))
+        stored = _reordered(stored, places(len(stored)))
     elif part in ("attn_qkv", "ssm_conv1d"):
-        rows, first = torch.arange(stored.shape[0]), 2 * key_heads * config["linear_key_head_dim"]
-        stored = stored.take(torch.cat([rows[:first], first + places(len(rows[first:]))]))
+        rows, first = torch.arange(len(stored)), 2 * key_heads * config["linear_key_head_dim"]
+        stored = _reordered(stored, torch.cat([rows[:first], first + places(len(rows[first:]))]))
     elif part == "ssm_out":
-        stored = stored.with_columns(places(stored.shape[1]).argsort())
+        stored = _reordered(stored, places(stored.shape[1]), dim=1)
     return delta_net(role, stored, config)
 
 
-def transposed_experts(role: str, stored: StoredTensor, config: Settings) -> Tensor:
-    return lazy(stored.tensor()).mT if role == "ffn_down_exps.weight" else stored.tensor()
+def transposed_experts(role: str, stored: Tensor, config: Settings) -> Tensor:
+    return lazy(stored).mT if role == "ffn_down_exps.weight" else stored
 
 
 # The rest make one of transformers' tensors from two in the file.
