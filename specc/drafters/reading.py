@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,15 @@ from specc.compiler.drafter_names import MTP, NGRAM, keyword_of, resolve_auto
 from specc.drafters.formats import checkpoint
 from specc.drafters.formats.assistant import is_assistant, read_assistant, stand_in_assistant
 from specc.drafters.formats.config import Config
+from specc.drafters.formats.gguf import read_gguf_drafter
 from specc.drafters.formats.mtp_head import read_head, stand_in_head
 from specc.drafters.formats.recognise import named_target, reader_for, skeleton
 from specc.drafters.ngram import Ngram
 from specc.drafters.protocol import Drafter
 from specc.drafters.small_model import SmallModel
 from specc.frontend.sources.files import read_optional_json
+from specc.frontend.sources.gguf.container import Container, read_container
+from specc.frontend.sources.gguf.model import is_mtp_alone, load_head
 from specc.frontend.sources.kinds import is_gguf
 from specc.frontend.sources.load import load_source
 from specc.frontend.sources.location import locate, public_name
@@ -56,8 +60,16 @@ def _config(name: Any) -> Config | None:
     return Config(public_name(name), read_optional_json(_folder(path) / "config.json"))
 
 
+def _gguf(draft: Any) -> Container | None:
+    if keyword_of(draft) or not isinstance(draft, str | os.PathLike):
+        return None
+    return read_container(path) if is_gguf(path := locate(draft, weights=False)) else None
+
+
 def read_released(draft: Any) -> Drafter | None:
     """None unless it names a checkpoint in one of the drafters' formats."""
+    if file := _gguf(draft):
+        return read_gguf_drafter(file, public_name(draft))
     if keyword_of(draft) or (config := _config(draft)) is None:
         return None
     if any(key.startswith("dspark_") for key in config.values):
@@ -77,6 +89,8 @@ def stand_in_drafter(draft: Any, target: Source) -> Drafter:
     """From its config alone, with random weights."""
     if keyword_of(draft := resolve_auto(target.name, draft)) == MTP:
         return stand_in_head(target)
+    if _gguf(draft):  # its config is not to be had without its weights
+        return read_drafter(draft, target, trust_code=False)
     if keyword_of(draft) or (config := _config(draft)) is None:
         return Ngram()
     if is_assistant(config):
@@ -98,6 +112,8 @@ def _other_drafter(draft: Any, target: Source, trust_code: bool) -> Drafter:
             return read_head(target)
         except SpeccError as error:
             return Ngram.for_failed_head(error)
+    if (file := _gguf(draft)) and is_mtp_alone(file):
+        return read_head(replace(target, head=load_head(file, public_name(draft))))
     source = load_source(draft, trust_code=trust_code)
     check_same_tokenizer(target, source)
     return SmallModel(source)

@@ -37,6 +37,11 @@ def load(reader: Reader, config: Config, path: Path) -> Drafter:
             raise config.unsupported(f"another {key} than 1")
     if is_present(folder / MASK_EMBEDDING):
         tensors["mask_embedding"] = _read_mask_embedding(folder / MASK_EMBEDDING)
+    return filled(reader, config, tensors)
+
+
+def filled(reader: Reader, config: Config, tensors: dict[str, Tensor]) -> Drafter:
+    subject = f"the drafter {config.name}"
     refuse_quantized_tensors({key: value for key, value in tensors.items() if key != "d2t"}, config.name)
     drafter = skeleton(reader, config, tensors)
     wanted = drafter.state_dict()

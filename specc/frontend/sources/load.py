@@ -13,6 +13,7 @@ from specc.frontend.sources.architecture import resolve_architecture
 from specc.frontend.sources.archive import load_archive
 from specc.frontend.sources.config import declared_context, declared_end_ids, declared_sampling, read_config
 from specc.frontend.sources.files import is_present, read_optional_json
+from specc.frontend.sources.gguf.container import read_container
 from specc.frontend.sources.gguf.model import load_gguf
 from specc.frontend.sources.hub import cached_snapshot
 from specc.frontend.sources.kinds import Kind, is_gguf, recognise
@@ -54,11 +55,11 @@ def load_source(
             return _assemble(type(module).__name__, module, [], text)
 
         path, name = locate(model, weights=False), public_name(model)
-        if is_hub_id(model):
+        if is_hub_id(model) and path.is_dir():
             _refuse_before_download(path, name)
             path = locate(model)
         if is_gguf(path):
-            return load_gguf(path, name, text)
+            return load_gguf(read_container(path), name, text)
         if not path.is_dir():
             loaded, head = _load_file(path, name, trust_code)
             return _noted(_assemble(name, loaded, [path.parent], text, head), path.parent)

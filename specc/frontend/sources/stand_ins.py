@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from specc.frontend.sources.architecture import resolve_architecture
 from specc.frontend.sources.config import read_config
+from specc.frontend.sources.kinds import is_gguf
 from specc.frontend.sources.load import load_source
 from specc.frontend.sources.location import locate, public_name
 from specc.frontend.sources.source import Source
@@ -23,6 +24,8 @@ _LARGEST_BUFFER = 1 << 26  # elements
 def stand_in_source(name: str, tokenizer: str | None = None) -> Source:
     """A Hub id or a folder, of which only the config and any tokenizer are read."""
     path = locate(name, weights=False)
+    if is_gguf(path):  # its config is not to be had without its weights
+        return load_source(name, tokenizer=tokenizer)
     folder = path if path.is_dir() else path.parent
     own = folder if (folder / "tokenizer.json").exists() else None
     return replace(load_source(stand_in_model(folder), tokenizer=tokenizer or own), name=public_name(name))

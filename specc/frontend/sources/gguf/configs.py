@@ -6,10 +6,12 @@ The keys' meanings, and what holds where one is absent, are llama.cpp's (`conver
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from specc.frontend.sources.gguf.keys import Keys
 
 Settings = dict[str, Any]
+SWITCHES_OFF = 1e29  # a divisor of a frequency that is above this
 _EXPERTS = {"num_experts": "expert_count", "num_experts_per_tok": "expert_used_count"}
 _SIGMOID = 2  # of `expert_gating_func`
 
@@ -19,7 +21,6 @@ def decoder(keys: Keys) -> Settings:
     heads, width = keys("attention.head_count"), keys("embedding_length")
     head_dim = keys("attention.key_length", width // heads)
     keys.expect("attention.value_length", head_dim)
-    keys.expect("attention.causal", True)
     keys.ignore("vocab_size")  # the embedding's rows say it
     return {
         "num_hidden_layers": keys.blocks,
@@ -189,6 +190,13 @@ def gemma3(keys: Keys) -> Settings:
     return config | _rope_by_layer(keys, config["rope_parameters"])
 
 
+def proportional_rope(divisors: Tensor) -> Settings:
+    rotated = int((divisors == 1).sum())
+    if not (divisors[rotated:] > SWITCHES_OFF).all():
+        raise ValueError("rope_freqs does more than switch the last frequencies off")
+    return {"rope_type": "proportional", "partial_rotary_factor": rotated / len(divisors)}
+
+
 def gemma4(keys: Keys) -> Settings:
     config = dense(keys) | sliding_layers(keys, 6)
     head_dim, widths = keys("attention.key_length_swa"), keys.per_block("feed_forward_length")
@@ -197,12 +205,7 @@ def gemma4(keys: Keys) -> Settings:
     keys.expect("rope.scaling.type", "none")
     kv_heads = dict(zip(config["layer_types"], keys.per_block("attention.head_count_kv"), strict=True))
     first_full = f"blk.{config['layer_types'].index('full_attention')}"
-    # The frequencies that are not used are divided by a huge number.
-    divisors = keys.file.tensors.pop("rope_freqs.weight").tolist()
-    rotated = divisors.count(1)
-    if min(divisors[rotated:], default=1e30) < 1e29:
-        raise ValueError("rope_freqs does more than to switch frequencies off")
-    rope = {"rope_type": "proportional", "partial_rotary_factor": rotated / len(divisors)}
+    rope = proportional_rope(keys.file.tensors.pop("rope_freqs.weight"))
     config |= _rope_by_layer(keys, config["rope_parameters"] | rope) | {
         "head_dim": head_dim,
         "global_head_dim": config["head_dim"],
@@ -222,6 +225,16 @@ def gemma4(keys: Keys) -> Settings:
             ones = torch.ones(len(keys.file.tensors[f"{block}ffn_gate_inp.weight"]))
             keys.file.tensors.setdefault(f"{block}ffn_down_exps.scale", ones)
     return config
+
+
+def gemma4_assistant(keys: Keys) -> Settings:
+    """It scores every token, as in llama.cpp, and so needs no clusters of them."""
+    keys.expect("nextn_predict_layers", keys.blocks)
+    for name in ("masked_embd_centroids.weight", "masked_embd_ordering"):
+        keys.file.tensors.pop(name, None)
+    sizes = {"vocab_size": len(keys.file.tensors["token_embd.weight"]), "vocab_size_per_layer_input": 0}
+    text = gemma4(keys) | sizes | {"model_type": "gemma4_text", "num_kv_shared_layers": keys.blocks}
+    return {"text_config": text, "backbone_hidden_size": keys("embedding_length_out")}
 
 
 def gpt_oss(keys: Keys) -> Settings:

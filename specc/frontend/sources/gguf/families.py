@@ -28,9 +28,12 @@ class Family:
     config: Callable[[Keys], Settings]
     restore: Callable[[str, Tensor, Settings], Tensor] = restoring.unchanged
     joins: Mapping[str, Join] = field(default_factory=_STACKED.copy)  # for a role that the file has in two
+    names_of: str | None = None  # an architecture with the same names, if the `gguf` package lacks this one
 
 
+ASSISTANT, DFLASH, _ = DRAFTERS = ("gemma4-assistant", "dflash", "eagle3")
 FAMILIES = {
+    ASSISTANT: Family("gemma4_assistant", configs.gemma4_assistant, names_of="gemma4"),
     "gemma": Family("gemma", configs.dense, restoring.norms_from_one),
     "gemma2": Family("gemma2", configs.gemma2, restoring.norms_from_one),
     "gemma3": Family("gemma3_text", configs.gemma3, restoring.norms_from_one),

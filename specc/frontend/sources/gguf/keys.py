@@ -1,10 +1,11 @@
 """The keys that describe a file's architecture. Any that is never read is refused."""
 
 import math
+from contextlib import AbstractContextManager
 from typing import Any
 
 from specc.frontend.sources.gguf.container import Container
-from specc.frontend.sources.messages import one_line, refusal, some_of
+from specc.frontend.sources.messages import one_line, refusal, refusing, some_of
 from specc.runtime.errors import SpeccError
 
 USE_ORIGINAL = "name the checkpoint that it was converted from"
@@ -78,6 +79,11 @@ class Keys:
             and (key.startswith(f"{self.architecture}.") or not isinstance(value, str))
         ]:
             raise refusal(self.name, f"sets {some_of(unread)}, which specc does not apply", USE_ORIGINAL)
+
+
+def understanding(name: str) -> AbstractContextManager[None]:
+    """For code that trusts the keys' types, and that they agree with each other."""
+    return refusing(name, "has keys and tensors that do not make a model", USE_ORIGINAL)
 
 
 def _listed(value: Any) -> list[Any]:

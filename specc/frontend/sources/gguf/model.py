@@ -1,10 +1,7 @@
 """Builds the model in a GGUF file, from that file alone."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,20 +10,19 @@ from torch import Tensor
 from specc.frontend.sources.architecture import resolve_architecture
 from specc.frontend.sources.config import declared_context, declared_sampling
 from specc.frontend.sources.gguf.configs import Settings
-from specc.frontend.sources.gguf.container import Container, read_container
-from specc.frontend.sources.gguf.families import FAMILIES, Family
-from specc.frontend.sources.gguf.keys import ARCHITECTURE, USE_ORIGINAL, Keys
+from specc.frontend.sources.gguf.container import Container
+from specc.frontend.sources.gguf.families import DRAFTERS, FAMILIES, Family
+from specc.frontend.sources.gguf.keys import ARCHITECTURE, USE_ORIGINAL, Keys, understanding
 from specc.frontend.sources.gguf.matching import Shapes, take_tensors
 from specc.frontend.sources.gguf.names import stored_names
 from specc.frontend.sources.gguf.vocabulary import end_ids, text_assets
-from specc.frontend.sources.messages import one_line, refusal, refusing
+from specc.frontend.sources.messages import one_line, quiet_libraries, refusal
 from specc.frontend.sources.modules import as_logits_module
 from specc.frontend.sources.pretrained import build_pretrained, check_tensors_fit
 from specc.frontend.sources.source import Source, TextAssets
 from specc.frontend.sources.stored_head import StoredHead
 from specc.ir.lazy import lazy, sources
 
-DRAFTERS = ("dflash", "eagle3")
 _AS_A_DRAFTER = "name its target too: specc compile TARGET --draft DRAFTER"
 _SAMPLING = {
     **{"temperature": "temp", "repetition_penalty": "penalty_repeat"},
@@ -47,7 +43,7 @@ class _Plan:
 
     def take(self, shapes: Shapes) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Those that the file has, and the file's name for each of `shapes`."""
-        names = stored_names(self.keys.architecture, self.keys.blocks, shapes)
+        names = stored_names(self.family.names_of or self.keys.architecture, self.keys.blocks, shapes)
         wanted = {names[name]: shape for name, shape in shapes.items()}
         found = take_tensors(self.keys.file.tensors, wanted, self.family, self.config)
         if any(map(sources, found.values())):  # then the model is float32, or it would round them
@@ -55,9 +51,8 @@ class _Plan:
         return {name: found[stored] for name, stored in names.items() if stored in found}, names
 
 
-def load_gguf(path: Path, name: str, text: TextAssets | None) -> Source:
+def load_gguf(file: Container, name: str, text: TextAssets | None) -> Source:
     """`text` overrides the file's tokenizer."""
-    file = read_container(path)
     if file.metadata.get(ARCHITECTURE) in DRAFTERS or is_mtp_alone(file):
         raise refusal(name, "is a drafter, not a target", _AS_A_DRAFTER)
     with understanding(name):
@@ -79,14 +74,13 @@ def is_mtp_alone(file: Container) -> bool:
 
 
 def load_head(file: Container, name: str) -> StoredHead | None:
-    with understanding(name):
+    with understanding(name), quiet_libraries():
         return _take_head(_plan(file, name))
 
 
-@contextmanager
-def understanding(name: str) -> Iterator[None]:
-    with refusing(name, "has keys and tensors that do not make a model", USE_ORIGINAL):
-        yield
+def load_assistant(file: Container, name: str) -> Any:
+    plan = _plan(file, name)
+    return build_pretrained(plan.config, _take_model(plan), name)
 
 
 def _plan(file: Container, name: str) -> _Plan:
@@ -106,6 +100,7 @@ def _plan(file: Container, name: str) -> _Plan:
         **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id")),
         **family.config(keys),
     }
+    keys.expect("attention.causal", True)
     keys.refuse_unread()
     model_class, parsed = resolve_architecture(config, name)
     with torch.device("meta"):

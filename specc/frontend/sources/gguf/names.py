@@ -32,6 +32,8 @@ def stored_names(architecture: str, blocks: int, names: Iterable[str]) -> dict[s
     known = get_tensor_name_map(code, blocks)
 
     def stored(name: str) -> str:
+        if name in ("pre_projection.weight", "post_projection.weight"):
+            return f"nextn.{name}"
         if ending := next((each for each in _RESPELLED if name.endswith(f".{each}")), None):
             return f"blk.{name.split('.')[2]}.{_RESPELLED[ending]}"
         return known.get_name(name if name.endswith(_SUFFIXES) else f"{name}.weight", _SUFFIXES) or name
