@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
-from specc.codegen.weights.fragments import SLAB, slab_bytes
-from specc.codegen.weights.packing import PANEL, block_bytes
+from specc.codegen.weights.packing import PANEL, panel_bytes
 from specc.ir import ops
 from specc.ir.errors import CompileError
 from specc.ir.graph import arguments, calls, inputs, outputs, type_of
 from specc.ir.op import Op
 from specc.ir.ops.round.looping import LOOPED_ROUNDS, entry_width
 from specc.ir.program import Program
-from specc.ir.quantization import BITS, GROUP
+from specc.ir.schemes import is_quantized, scheme_of
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
 from specc.runtime.artifact.plan import LaunchPlan, LoopLog, PlacedMatrix
 from specc.runtime.artifact.tables import COLUMNS
@@ -60,10 +59,8 @@ def pitch_of(type_: Type) -> int:
 
 
 def bytes_of(type_: Type) -> int:
-    if type_.dtype == "fp8":
-        return round_up(type_.capacity, PANEL) // SLAB * slab_bytes(type_.width, type_.dtype)
-    if type_.dtype in BITS:
-        return -(-type_.capacity // PANEL) * (pitch_of(type_) // GROUP) * block_bytes(type_.dtype)
+    if is_quantized(type_.dtype):
+        return -(-type_.capacity // PANEL) * panel_bytes(type_.width, scheme_of(type_.dtype))
     return round_up(type_.capacity * pitch_of(type_) * ITEM_BYTES[type_.dtype], ALIGNMENT)
 
 

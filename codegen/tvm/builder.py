@@ -236,6 +236,13 @@ class Function:
         self.emit(tirx.DeclBuffer(buffer, data=data))
         return Pointer(self, buffer, dtype, index(0))
 
+    def on_stack(self, elements: int, dtype: str) -> Pointer:
+        """Of 4-byte elements. TVM would not align them to a line."""
+        buffer = tirx.decl_buffer([elements + LANES], dtype, "stack", scope="local", layout=None)
+        self.emit(tirx.AllocBuffer(buffer))
+        start = index(Pointer(self, buffer, dtype, index(0)).address())
+        return self.pointer(ceil_div(start, 4 * LANES) * (4 * LANES), dtype)
+
     def call(self, name: str, *arguments: Expr, llvm: str | None = None) -> Expr:
         """Calls a function: another of ours, one of libc's, or one that `llvm` defines."""
         if llvm:

@@ -10,7 +10,7 @@ from specc.codegen.plan.layout import ALIGNMENT, round_up
 from specc.codegen.tvm.builder import Expr, Function, Pointer, div
 from specc.codegen.tvm.isa import Isa
 from specc.ir.op import Op
-from specc.ir.quantization import BITS
+from specc.ir.schemes import is_quantized
 from specc.ir.types import ITEM_BYTES
 
 # The words of `struct worker` in replay.c.
@@ -124,7 +124,7 @@ class Kernel(Function):
 
 
 def storage_type(dtype: str) -> str:
-    return "uint8" if dtype in BITS else "uint16" if dtype == "bfloat16" else dtype
+    return "uint8" if is_quantized(dtype) else "uint16" if dtype == "bfloat16" else dtype
 
 
 @dataclass(frozen=True)

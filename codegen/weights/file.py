@@ -15,8 +15,8 @@ from specc.ir.codes import joined, zero_rows
 from specc.ir.errors import CompileError
 from specc.ir.lazy import lazy
 from specc.ir.mapping import map_file
-from specc.ir.quantization import quantize_fp8
-from specc.ir.schemes import is_quantized
+from specc.ir.quantization import in_scheme, quantize_fp8
+from specc.ir.schemes import is_quantized, scheme_of
 from specc.ir.types import ITEM_BYTES, Type
 from specc.ir.weights import Weight, chunk_rows, row_chunks
 from specc.runtime.artifact import WEIGHTS_FILE
@@ -29,7 +29,7 @@ class WeightFile:
 
     Tiled floats are for a CPU: panels of 32 rows, each `[column][32]`, or in bfloat16 `[column / 2][32][2]`,
     the order that `vdpbf16ps` takes. Tiled codes are for a GPU (`fragments`), and plain ones are as `packing`
-    has them. fp8 has only the tiled form.
+    has them.
     """
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class WeightFile:
         self.asked: set[tuple[Weight, bool]] = set()  # a program that shares the file may empty this first
 
     def offset(self, weight: Weight, is_tiled: bool = False) -> int:
-        key = weight, is_tiled or weight.dtype == "fp8"
+        key = weight, is_tiled
         if key not in self.offsets:
             self.offsets[key] = self.size
             self.size += stored_bytes(*key)
@@ -94,10 +94,12 @@ class Packed:
         return self.type.capacity, self.type.width
 
     def decode(self, start: int, stop: int) -> Tensor:
-        is_tiled, first = self.is_tiled or self.type.dtype == "fp8", start - start % PANEL
+        is_tiled, first = self.is_tiled, start - start % PANEL
         stored = self.stored[_bytes_in_file(replace(self.type, capacity=first), is_tiled) :]
-        layout = fragments if is_tiled else packing
-        return layout.unpacked(stored, stop - first, self.type.width, self.type.dtype)[start - first :]
+        if is_tiled:
+            return fragments.unpacked(stored, stop - first, self.type.width, self.type.dtype)[start - first :]
+        rows = packing.unpacked(stored, stop - first, self.type.width, scheme_of(self.type.dtype))
+        return rows.values()[start - first :]
 
 
 def map_weight_file(folder: Path) -> Tensor:
@@ -139,8 +141,8 @@ def encoded(exact: Tensor, type_: Type, is_tiled: bool) -> Tensor:
     padding = 0, pitch - type_.width, 0, -len(exact) % PANEL * (has_codes or is_tiled)
     padded = functional.pad(exact, padding) if any(padding) else exact
     if has_codes:
-        layout = fragments if is_tiled else packing
-        return layout.packed(*_quantized(padded, type_.dtype), type_.dtype).flatten()
+        made = *_quantized(padded, type_.dtype), type_.dtype
+        return (fragments.packed(*made) if is_tiled else packing.packed(in_scheme(*made))).flatten()
     rows = padded.to(getattr(torch, type_.dtype)).contiguous()
     if type_.dtype == "float16" and (rows.isinf() & padded.isfinite()).any():
         raise CompileError("some weights are too large for f16; compile with bf16 or f32 weights")

@@ -116,8 +116,6 @@ class Settings:
         quantized = {*QUANTIZED} & {self.weights, self.draft_weights, self.draft_head}
         if quantized and (self.device, self.backend) == ("cuda", "tvm"):
             raise SpeccError(f"TVM has no GPU kernels for {min(quantized)}; use --backend triton")
-        if "fp8" in quantized and self.chosen_backend == "tvm":
-            raise SpeccError("a CPU has no kernels for fp8; use int8, or --device cuda")
         if self.batch.sequences > self.batch.rows:
             raise SpeccError(f"{self.batch.sequences} sequences need a token each; raise --max-batch-tokens")
 

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from specc.ir.errors import CompileError
+from specc.ir.schemes import LEAST_STEP, OWN_SCHEMES, STEP_SHIFT, Quantized
 
 BITS = {"int8": 8, "int4": 4, "fp8": 8}
 GROUP = 32
-ZERO_BITS, STEP_SHIFT = 6, 18
-LEAST_STEP = (127 - 24) << 23  # 2**-24, as the bits of a float32
+ZERO_BITS = 6
 MOST_STEP = (1 << 16 - ZERO_BITS) - 1
 LEAST_SPAN = 1e-30  # so that a group of zeros has a step
 # Codes by which a trial overshoots a group's range at each end: clipping an outlier buys a finer step.
@@ -61,6 +61,12 @@ def quantize_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 def dequantize_fp8(codes: Tensor, scales: Tensor) -> Tensor:
     return codes.view(torch.float8_e4m3fn).float() * scales[:, None]
+
+
+def in_scheme(codes: Tensor, grids: Tensor, dtype: str) -> Quantized:
+    """What `quantize` or `quantize_fp8` returned."""
+    numbers = [grids[:, None]] if dtype == "fp8" else [grids >> ZERO_BITS, grids]
+    return Quantized(OWN_SCHEMES[dtype], codes.flatten(1), numbers)
 
 
 def _decoded(grids: Tensor, dtype: str) -> tuple[Tensor, Tensor]:

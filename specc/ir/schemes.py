@@ -50,8 +50,9 @@ class Field:
         return _NUMBERS[self.kind][0]
 
     @property
-    def is_whole(self) -> bool:
-        return self.kind[0] in "us"
+    def unit(self) -> float:
+        """Of a kind that counts."""
+        return self.values(torch.tensor(1)).item()
 
     def count(self, width: int) -> int:
         return -(-width // self.span) if self.span else 1
@@ -88,6 +89,10 @@ class Scheme:
     @property
     def fields(self) -> tuple[Field, ...]:
         return (*self.scales, *([self.zero] if isinstance(self.zero, Field) else []), *self.offsets)
+
+    @property
+    def constant_zero(self) -> int:
+        return 0 if isinstance(self.zero, Field) else self.zero
 
     @property
     def bits_a_weight(self) -> float:

@@ -1,17 +1,19 @@
-"""The inner loops of the matmul on int8 and int4 weights.
+"""The inner loops of the matmul on quantized weights of any scheme.
 
-Reads   activations that are rounded a group at a time, and one panel of 32 outputs (see `packing`)
+Reads   activations as `activations` packs them, and one panel of 32 outputs (see `packing`)
 Writes  `[rows][32]` sums. Each adds its groups in order, whatever the other rows
-Why     a block's codes are unpacked into registers once, and then every row passes by them
+Why     a tile of rows takes the whole panel at once, so that each broadcast of an activation serves 32
+        outputs. A lone tile unpacks codes as it goes. For more, a chunk is first unpacked into L1, once
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, reduce
+from operator import add
 
 from tvm import tirx
 
-from specc.codegen.plan.layout import PANEL, round_up
 from specc.codegen.tvm.builder import (
     LANES,
     Expr,
@@ -22,162 +24,149 @@ from specc.codegen.tvm.builder import (
     ceil_div,
     div,
     equal,
-    lanes_below,
-    larger,
-    like,
-    mod,
-    select,
     smaller,
     splat,
 )
-from specc.codegen.tvm.kernel import Library, Matrix
-from specc.codegen.tvm.kernels.integer_dots import IntegerDot, constant
-from specc.codegen.tvm.kernels.panels import LINE, PREFETCH_DISTANCE, Panels
-from specc.codegen.tvm.maths import across_lanes, intrinsic, lane_sum, multiply_add, rounded
-from specc.codegen.weights.packing import GRID_BYTES, block_bytes, words_in_a_group
-from specc.ir.quantization import BITS, GROUP, LEAST_STEP, STEP_SHIFT, ZERO_BITS, zero_unit
+from specc.codegen.tvm.kernel import Library
+from specc.codegen.tvm.kernels.activations import Activations
+from specc.codegen.tvm.kernels.dots import dot_for
+from specc.codegen.tvm.kernels.panels import PREFETCH_DISTANCE, Panels
+from specc.codegen.tvm.kernels.stored_blocks import StoredPanel
+from specc.codegen.tvm.kernels.unpacked_blocks import BlockInScratch, UnpackedBlock, Unpacking
+from specc.codegen.tvm.maths import multiply_add
+from specc.codegen.weights import packing
+from specc.codegen.weights.packing import BLOCK, LINE, PANEL
+from specc.ir.schemes import Scheme, is_quantized, scheme_of
 
-_TILE_ROWS = 32  # whose sums and current activations stay in L1
+_TYPICAL_WIDTH = 2048
 
 
 def panels_for(library: Library, dtype: str) -> "Panels | QuantizedPanels":
-    return (QuantizedPanels if dtype in BITS else Panels)(library, dtype)
-
-
-class _Outputs(NamedTuple):
-    """A vector of them, over one group."""
-
-    codes: list[Expr]
-    step: Expr
-    offset: Expr
+    return QuantizedPanels(library, scheme_of(dtype)) if is_quantized(dtype) else Panels(library, dtype)
 
 
 @dataclass(frozen=True)
 class QuantizedPanels:
-    """A packed row is `[group]` of 32 whole numbers, their step, and the sum of their values."""
-
     library: Library
-    dtype: str
-    block_columns = GROUP
+    scheme: Scheme
+    block_columns = BLOCK
 
     @cached_property
-    def _dot(self) -> IntegerDot:
-        return IntegerDot(self.library.isa, self.dtype)
-
-    @property
-    def _words(self) -> int:
-        return GROUP // (4 if self._dot.activations == "int8" else 2)
+    def _x(self) -> Activations:
+        return Activations(dot_for(self.library.isa, self.scheme))
 
     def row_bytes(self, blocks: int) -> int:
-        """An odd number of lines, so that rows fall in different sets of the cache."""
-        return round_up(4 * (self._words + 2) * blocks, 2 * LINE) + LINE
+        return self._x.row_bytes(blocks)
 
     def panel_elements(self, pitch: int) -> int:
-        return pitch // GROUP * block_bytes(self.dtype)
+        return packing.panel_bytes(pitch, self.scheme)
 
     def packer(self) -> str:
         """(x, pitch, width, rows, packed, first row, end row, blocks)"""
-        return self.library.routine(f"pack_{self._dot.activations}", 8, self._pack)
+        return self.library.routine(f"pack_{self._x.name}", 8, self._x.pack)
 
     def multiplier(self) -> str:
         """(packed, rows, blocks, panel, sums)"""
-        return self.library.routine(f"panel_{self.dtype}", 5, self._multiply)
-
-    def _row_words(self, blocks: Expr) -> Expr:
-        return ceil_div(blocks * (self._words + 2), LINE // 2) * (LINE // 2) + LINE // 4
-
-    def _pack(self, f: Function, *parameters: Expr) -> None:
-        x, pitch, width, _, packed, first_row, end_row, blocks = parameters
-        source, words, row_words = (
-            f.pointer(x, "float32"),
-            f.pointer(packed, "int32"),
-            self._row_words(blocks),
+        return self.library.routine(
+            f"panel_{self.scheme.name}", 5, lambda f, *parameters: _Sweep(f, self._x, *parameters).write()
         )
-        kind, order = self._dot.activations, self._dot.column_order
-        top, half = 127.0 if kind == "int8" else 32767.0, self._words // 2
-        with f.loop(first_row, end_row) as row, f.loop(0, blocks) as block:
-            columns = [block * GROUP + i for i in range(0, GROUP, LANES)]
-            parts = [
-                f.let(select(lanes_below(at, width), source.vector(row * pitch + at), 0.0)) for at in columns
-            ]
-            peak = across_lanes(f, larger(*(intrinsic("fabs", each) for each in parts)), larger)
-            step = f.let(larger(peak * like(peak, 1 / top), 1e-30))
-            scale = f.let(splat(like(step, 1.0) / step))
-            wholes = [rounded(f, each * scale) for each in parts]
-            group = words + row * row_words + block * (self._words + 2)
-            for i, (_, whole) in enumerate(wholes):
-                ordered = tirx.Shuffle([whole], [at + each for at in range(0, LANES, 4) for each in order])
-                group.set_vector(i * half, tirx.reinterpret(f"int32x{half}", cast(ordered, kind)))
-            group[self._words] = bits_as(step, "int32")
-            # From the floats, so that a NaN among them reaches the result.
-            group[self._words + 1] = bits_as(lane_sum(f, wholes[0][0] + wholes[1][0]) * step, "int32")
-
-    def _multiply(self, f: Function, packed: Expr, rows: Expr, blocks: Expr, panel: Expr, sums: Expr) -> None:
-        size, totals, row_words = block_bytes(self.dtype), f.pointer(sums, "float32"), self._row_words(blocks)
-        with f.loop(0, rows * PANEL, LANES) as at:
-            totals.set_vector(at, splat(0.0))
-        tiles = f.let(ceil_div(rows, _TILE_ROWS))
-        ahead = f.let(select(equal(tiles, 1), PREFETCH_DISTANCE, blocks * size))
-        lanes, x = self._dot.lanes, f.pointer(packed, "int32")
-        # 32 registers hold a whole panel's codes as bytes. Two rows hide the latency of VNNI's sums.
-        vectors = 2 if lanes == 16 and self._dot.activations == "int8" else 1
-        together = 2 if self.library.isa.has_vnni else 1
-        with f.loop(0, rows, _TILE_ROWS) as first, f.loop(0, blocks) as block:
-            start, end = f.let(panel + block * size), f.let(smaller(first + _TILE_ROWS, rows))
-            words, grids = f.pointer(start, "int32"), f.pointer(start + size - PANEL * GRID_BYTES, "uint16")
-            with f.loop(0, PANEL, vectors * lanes) as lane:
-                for line in range(0, size * vectors * lanes // PANEL, LINE):
-                    f.prefetch(start + ahead + lane * (size // PANEL) + line)
-                outputs = [
-                    self._unpacked(f, words + lane + i * lanes, grids + lane + i * lanes)
-                    for i in range(vectors)
-                ]
-                whole = f.let(end - mod(end - first, together))
-                for low, high, count in ((first, whole, together), (whole, end, 1))[:together]:
-                    with f.loop(low, high, count) as row:
-                        groups = [x + (row + i) * row_words + block * (self._words + 2) for i in range(count)]
-                        self._add(f, totals + row * PANEL + lane, groups, outputs)
-
-    def _unpacked(self, f: Function, words: Pointer, grids: Pointer) -> _Outputs:
-        stored = (words.vector(i * PANEL, self._dot.lanes) for i in range(words_in_a_group(self.dtype)))
-        codes = [each for word in stored for each in self._dot.operands(f, word)]
-        return _Outputs(codes, *_grid(f, grids.vector(0, self._dot.lanes), self.dtype))
-
-    def _add(self, f: Function, totals: Pointer, groups: list[Pointer], outputs: list[_Outputs]) -> None:
-        isa, lanes = self.library.isa, self._dot.lanes
-        rows = [[tirx.Broadcast(cast(x[i], "int32"), lanes) for i in range(self._words + 2)] for x in groups]
-        dots = iter(self._dot.totals(f, [(each.codes, row[:-2]) for row in rows for each in outputs]))
-        for number, (*_, x_step, x_sum) in enumerate(rows):
-            for i, each in enumerate(outputs):
-                total, products = (
-                    totals + number * PANEL + i * lanes,
-                    cast(next(dots), "float32") * bits_as(x_step, "float32"),
-                )
-                shifted = multiply_add(isa, each.offset, bits_as(x_sum, "float32"), total.vector(0, lanes))
-                total.set_vector(0, multiply_add(isa, products, each.step, shifted))
 
 
-def read_row(f: Function, out: Pointer, table: Matrix, entry: Expr) -> None:
-    dtype, groups = table.shape.dtype, table.shape.pitch // GROUP
-    size, lane, bits = block_bytes(dtype), f.let(mod(entry, PANEL)), BITS[dtype]
-    with f.loop(0, groups) as group:
-        start = f.let((table.data + (div(entry, PANEL) * groups + group) * size).address())
-        grid = f.pointer(start + size - PANEL * GRID_BYTES, "uint16")[lane]
-        step, offset = _grid(f, tirx.Broadcast(grid, 4), dtype)
-        for word in range(words_in_a_group(dtype)):
-            four = cast(f.pointer(start, "uint8").vector(4 * (word * PANEL + lane), 4), "int32")
-            for i, shift in enumerate(range(0, 8, bits)):
-                codes = (four >> constant(shift, "int32", 4)) & constant((1 << bits) - 1, "int32", 4)
-                out.set_vector(
-                    group * GROUP + word * 32 // bits + 4 * i, cast(codes, "float32") * step + offset
-                )
+class _Sweep:
+    """All the rows over one panel."""
 
+    def __init__(
+        self, f: Function, x: Activations, packed: Expr, rows: Expr, blocks: Expr, panel: Expr, sums: Expr
+    ) -> None:
+        self._f, self._x, self._dot, self._rows, self._blocks = f, x, x.dot, rows, blocks
+        self._packed, self._sums = f.pointer(packed, "int32"), f.pointer(sums, "float32")
+        self._panel = StoredPanel(f, x.dot.scheme, panel, blocks)
+        self._lanes = range(0, PANEL, x.dot.lanes)
+        # With a block's share of the panel's head.
+        self._stride = packing.panel_bytes(_TYPICAL_WIDTH, x.dot.scheme) * BLOCK // _TYPICAL_WIDTH
+        self._fetched = f.cell(self._panel.first_block + PREFETCH_DISTANCE)
 
-def _grid(f: Function, grids: Expr, dtype: str) -> tuple[Expr, Expr]:
-    """The step, and the value of code 0."""
-    wide = f.let(cast(grids, "int32"))
-    zeros = f.let(wide & like(wide, (1 << ZERO_BITS) - 1))
-    step = f.let(
-        bits_as(((wide - zeros) << like(wide, STEP_SHIFT - ZERO_BITS)) + like(wide, LEAST_STEP), "float32")
-    )
-    return step, f.let(cast(zeros, "float32") * like(step, -zero_unit(dtype)) * step)
+    def write(self) -> None:
+        f, most = self._f, self._dot.tile_rows
+        with f.loop(0, self._rows * PANEL, LANES) as at:
+            self._sums.set_vector(at, splat(0.0))
+        for count in range(1, most + 1):
+            with (
+                f.when(equal(self._rows, count)),
+                self._chunks() as (first, end),
+                f.loop(first, end) as block,
+            ):
+                self._fetch(self._stride, self._stride)
+                self._add_block(0, count, first, block, Unpacking(f, self._dot, self._panel, block))
+        with f.when(self._rows > most):
+            self._many_tiles(most)
+
+    def _many_tiles(self, most: int) -> None:
+        f, size = self._f, BlockInScratch.size(self._dot)
+        scratch, whole = f.on_stack(self._x.chunk * size, "int32"), f.let(div(self._rows, most) * most)
+        share = f.let(ceil_div(self._stride, ceil_div(self._rows, most)))
+
+        def add_chunk(row: Expr, count: int, first: Expr, end: Expr) -> None:
+            with f.loop(first, end) as block:
+                self._fetch(-(-self._stride // 2), share)
+                unpacked = BlockInScratch(self._dot, scratch + (block - first) * size)
+                self._add_block(row, count, first, block, unpacked)
+
+        with self._chunks() as (first, end):
+            self._fetched.set(self._panel.first_block + PREFETCH_DISTANCE + first * self._stride)
+            with f.loop(first, end) as block:
+                unpacked = BlockInScratch(self._dot, scratch + (block - first) * size)
+                unpacked.fill(Unpacking(f, self._dot, self._panel, block))
+            with f.loop(0, whole, most) as row:
+                add_chunk(row, most, first, end)
+            for count in range(1, most):
+                with f.when(equal(self._rows - whole, count)):
+                    add_chunk(whole, count, first, end)
+
+    @contextmanager
+    def _chunks(self) -> Iterator[tuple[Expr, Expr]]:
+        with self._f.loop(0, self._blocks, self._x.chunk) as first:
+            yield first, self._f.let(smaller(first + self._x.chunk, self._blocks))
+
+    def _fetch(self, size: int, advance: Expr) -> None:
+        for line in range(0, size, LINE):
+            self._f.prefetch(self._fetched.peek() + line)
+        self._fetched.add(advance)
+
+    def _add_block(self, row: Expr, count: int, first: Expr, block: Expr, weights: UnpackedBlock) -> None:
+        x, dot = self._x, self._dot
+        words = self._packed + x.place(self._rows, row, first, block)
+        rows = [words + i * x.row_words for i in range(count)]
+        for group in range(dot.groups):
+            dots = self._dots(rows, group, weights)
+            steps = [bits_as(self._word(each, x.step_at), "float32") for each in rows if dot.is_whole]
+            sums = [bits_as(self._word(each, x.sum_at(group)), "float32") for each in rows if dot.has_offset]
+            for lane in self._lanes:
+                scale, *offset = weights.factors(group, lane)
+                for i in range(count):
+                    totals = self._sums + (row + i) * PANEL + lane
+                    total, products = totals.vector(0, dot.lanes), dots[i, lane]
+                    if offset:
+                        total = multiply_add(dot.isa, offset[0], sums[i], total)
+                    if steps:
+                        products = cast(products, "float32") * steps[i]
+                    totals.set_vector(0, multiply_add(dot.isa, products, scale, total))
+
+    def _dots(self, rows: list[Pointer], group: int, weights: UnpackedBlock) -> dict[tuple[int, int], Expr]:
+        """Of one group, by row and lane."""
+        f, dot, chains = self._f, self._dot, []
+        columns = BLOCK // dot.groups
+        for column in range(group * columns, (group + 1) * columns, dot.chain):
+            starts = [self._word(each, self._x.start_at(column)) if dot.centre else None for each in rows]
+            sums = {(i, lane): start for i, start in enumerate(starts) for lane in self._lanes}
+            for word in range(column * dot.words // BLOCK, (column + dot.chain) * dot.words // BLOCK):
+                xs = [self._word(each, word) for each in rows]
+                for lane in self._lanes:
+                    operand = weights.operand(word, lane)
+                    for i, x in enumerate(xs):
+                        sums[i, lane] = dot.add(f, sums[i, lane], operand, x)
+            chains.append({key: f.let(dot.finish(each)) for key, each in sums.items()})
+        return {key: reduce(add, (each[key] for each in chains)) for key in chains[0]}
+
+    def _word(self, row: Pointer, at: int) -> Expr:
+        return self._f.let(tirx.Broadcast(cast(row[at], "int32"), self._dot.lanes))

@@ -7,11 +7,11 @@ from specc.codegen.plan.layout import PANEL
 from specc.codegen.tvm.builder import Expr, Pointer, div, first_lanes, larger, like, mod, smaller, splat
 from specc.codegen.tvm.formulas import emit_formula
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
-from specc.codegen.tvm.kernels.quantized_panels import read_row
+from specc.codegen.tvm.kernels.stored_blocks import read_row
 from specc.codegen.tvm.maths import across_lanes, floats, intrinsic, lane_sum, widened
 from specc.ir import ops
 from specc.ir.formulas import Formula
-from specc.ir.quantization import BITS
+from specc.ir.schemes import is_quantized
 
 
 @kernel(ops.pointwise)
@@ -28,7 +28,7 @@ def lookup(k: Kernel, out: Matrix, table: Matrix, indices: Matrix, column: int) 
     shape = table.shape
     with k.split(out.count) as row:
         entry = k.let(smaller(larger(indices[row][column], 0), shape.capacity - 1))
-        if shape.dtype in BITS:
+        if is_quantized(shape.dtype):
             read_row(k, out[row], table, entry)
             return
         if not shape.is_tiled:

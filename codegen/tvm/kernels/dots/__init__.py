@@ -1,0 +1,22 @@
+"""The dot products of a quantized matmul, on vectors as wide as a register.
+
+A lane is one output. It holds a word of levels, and meets the same word of activations as every other lane.
+"""
+
+from specc.codegen.tvm.isa import Isa
+from specc.codegen.tvm.kernels.dots.portable import Dot, FloatDot, IntegerDot
+from specc.codegen.tvm.kernels.dots.x86 import ShortDot, VnniDot, X86Dot
+from specc.ir.schemes import Scheme
+
+__all__ = ["Dot", "IntegerDot", "dot_for"]
+
+
+def dot_for(isa: Isa, scheme: Scheme) -> Dot:
+    if scheme.is_float:
+        return FloatDot(isa, scheme)
+    if isa.has_vnni:
+        return VnniDot(isa, scheme)
+    if "avx2" in isa.features:
+        # Beside 8-bit codes, activations as coarse as `ShortDot` needs would be the larger error.
+        return (ShortDot if scheme.bits < 8 else X86Dot)(isa, scheme)
+    return IntegerDot(isa, scheme)
