@@ -60,6 +60,7 @@ class CallFormat:
     between: str | None  # None if a turn has only one call
     end: str
     tagged: TaggedArguments | None = None
+    is_indented: bool = False  # its JSON
 
     def __post_init__(self) -> None:
         _check(self)
@@ -72,7 +73,9 @@ class TemplateTraits:
     """What messages must be like for the template to show them."""
 
     system: str = "anywhere"  # or "first", or "never", or "asked": first, and only if the user speaks last
-    tools: str = "never"  # or "variable", or "system" for a key of the system message
+    tools: str = (
+        "never"  # or "variable"; or as JSON text, in the variable "functions" or the "system" message
+    )
     needs_descriptions: bool = False
     takes_parts: bool = True  # a list as the content
     reasoning_key: str = "reasoning_content"  # or "content", for a part of type thinking

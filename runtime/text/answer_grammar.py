@@ -111,7 +111,7 @@ class AnswerGrammar:
 
     def _calls(self, rules: Rules, functions: Sequence[Function]) -> str:
         form = self._start.calls
-        arguments = {x["name"]: ArgumentGrammar(rules, x, form.tagged).arguments() for x in functions}
+        arguments = {x["name"]: ArgumentGrammar(rules, x, form).arguments() for x in functions}
 
         def call(before: str, after: str) -> str:
             after = rules.markup(after)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from specc.runtime.artifact.chat_format import TaggedArguments
+from specc.runtime.artifact.chat_format import CallFormat, TaggedArguments
 from specc.runtime.errors import SpeccError
 from specc.runtime.text.argument_reader import PYTHON_WORDS
 from specc.runtime.text.constraints import Function
@@ -16,6 +16,7 @@ from specc.runtime.text.schemas import Schema, alternatives, listed_values, refe
 # With free whitespace, a small model can write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _COMMA, _COLON = "/, ?/", "/: ?/"  # in calls, which some templates write without spaces
+_INDENT = r"\n {0,40}"
 _ESCAPES = {"json_allow_general_unicode_escapes": True}  # some templates write only ASCII
 _MOST_TRACKED = 64  # properties: llguidance gives a rule that many bits
 _DEFINITIONS = "$defs", "definitions"
@@ -57,8 +58,12 @@ def without_limits(schema: Any) -> Any:
 
 
 class ArgumentGrammar:
-    def __init__(self, rules: Rules, function: Function, tags: TaggedArguments | None) -> None:
-        self._rules, self._tags, self._is_strict = rules, tags, bool(function.get("strict"))
+    def __init__(self, rules: Rules, function: Function, form: CallFormat) -> None:
+        self._rules, self._tags, self._is_strict = rules, form.tagged, bool(function.get("strict"))
+        self._is_indented = form.is_indented
+        self._comma, self._break = (
+            (f"/,( |{_INDENT})?/", f"/{_INDENT}/?") if form.is_indented else (_COMMA, "")
+        )
         self._root = {"type": "object", **(function.get("parameters") or {"properties": {}})}
         self._name = function["name"]
 
@@ -127,19 +132,26 @@ class ArgumentGrammar:
         if keywords == {"type", "items"} and schema["type"] == "array":
             return self._array(self._json(schema["items"]))
         if "properties" in keywords and keywords <= _OBJECT_KEYWORDS and types_of(schema) == ["object"]:
-            members = self._members(schema, "", _COMMA, self._json_key, lambda x: f"{_COLON} {self._json(x)}")
-            return self._rules.rule(f'"{{" {members} "}}"')
+            members = self._members(
+                schema, self._break, self._comma, self._json_key, lambda x: f"{_COLON} {self._json(x)}"
+            )
+            return self._rules.rule(f'"{{" {members} {self._break} "}}"')
         return self._whole(schema)
 
     def _whole(self, schema: Any) -> str:
         part = {key: x for key, x in schema.items() if key not in _NOTES} if isinstance(schema, dict) else {}
         if '"$ref": ' in json.dumps(part):
             part |= {key: self._root[key] for key in _DEFINITIONS if key in self._root}
-        layout = {"item_separator": _COMMA.strip("/"), "key_separator": _COLON.strip("/")}
+        layout: dict[str, Any] = {
+            "item_separator": self._comma.strip("/"),
+            "key_separator": _COLON.strip("/"),
+        }
+        if self._is_indented and not {"object", "array"}.isdisjoint(types_of(part)):
+            layout |= {"whitespace_flexible": True, "whitespace_pattern": _INDENT}
         return self._rules.rule(json_rule(part, self._is_strict, **layout, **_ESCAPES))
 
     def _array(self, item: str) -> str:
-        return self._rules.rule(f'"[" ({item} ({_COMMA} {item})*)? "]"')
+        return self._rules.rule(f'"[" ({self._break} {item} ({self._comma} {item})* {self._break})? "]"')
 
     def _typed(self, schema: Any) -> Iterator[tuple[Schema, str]]:
         """Each alternative, narrowed to each of its types."""

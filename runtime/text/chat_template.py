@@ -13,6 +13,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
 
 from specc.runtime.errors import SpeccError
 
@@ -28,12 +29,14 @@ class ChatTemplate:
         self.source = source
         self._special_tokens = {name: text for name, text in special_tokens.items() if text is not None}
         self._compiled: jinja2.Template | None = None
+        self._names = set[str]()
 
     def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """The conversation as the model reads it, up to where its answer begins or goes on."""
         if variables.get("continue_final_message"):
             return self._unfinished(messages, {**variables, "continue_final_message": False})
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        defaults: dict[str, Any] = {"add_generation_prompt": True, "tools": None, "documents": None}
+        defaults["datetime"] = datetime.now().strftime("%b %d %Y")  # llama.cpp gives templates this
         try:
             # Late, so that raw prompts work even if it is broken, and under no lock that a fork could strand.
             self._compiled = self._compiled or self._compile()
@@ -44,6 +47,13 @@ class ChatTemplate:
             raise SpeccError(
                 f"the chat template failed: {cause}; mend the messages or use raw text"
             ) from error
+
+    def reads(self, variable: str) -> bool:
+        try:
+            self._compiled = self._compiled or self._compile()
+        except jinja2.TemplateError:  # `render` says what is wrong
+            return False
+        return variable in self._names
 
     def _unfinished(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
         """A mark after the last message's text shows where to cut, and keeps its last spaces untrimmed."""
@@ -57,17 +67,34 @@ class ChatTemplate:
         return text.partition(mark)[0]
 
     def _compile(self) -> jinja2.Template:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
         environment.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
         environment.filters["counted"] = _counted
-        tree = environment.parse(self.source)
+        environment.filters["own"] = jinja2.pass_context(lambda _, items: _OwnList(items))
+        tree = _OwnLists().visit(environment.parse(self.source))
+        self._names = {each.name for each in tree.find_all(nodes.Name)}
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = nodes.Filter(loop.iter, "counted", [], [], None, None, lineno=loop.lineno)
-        return environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
+        return environment.from_string(tree.set_environment(environment))
+
+
+class _OwnList(list[Any]):
+    """One that the template made, and so may change. What it was given stays as it is."""
+
+
+class _OwnLists(NodeTransformer):
+    def visit_List(self, node: nodes.List) -> nodes.Node:
+        return nodes.Filter(self.generic_visit(node), "own", [], [], None, None, lineno=node.lineno)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_own_change = isinstance(obj, _OwnList) and attr in ("append", "pop")
+        return is_own_change or super().is_safe_attribute(obj, attr, value)
 
 
 class _GenerationTag(Extension):

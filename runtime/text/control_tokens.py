@@ -16,7 +16,7 @@ from specc.runtime.text.markup import MARKERS
 from specc.runtime.text.stop_strings import partial_match
 from specc.runtime.text.tokenizer import Tokenizer
 
-_DATA_VARIABLES = ("tools", "documents")
+_DATA_VARIABLES = ("tools", "functions", "documents")
 # An earlier answer holds reasoning and calls as the model wrote them, and a system message may teach them.
 _ROLES_WITH_MARKERS = ("assistant", "system")
 _TAG = re.compile(r"<.+>|\[.+\]")

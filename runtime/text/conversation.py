@@ -32,6 +32,8 @@ def adapted(
     for number, message in enumerate(messages, 1):
         _normalise(message, number, traits)
     messages = list(messages)
+    if traits.tools == "functions":
+        variables.setdefault("functions", "[]")
     if options.tool_use.tools:
         _offer_tools(messages, variables, options, chat)
     if traits.writes_calls and not traits.writes_several_calls:
@@ -97,12 +99,16 @@ def _offer_tools(
     if way == "variable":
         variables["tools"] = tools
         return
+    functions = json.dumps([each["function"] for each in tools], ensure_ascii=False)
+    if way == "functions":
+        variables["functions"] = functions
+        return
     if way == "never" and not options.tool_use.functions:
         return
     if messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": ""})
     if way == "system":
-        messages[0]["tools"] = json.dumps([each["function"] for each in tools], ensure_ascii=False)
+        messages[0]["tools"] = functions
     else:
         listed = "\n".join(json.dumps(each, ensure_ascii=False) for each in tools)
         text = _INSTRUCTIONS.format(tools=listed, example=written([_EXAMPLE], chat.calls or HERMES))

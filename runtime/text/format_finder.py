@@ -122,7 +122,7 @@ class _Finder:
             text = self._written(prober.calling(one, one))
             between, end = (_after(closing, each) for each in _split(text, last, NAMES[1], last)[1::2])
         starts = self._starts(self._answer_start(before), after_name)
-        return {"calls": CallFormat(starts, between, self._without_turn_end(end), tagged)}
+        return {"calls": CallFormat(starts, between, self._without_turn_end(end), tagged, "\n" in last)}
 
     def _tagged(self) -> tuple[TaggedArguments, str, str]:
         """The arguments' markup, what follows the name, and what ends the call."""

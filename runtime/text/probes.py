@@ -47,7 +47,8 @@ class Prober:
 
     def prompt(self, messages: Sequence[Message], **variables: Any) -> str:
         """Empty if the template refuses them."""
-        tools = {"tools": _TOOLS} if self.traits.tools == "variable" else {}
+        ways: dict[str, Any] = {"variable": {"tools": _TOOLS}, "functions": {"functions": json.dumps(_TOOLS)}}
+        tools = ways.get(self.traits.tools, {})
         try:
             return self._template.render(messages, tools | variables)
         except SpeccError:
@@ -91,6 +92,8 @@ class Prober:
             self._note(tools="variable", needs_descriptions=not self.prompt([USER], tools=bare))
         elif self._shows(NAMES, {"role": "system", "content": TEXT, "tools": json.dumps(_TOOLS)}, USER):
             self._note(tools="system")
+        elif self._shows(NAMES, USER, functions=json.dumps(_TOOLS)):
+            self._note(tools="functions")
 
     def _find_calls(self) -> None:
         arguments, before, writing = {KEYS[0]: VALUES[0]}, self.traits, []

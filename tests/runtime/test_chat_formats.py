@@ -112,6 +112,26 @@ def test_whatever_the_grammar_allows_is_parsed_into_valid_arguments(name):
     assert whole >= 4
 
 
+@pytest.mark.parametrize("is_strict", [False, True])
+def test_json_may_be_indented_only_where_the_template_indents_it(is_strict):
+    chats = Chats(TEMPLATES["json"].replace("arguments | tojson", "arguments | tojson(indent=2)"))
+    arguments = {"city": "a", "days": 2, "place": {"name": "b", "near": [{"name": "c", "near": []}]}}
+    text = call("json", {}).replace("{}", json.dumps(arguments, indent=2))
+    options = {"tools": [TOOLS[0] | {"strict": is_strict}]}
+    assert chats.refused_at(text, **options) is chats.refused_at(call("json", arguments), **options) is None
+    assert chats.refused_at(text.replace("\n", "\n" * 9), **options).startswith("\n")
+    assert chats_of("json").refused_at(text, **options).startswith("\n")
+    assert meaning(events_of(chats.turn(**options).parser(), text)) == ("", "", [("trip", arguments)])
+
+
+def test_tools_may_be_wanted_as_the_text_of_a_variable():
+    chats = Chats(
+        TEMPLATES["json"].replace("{% if tools %}{{ tools | tojson }}{% endif %}", "{{ '#' + functions }}")
+    )
+    assert chats.prompt().startswith("#[]<")
+    assert chats.prompt(tools=TOOLS[1:]).startswith('#[{"name": "rest"}]<')
+
+
 def test_a_channel_s_recipient_may_follow_its_name():
     chats, text = chats_of("channel"), "<|on|>work to=rest json<|says|>{}"
     assert chats.refused_at(text, tools=TOOLS) is None and chats.refused_at(text[:-1] + '"x"', tools=TOOLS)

@@ -48,11 +48,17 @@ def test_a_template_renders_as_in_transformers():
         ("{% if %}", "Expected an expression"),
         ("{{ messages.__class__.__name__ }}", "unsafe"),
         ("{{ messages.pop() }}", "unsafe"),
+        ("{{ [messages][0].pop() }}", "unsafe"),
     ],
 )
 def test_a_failing_template_is_one_line(source, message):
     with pytest.raises(SpeccError, match=f"chat template failed: .*{message}"):
         ChatTemplate(source, {}).render(MESSAGES, {})
+
+
+def test_a_template_may_change_its_own_list_which_starts_afresh_each_time():
+    template = ChatTemplate("{% set ids = [1] %}{% set _ = ids.append(2) %}{{ ids.pop(0) }}{{ ids }}", {})
+    assert template.render(MESSAGES, {}) == template.render(MESSAGES, {}) == "1[2]"
 
 
 @pytest.mark.parametrize(

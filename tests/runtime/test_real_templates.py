@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from format_kit import QUESTION, Chats, events_of, meaning
 
+from specc.runtime.artifact.chat_format import MAX_MARKUP
 from specc.runtime.errors import SpeccError
 
 FOLDER = Path(__file__).parents[3] / "shared" / "templates"
@@ -47,7 +48,7 @@ ARGUMENTS = {
     "code": "007",
 }
 CALLS = [("plan", {}), ("plan_trip", ARGUMENTS)]
-KNOWN_MISSES = {"CohereForAI-c4ai-command-r-plus-tool_use"}  # it indents its JSON, which the grammar does not
+KNOWN_MISSES = {"MiroThinker"}  # it assigns to keys of messages, which Jinja does not allow
 
 
 def spellings(thought, text, calls):
@@ -69,13 +70,18 @@ def written(chats, thought, text, calls):
     """The answer as the template writes it after its own prompt, if it can, and the variables for that."""
     variables = {"enable_thinking": bool(thought), "thinking": bool(thought)}
     for message, tools in product(spellings(thought, text, calls), [TOOLS, None]):
+        given = variables | {"tools": tools, "functions": json.dumps(tools)}
         try:
-            prompt = chats.template.render(QUESTION, variables | {"tools": tools})
-            whole = chats.template.render(
-                [*QUESTION, message], variables | {"tools": tools, "add_generation_prompt": False}
-            )
+            prompt = chats.template.render(QUESTION, given)
+            whole = chats.template.render([*QUESTION, message], given | {"add_generation_prompt": False})
+            bare = chats.template.render(QUESTION, given | {"add_generation_prompt": False})
         except SpeccError:
             continue
+        reminder = re.split("|".join(map(re.escape, chats.ends)), bare.partition("my trip.")[2], maxsplit=1)[
+            -1
+        ]
+        if len(reminder) > MAX_MARKUP:  # a turn that the template adds to every conversation
+            prompt, whole = prompt.replace(reminder, ""), whole.replace(reminder, "")
         prompt, whole = (
             re.findall(r"<[^<>\s]+>|.", x.partition("my trip.")[2], re.S) for x in (prompt, whole)
         )
@@ -120,6 +126,7 @@ def check(path, are_tags_special):
         for cut in range(len(shown)) if are_tags_special else [0]:
             assert events_of(turn.parser(), [shown[:cut], shown[cut:]]) == events
         check_second_turn(chats, options, thought, text, calls)
+    assert count or not re.search(r"tool_calls|reasoning_content", source), "it has code that never ran"
     return count
 
 
@@ -150,4 +157,4 @@ def test_nine_in_ten_templates_make_the_round_trip(are_tags_special):
         except (AssertionError, AttributeError, SpeccError, ValueError) as error:
             failed[path.stem] = error
     assert {name: error for name, error in failed.items() if name not in KNOWN_MISSES} == {}
-    assert len(passed) >= max(30, 9 * len(failed))
+    assert len(passed) >= max(34, 9 * len(failed))
