@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 from specc.ir import ops
 from specc.ir.codes import Codes
 from specc.ir.formulas import operand
-from specc.ir.graph import add_weight, arguments, is_call, is_weight, type_of, weight_of
+from specc.ir.graph import arguments, is_call, is_weight, type_of, weight_of
 from specc.ir.ops.model.routing import expert_rows
 from specc.ir.weights import WeightTable
 from specc.passes.rules import DRAFT, MODEL, Builder, graph_pass
@@ -23,11 +23,9 @@ def order_columns(graph: Graph, weights: WeightTable) -> int:
     for node in list(filter(is_weight, graph.nodes)):
         weight = weight_of(node)
         if (codes := weight.codes()) and codes.is_reordered:
-            with graph.inserting_before(node):
-                stored = add_weight(graph, weights.add(codes.as_stored(), dtype=weight.dtype))
             for reader in list(node.users):
                 with graph.inserting_before(reader):
-                    replacement = _on_stored(g, reader, stored, codes)
+                    replacement = _on_stored(g, reader, codes)
                 replacement.meta = reader.meta | replacement.meta
                 reader.replace_all_uses_with(replacement)
                 graph.erase_node(reader)
@@ -37,18 +35,18 @@ def order_columns(graph: Graph, weights: WeightTable) -> int:
     return found
 
 
-def _on_stored(g: Builder, reader: Node, stored: Node, codes: Codes) -> Node:
+def _on_stored(g: Builder, reader: Node, codes: Codes) -> Node:
     first, second, *rest = arguments(reader)
-    if is_call(reader, ops.routed_linear):
-        ids, outputs = rest
-        orders = codes.column_orders(torch.arange(0, codes.shape[0], expert_rows(outputs)))
-        return g.call(ops.routed_linear, _for_experts(g, first, ids, orders), stored, ids, outputs)
-    if len({each.format for each in codes.pieces}) > 1:
-        raise ValueError("the rows of a table have different column orders")
-    order = codes.column_orders(codes.pieces[0].places[:1])[0]
+    is_routed = is_call(reader, ops.routed_linear)
+    height = expert_rows(rest[1]) if is_routed else codes.shape[0]
+    orders = codes.column_orders(torch.arange(0, codes.shape[0], height))
+    matrices = [each[:, order] for each, order in zip(codes.matrix.split(height), orders, strict=True)]
+    stored = g.weight(torch.cat(matrices), codes.scheme.name)
+    if is_routed:
+        return g.call(ops.routed_linear, _for_experts(g, first, rest[0], orders), stored, *rest)
     if is_call(reader, ops.lookup):
-        return _gathered(g, g.call(ops.lookup, stored, second, *rest), order.argsort())
-    return g.call(ops.linear, _gathered(g, first, order), [stored], *rest)
+        return _gathered(g, g.call(ops.lookup, stored, second, *rest), orders[0].argsort())
+    return g.call(ops.linear, _gathered(g, first, orders[0]), [stored], *rest)
 
 
 def _for_experts(g: Builder, x: Node, ids: Node, orders: Tensor) -> Node:

@@ -17,7 +17,9 @@ from specc.runtime.errors import SpeccError
 from specc.runtime.executors.gpu.driver import Device, NoGpuError
 from specc.runtime.executors.machine import cpu_features
 
-_LIBRARIES = "apache-tvm numpy onnxscript peft safetensors tokenizers torch torch-mlir transformers triton"
+_LIBRARIES = (
+    "apache-tvm gguf numpy onnxscript peft safetensors tokenizers torch torch-mlir transformers triton"
+)
 # Where a folder names another model that is read with it: an adapter's base, and a drafter's target.
 _REFERENCES = (
     (layout.ADAPTER_CONFIG, ("base_model_name_or_path",)),

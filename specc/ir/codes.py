@@ -62,8 +62,9 @@ class Piece:
 class Codes:
     """A matrix whose rows all have one scheme, or are zeros. Each row's columns are in their stored order."""
 
-    def __init__(self, pieces: Sequence[Piece], shape: tuple[int, int]) -> None:
-        self.pieces, self.shape, self.scheme = pieces, shape, pieces[0].source.scheme
+    def __init__(self, matrix: Tensor, pieces: Sequence[Piece]) -> None:
+        self.matrix, self.pieces, self.scheme = matrix, pieces, pieces[0].source.scheme
+        self.shape = shape = len(matrix), matrix.shape[1]
         self.is_reordered = any(each.column_order is not None for each in pieces)
         self._owners, self._rows = torch.full(shape[:1], -1), torch.zeros(shape[0], dtype=torch.long)
         for number, piece in enumerate(pieces):
@@ -90,9 +91,6 @@ class Codes:
             [same if (x := orders[each]) is None else x for each in self._owners[rows].tolist()]
         )
 
-    def as_stored(self) -> Tensor:
-        return lazy(Prequantized(self.scheme, self.shape, self.read))
-
     def other_rows(self) -> Tensor:
         return (self._owners < 0).nonzero()[:, 0]
 
@@ -105,7 +103,7 @@ def codes_of(*parts: Tensor) -> Codes | None:
     pieces = pieces_of(matrix)
     if len({each.source.scheme for each in pieces}) != 1:
         return None
-    codes = Codes(pieces, (len(matrix), matrix.shape[1]))
+    codes = Codes(matrix, pieces)
     if len(others := codes.other_rows()):
         rest = matrix.index_select(0, others)
         if zero_rows(codes.scheme, 1, 16).values().any() or not _are_zeros(rest):
