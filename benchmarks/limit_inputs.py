@@ -5,6 +5,7 @@ import io
 import json
 import os
 import shutil
+import struct
 import zipfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,6 +22,7 @@ from starlette.requests import Request
 import specc
 from specc.cli.piped import with_piped_text
 from specc.frontend.sources.archive import load_archive
+from specc.frontend.sources.gguf.container import read_container
 from specc.runtime.artifact import PLAN_FILE, open_artifact, seal
 from specc.runtime.artifact.chat_format import ChatFormat
 from specc.runtime.engine.generation import Generation
@@ -132,6 +134,18 @@ def file(name: str, text: str, size: int = 0) -> Path:
 
 def prompts(suffix: str, text: str, size: int = 0) -> Call:
     return partial(read_prompts, file(f"prompts.{suffix}", text, size))
+
+
+def gguf(tokens: int = 0, text_bytes: int = 0, tensors: int = 0) -> Call:
+    """Two keys, which are a list of tokens and a text. Tensors have 8 floats."""
+    with (path := Path("model.gguf")).open("wb") as out:
+        out.write(struct.pack("<4sIQQ", b"GGUF", 3, tensors, 2))
+        out.write(struct.pack("<QcIIQ", 1, b"a", 9, 8, tokens) + struct.pack("<Q5s", 5, b"token") * tokens)
+        out.write(struct.pack("<QcIQ", 1, b"b", 8, text_bytes))
+        out.seek(text_bytes, os.SEEK_CUR)
+        out.writelines(struct.pack("<Q8sIQIQ", 8, b"%08d" % n, 1, 8, 0, 32 * n) for n in range(tensors))
+        out.truncate(out.tell() + 32 * (tensors + 1))
+    return partial(read_container, path)
 
 
 @cache

@@ -58,7 +58,9 @@ def write(path, architecture, keys, tensors, kind=None, **options):
 
 def swapped(tensor, *sizes, dim=0):
     """Views that dimension in these sizes, and exchanges the second and third from the end."""
-    return tensor.unflatten(dim, sizes).transpose(dim + len(sizes) - 3, dim + len(sizes) - 2).reshape_as(tensor)
+    return (
+        tensor.unflatten(dim, sizes).transpose(dim + len(sizes) - 3, dim + len(sizes) - 2).reshape_as(tensor)
+    )
 
 
 def converted(model, architecture, tensors=None):
@@ -71,7 +73,9 @@ def converted(model, architecture, tensors=None):
             for pattern, replacement in RESPELLED.items():
                 name = re.sub(pattern, replacement, name)
             for part, values in _changed(name, tensor, architecture, config).items():
-                stored[names.get_name(part, (".weight", ".bias")) or part] = values.squeeze(-2 * (values.ndim > 2))
+                stored[names.get_name(part, (".weight", ".bias")) or part] = values.squeeze(
+                    -2 * (values.ndim > 2)
+                )
     keys = {key: config.get(name) for key, name in KEYS.items()}
     return keys | {"rope.freq_base": config["rope_parameters"].get("rope_theta")}, stored
 

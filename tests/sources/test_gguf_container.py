@@ -52,8 +52,8 @@ def test_keys_and_tensors_are_those_of_the_librarys_reader(sound, tmp_path):
         (b"GGUF", 12, "<Q", 1 << 60, "65,536 keys or tensors"),
         (b"GGUF", 20, "<Q", 1 << 60, "runs past its end"),
         (b"general.architecture", 0, "<I", 99, "damaged"),
-        (b"ggml.tokens", 8, "<Q", 1 << 60, "4,194,304 values"),
-        (b"ggml.token_type", 8, "<Q", 1 << 21, "runs past its end"),
+        (b"ggml.tokens", 8, "<Q", 1 << 60, "2,097,152 values"),
+        (b"ggml.token_type", 8, "<Q", 1 << 20, "runs past its end"),
         (b"blk.0.attn_k", -1, "c", b"q", "repeats blk.0.attn_q.weight"),
         (b"attn_q.weight", 12, "<Q", 32, "sizes and offsets that disagree"),
         (b"attn_q.weight", 20, "<I", 2, "sizes and offsets that disagree"),
@@ -76,14 +76,18 @@ def test_a_truncated_file(sound, tmp_path, length):
     assert_refused(tmp_path / "a.gguf", "is truncated")
 
 
-@pytest.mark.parametrize(("call", "count"), [(read_container, 150), pytest.param(load_source, 100, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("call", "count"), [(read_container, 150), pytest.param(load_source, 100, marks=pytest.mark.slow)]
+)
 def test_a_mutated_header_is_read_or_refused(sound, tmp_path, call, count):
     generator, refused = random.Random(0), 0
     first, last = sound.index(b"llama.context_length"), sound.rindex(LAST) + len(LAST) + 32
     for number in range(count):
         data = bytearray(sound)
         # Most of the header is the vocabulary.
-        at = generator.randrange(*generator.choice([(4, 200), (4, last), (first, first + 400), (first, last)]))
+        at = generator.randrange(
+            *generator.choice([(4, 200), (4, last), (first, first + 400), (first, last)])
+        )
         size = generator.choice([1, 1, 4])
         data[at : at + size] = generator.choice([bytes(size), b"\xff" * size, generator.randbytes(size)])
         (path := tmp_path / f"{number}.gguf").write_bytes(data)

@@ -42,7 +42,8 @@ CASES = {
         | {"markov_rank": 6, "enable_confidence_head": True, "rope_parameters": PROPORTIONAL}
         | {"attention_k_eq_v": True, "global_head_dim": 16, "num_global_key_value_heads": 2}
         | {"hidden_activation": "gelu_pytorch_tanh"},
-        BLOCK_KEYS | {"embedding_scale": 8.0, "attention.scale": 1.0, "hidden_activation": "gelu_pytorch_tanh"},
+        BLOCK_KEYS
+        | {"embedding_scale": 8.0, "attention.scale": 1.0, "hidden_activation": "gelu_pytorch_tanh"},
     ),
     "Eagle3LlamaForCausalLM": (
         {"num_hidden_layers": 1, "draft_vocab_size": 40, "eagle_aux_hidden_state_layer_ids": [1, 2, 4]}
@@ -54,7 +55,11 @@ CASES = {
 RENAMED = [
     *[(r"^(hidden|input)_norm", "enc.output_norm"), (r"^norm", "output_norm"), ("lm_head", "output")],
     *[("^layers", "blk"), ("input_layernorm", "attn_norm"), ("hidden_norm", "attn_norm_2")],
-    *[("self_attn.o_proj", "attn_output"), (r"self_attn.(\w)(_proj)?", r"attn_\1"), (r"mlp\.(\w+)_proj", r"ffn_\1")],
+    *[
+        ("self_attn.o_proj", "attn_output"),
+        (r"self_attn.(\w)(_proj)?", r"attn_\1"),
+        (r"mlp\.(\w+)_proj", r"ffn_\1"),
+    ],
     *[("pre_feedforward_layernorm", "ffn_norm"), ("post_feedforward_layernorm", "post_ffw_norm")],
     *[("layer_scalar", "layer_output_scale.weight"), ("markov_head.", ""), ("confidence_head.", "conf_")],
     *[("attention_conv", "attn_conv"), ("mlp_conv", "ffn_conv"), (".base_kernel", "_base")],
@@ -70,13 +75,17 @@ def stored_tensors(drafter, kind):
         for pattern, replacement in [*RENAMED, last]:
             name = re.sub(pattern, replacement, name)
         is_paired = "Eagle" in kind and re.search(r"attn_[qk]\.", name)
-        stored[name] = swapped(tensor, -1, 2, 8, 1) if is_paired else tensor.squeeze(0 if "conf" in name else ())
+        stored[name] = (
+            swapped(tensor, -1, 2, 8, 1) if is_paired else tensor.squeeze(0 if "conf" in name else ())
+        )
     if drafter.d2t is not None:
         stored["d2t"] = drafter.token_ids()
     if "conf_proj.bias" in stored:
         stored["conf_proj.bias"] = stored["conf_proj.bias"].view(1)
     if "Eagle" in kind or "Gemma" in kind:
-        stored["rope_freqs.weight"] = (1e4 ** -(torch.arange(8) / 8) / drafter.sizes.frequencies).clamp(max=1e30)
+        stored["rope_freqs.weight"] = (1e4 ** -(torch.arange(8) / 8) / drafter.sizes.frequencies).clamp(
+            max=1e30
+        )
     return stored
 
 

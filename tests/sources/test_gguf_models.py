@@ -33,12 +33,25 @@ GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_at
 GEMMA4_KEYS = WINDOW | {"attention.key_length": 32, "attention.key_length_swa": 16, "rope.freq_base": 1e6}
 GEMMA4_KEYS |= {"attention.sliding_window_pattern": [True, False] * 2}
 LFM2 = {"layer_types": ["conv", "full_attention"]}
-LFM2_KEYS = {"attention.head_count_kv": [0, 2], "shortconv.l_cache": 3, "attention.layer_norm_rms_epsilon": 1e-5}
+LFM2_KEYS = {
+    "attention.head_count_kv": [0, 2],
+    "shortconv.l_cache": 3,
+    "attention.layer_norm_rms_epsilon": 1e-5,
+}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 16, "rope_theta": 5e4}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16, "rope_theta": 1e4}
-YARN_KEYS = {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 16}
-LONG = {"rope_type": "longrope", "long_factor": [2.0] * 8, "short_factor": [1.5] * 8, "attention_factor": 1.25}
+YARN_KEYS = {
+    "rope.scaling.type": "yarn",
+    "rope.scaling.factor": 4.0,
+    "rope.scaling.original_context_length": 16,
+}
+LONG = {
+    "rope_type": "longrope",
+    "long_factor": [2.0] * 8,
+    "short_factor": [1.5] * 8,
+    "attention_factor": 1.25,
+}
 
 # The architecture and transformers' family, then the config's settings and the keys that say them.
 CASES = {
@@ -97,7 +110,9 @@ CASES = {
     "smollm3 SmolLM3": ({"num_hidden_layers": 4}, {}),
 }
 QUICK = ["llama Llama", "qwen35 Qwen3_5Text"]
-SLOW = [each for each in CASES if each.startswith(("gemma3", "gemma4", "gpt-oss", "lfm2 ", "qwen3n", "qwen2m"))]
+SLOW = [
+    each for each in CASES if each.startswith(("gemma3", "gemma4", "gpt-oss", "lfm2 ", "qwen3n", "qwen2m"))
+]
 
 
 def parts_of(case):
@@ -143,13 +158,18 @@ def test_the_logits_are_the_originals_and_quantized_matrices_keep_their_codes(tm
     ("case", "fused"),
     [
         ("llama Llama", {"attn_qkv": "attn_q attn_k attn_v"}),
-        ("qwen35 Qwen3_5Text", {"attn_qkv_gate": "attn_qkv attn_gate", "ssm_beta_alpha": "ssm_beta ssm_alpha"}),
+        (
+            "qwen35 Qwen3_5Text",
+            {"attn_qkv_gate": "attn_qkv attn_gate", "ssm_beta_alpha": "ssm_beta ssm_alpha"},
+        ),
     ],
 )
 def test_projections_that_are_stored_as_one(tmp_path, case, fused):
     model, architecture, keys, tensors = parts_of(case)
     for whole, parts in fused.items():
-        tensors[f"blk.0.{whole}.weight"] = torch.cat([tensors.pop(f"blk.0.{x}.weight") for x in parts.split()])
+        tensors[f"blk.0.{whole}.weight"] = torch.cat(
+            [tensors.pop(f"blk.0.{x}.weight") for x in parts.split()]
+        )
     assert_gives(write(tmp_path / "a.gguf", architecture, keys, tensors), model)
 
 
@@ -209,6 +229,7 @@ def test_speculation_with_two_files_gives_the_tokens_of_plain_decoding(tmp_path)
 
 @pytest.mark.slow
 @beyond_ci
+@pytest.mark.filterwarnings("ignore:only .* of first drafts")
 def test_a_quantized_hybrid_drafts_with_its_mtp_block(tmp_path):
     _, header, tensors, block = with_mtp()
     path = write(tmp_path / "a.gguf", *header, tensors | block, Q8_0)

@@ -24,7 +24,7 @@ from specc.ir.mapping import map_file
 from specc.runtime.errors import SpeccError
 
 MAX_HEADER_BYTES = 64 << 20
-MAX_ARRAY_ITEMS = 1 << 22  # of all arrays together
+MAX_ARRAY_ITEMS = 1 << 21  # of all arrays together; a vocabulary of 262,144 tokens takes 1.3 million
 MAX_ENTRIES = 1 << 16  # of keys, and of tensors
 _VERSIONS = (2, 3)
 _SHARD = re.compile(r"(.*)-\d{5}-of-\d{5}\.gguf")
