@@ -76,7 +76,28 @@ def assigned_slices(x, ids):
     return torch.cat([x.new_zeros(x.shape[0], 0, WIDTH), y], 1)
 
 
-STEPS = {
+def every_expert(count, unchosen=-torch.inf, inner=lambda y: y * y.sigmoid(), inputs=lambda x: x):
+    """As Llama 4 is written: an expert's input is scaled by its score, which is 0 unless it is chosen."""
+
+    def step(x, _):
+        best = (x @ ROUTER[:, :8]).topk(count)
+        scores = torch.full_like(x[:, :8], unchosen).scatter(1, best.indices, best.values).sigmoid()
+        scaled = inputs(x.repeat(8, 1).view(8, -1, WIDTH)) * scores.T[..., None]
+        gate, up = torch.bmm(scaled, EXPERTS[:8] / 6).chunk(2, -1)
+        return torch.bmm(inner(gate) * up, EXPERTS[8:16, :16] / 6).sum(0)
+
+    return step
+
+
+# And the experts that a token then reads, if it is not all of them.
+MIXTURES = {
+    "one of every expert": (every_expert(1), 1),
+    "three of every expert": (every_expert(3, inner=torch.sigmoid), 3),
+    "unchosen experts that count": (every_expert(3, unchosen=-1.0), None),
+    "experts with biases": (every_expert(3, inner=lambda y: y + BIASES[:8, None, :16]), None),
+    "experts with their own inputs": (every_expert(3, inputs=lambda x: x * BIASES[:8, None]), None),
+}
+STEPS = {name: step for name, (step, _) in MIXTURES.items()} | {
     "groups": routing_in_groups(4),
     "one group": routing_in_groups(1),
     "arithmetic on ids": arithmetic_on_ids,
@@ -95,6 +116,13 @@ def test_the_rewrite_computes_the_same(step):
     graph, given = rewritten(step), {"tokens": np.c_[text], "rows": [[0, i, i, i - 1] for i in range(30)]}
     found = Runner(graph)(**{name: given[name] for name in inputs(graph)})
     np.testing.assert_allclose(found["result0"], OneStep(step)(torch.tensor([text]))[0].detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize(("step", "count"), MIXTURES.values(), ids=MIXTURES)
+def test_experts_whose_inputs_are_zero_are_not_read(step, count):
+    graph = rewritten(step)
+    chosen = [type_of(arguments(each)[2]).width for each in calls(graph, ops.routed_linear)]
+    assert (chosen, len(calls(graph, ops.linear))) == (([count] * 2, 1) if count else ([], 17))
 
 
 def test_a_single_group_costs_nothing_and_a_router_is_not_quantized():

@@ -16,6 +16,7 @@ from specc.frontend.incremental.refusals import described, refusal, refuse_mixin
 from specc.frontend.incremental.relative import by_distance
 from specc.frontend.incremental.residual import mark_module
 from specc.frontend.incremental.site import Site
+from specc.frontend.incremental.sparse import SparseExperts
 from specc.frontend.incremental.translation import OP_RULES, VALUE_RULES, Translation
 from specc.frontend.sources.messages import unforeseen
 from specc.ir.errors import CompileError
@@ -28,10 +29,12 @@ def make_incremental(exported: Exported, site: Site, input_types: Mapping[str, T
     original, exported = exported, _simplified(exported, site.length, site.signature.vocabulary)
     refuse_sparse_lengths(original, site.length)
     t, results = Translation(exported, site), {}
+    sparse = SparseExperts(t)
     try:
         for node in exported.live_nodes():
             if node in t.data:
                 t.values[node] = _input(t, node, input_types) if node in exported.roles else _call(t, node)
+                sparse.follow(node)
                 mark_module(t.graph, node)
         for number, node in enumerate(exported.results):
             results[f"result{number}"] = _result(t, node)
