@@ -1,6 +1,7 @@
 """Capture by `torch.export` itself: for archives, and for what the recorder does not take."""
 
 import contextlib
+import math
 import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -13,6 +14,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Node
 
 from specc.frontend.exported import Exported, is_kept
+from specc.frontend.guards import longest_traced, place_that_fixes_a_size
 from specc.frontend.sources.messages import one_line, shortage, unforeseen
 from specc.ir.errors import CompileError
 
@@ -92,7 +94,8 @@ def _refusing(name: str) -> Iterator[None]:
         if re.search(r"data.dependent", text):
             cause = f"its Python code{_place_of(error)} branches on a tensor's values"
         elif "specialized" in text:
-            cause = "its Python code fixes the sequence length, as a loop over positions does"
+            place = place_that_fixes_a_size(error)
+            cause = f"its Python code{place} fixes the sequence length, as a loop over positions does"
         else:
             cause = one_line(text.splitlines()[0])
         raise CompileError(
@@ -155,5 +158,6 @@ def _assemble(program: ExportedProgram, name: str, roles: dict[Node, str], lengt
     sizes = [node.meta["val"].shape[1 if node.meta["val"].ndim > 1 else 0] for node in roles]
     symbols = frozenset(size.node.expr for size in sizes if isinstance(size, torch.SymInt))
     bounds = program.range_constraints.get(symbol)
-    longest = int(bounds.upper) if bounds is not None and bounds.upper < 2**31 else None
+    upper = math.inf if bounds is None else bounds.upper
+    longest = longest_traced(length.node.shape_env, symbols, length.node.hint or 2, upper)
     return Exported(name, program.graph, constants, roles, results, symbols, longest)

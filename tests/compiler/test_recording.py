@@ -97,12 +97,21 @@ def test_a_late_layer_that_branches_on_the_length_bounds_it_with_or_without_the_
     assert [record(module, EXAMPLES, "Stack")[0].longest for _ in range(2)] == [40, 40]
 
 
+@pytest.mark.parametrize("way", [record, export])
 @pytest.mark.parametrize(
     ("is_past", "longest"), [(lambda n: (n + 3) // 4 * 3 + n // 50 > 30, 40), (lambda n: n % 16 == 0, None)]
 )
-def test_a_branch_on_a_function_of_the_length_bounds_it(is_past, longest):
+def test_a_branch_on_a_function_of_the_length_bounds_it(is_past, longest, way):
     module = Stack(lambda x, index: x * 2 if is_past(x.shape[1]) else x, layers=1)
-    assert record(module, EXAMPLES, "Stack")[0].longest == longest
+    assert way(module, EXAMPLES, "Stack")[0].longest == longest
+
+
+def test_the_line_that_fixes_the_length_is_named():
+    def looping(x, index):
+        return sum(x for _ in range(x.shape[1]))
+
+    with pytest.raises(CompileError, match=r"in looping \(test_recording.py, line \d+\) fixes the"):
+        capture_model(Stack(looping, layers=1), "Stack")
 
 
 def test_more_layers_cost_torch_no_more_work(tmp_path, monkeypatch):

@@ -1,6 +1,5 @@
 """Sizes in terms of the sequence's length, and tensors that have nothing else."""
 
-import bisect
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._sympy import functions
 
 from specc.frontend.exported import EXAMPLE_LENGTH
+from specc.frontend.guards import longest_traced
 from specc.frontend.recording.tape import Argument, AtenCall, Inferred, Size, TensorSpec
 from specc.ir.weights import dtype_name
 
@@ -70,18 +70,7 @@ class SymbolicShapes:
         if not self.size("length").node.expr.is_symbol:
             raise NotRecordable("the length is fixed")
         upper = self._env.var_to_range[self.symbol].upper
-        # torch's range misses a guard on a function of the length, such as its number of blocks.
-        # One that only rules out single lengths, as a test for padding does, sets no bound.
-        guards = [each.expr for each in self._env.guards if not isinstance(each.expr, sympy.Ne)]
-
-        def is_beyond(length: int) -> bool:
-            return bool(length > upper) or not all(each.subs(self.symbol, length) for each in guards)
-
-        beyond = next(filter(is_beyond, (1 << power for power in range(3, 32))), None)
-        return (
-            beyond
-            and bisect.bisect(range(beyond), False, max(beyond // 2, EXAMPLE_LENGTH), key=is_beyond) - 1
-        )
+        return longest_traced(self._env, {self.symbol}, EXAMPLE_LENGTH, upper)
 
     def spec_of(self, tensor: Tensor) -> TensorSpec:
         shape, strides = (tuple(map(self._plain, sizes)) for sizes in (tensor.shape, tensor.stride()))
