@@ -34,7 +34,8 @@ _NAMES = {
     *_REAL_RANGES,
     *("max_tokens", "min_tokens", "top_k", "logit_bias", "seed", "stop", "ignore_eos"),
     *("logprobs", "top_logprobs", "prompt_logprobs", "draft_tokens", "tree", "raw", "chat_template_kwargs"),
-    *("parse_special_tokens", "continue_final_message", "stop_token_ids", *constraints.NAMES),
+    *("parse_special_tokens", "continue_final_message", "stop_token_ids", "thinking_token_budget"),
+    *constraints.NAMES,
 }
 
 
@@ -68,6 +69,7 @@ class Options:
     continue_final_message: bool
     tool_use: constraints.ToolUse
     output_rule: constraints.OutputRule | None
+    thinking_token_budget: int | None
 
     def request(self, prompt: list[int], context: int) -> Request:
         """Without a seed each request draws its own, short enough to survive any JSON reader."""
@@ -108,6 +110,8 @@ def parse_options(options: Mapping[str, Any], limits: Limits) -> Options:
         raise OptionError(
             f"with {option} the grammar ends the output; leave ignore_eos and min_tokens out", option
         )
+    if (budget := given.get("thinking_token_budget")) is not None:
+        budget = whole_number("thinking_token_budget", budget, 0)
     own_ends = _stop_token_ids(given.get("stop_token_ids", ()), limits)
     return Options(
         max_tokens=max_tokens,
@@ -126,6 +130,7 @@ def parse_options(options: Mapping[str, Any], limits: Limits) -> Options:
         continue_final_message=_flag(given, "continue_final_message"),
         tool_use=tool_use,
         output_rule=output_rule,
+        thinking_token_budget=budget,
     )
 
 

@@ -18,7 +18,8 @@ from specc.runtime.text.grammar import Vocabulary
 from specc.runtime.text.prompt_encoder import PromptEncoder
 from specc.runtime.text.turns import Turn, TurnMaker
 
-_CONSTRAINTS = ("tools", "json_schema", "regex", "choices")
+_CONSTRAINTS = ("tools", "json_schema", "regex", "choices", "thinking_token_budget")
+_VERBOSITY = {"low": "Keep your answers short.", "high": "Give full and detailed answers."}
 MAX_PROMPT_LOGPROBS = 1 << 19  # in a reply, which other requests wait for while it is written
 
 
@@ -32,6 +33,7 @@ class Query:
     n: int = 1
     echo: bool = False
     wants_origins: bool = False
+    verbosity: str | None = None
 
     @property
     def is_chat(self) -> bool:
@@ -145,6 +147,9 @@ class JobMaker:
     def _turn(self, prompt: Any, query: Query, options: Options) -> Turn:
         if query.is_chat:
             _parse_arguments(prompt)
+            template, wish = self._encoder.template, _VERBOSITY.get(query.verbosity or "")
+            if wish and template and not template.reads("verbosity"):
+                prompt = _instructed(prompt, wish)
         elif isinstance(prompt, list) and prompt and isinstance(prompt[0], dict):
             raise ApiError("a prompt must be text or token ids; send messages as a chat", "prompt")
         return self._turns.turn(prompt, options)
@@ -154,6 +159,13 @@ class JobMaker:
             return prompt
         tokenizer = self._encoder.tokenizer
         return tokenizer.decode(prompt) if tokenizer else "".join(f"{each}," for each in prompt)
+
+
+def _instructed(messages: list[dict[str, Any]], instruction: str) -> list[dict[str, Any]]:
+    first, *rest = messages
+    if first["role"] in ("system", "developer"):
+        return [first | {"content": f"{first['content']}\n\n{instruction}"}, *rest]
+    return [{"role": "system", "content": instruction}, *messages]
 
 
 def _parse_arguments(messages: list[dict[str, Any]]) -> None:

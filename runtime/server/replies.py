@@ -42,7 +42,7 @@ class Reply(ABC):
             yield from self.chunks(update)
 
     def parsed(self, update: Update) -> list[Event]:
-        """CallHead it once for each update of a chat."""
+        """Call it once for each update of a chat."""
         return self.job.parsers[update.choice].push(update.text, is_last=update.finish_reason is not None)
 
 

@@ -103,6 +103,7 @@ class TextPart(BodyPart):
 
 
 Text = Annotated[list[TextPart], Field(fail_fast=True)] | str
+Verbosity = Literal["low", "medium", "high"]
 
 
 def plain_text(text: Text) -> str:

@@ -17,18 +17,27 @@ _HOLE = re.compile(r"\s|\{(id|n)\}")
 
 
 class AnswerGrammar:
-    """With optional calls and no rule for the output, the grammar waits until the model begins a call."""
+    """With optional calls and no rule for the output, the grammar waits until the model begins a call.
+
+    With no tools either it waits for ever, and only the `budget` of reasoning holds.
+    """
 
     def __init__(
-        self, vocabulary: Vocabulary, start: AnswerStart, use: ToolUse, rule: OutputRule | None
+        self,
+        vocabulary: Vocabulary,
+        start: AnswerStart,
+        use: ToolUse,
+        rule: OutputRule | None,
+        budget: int | None,
     ) -> None:
+        self._budget = budget
         self._vocabulary, self._start, self._use = vocabulary, start, use
         self._rule = None if use.is_required else rule
-        self._waits = bool(use.functions) and not (use.is_required or rule)
+        self._waits = bool(use.functions or not use.tools) and not (use.is_required or rule)
         self._may_reason = start.place == "open" and start.format.reasoning is not None
 
     def constraints(self, count: int) -> list[Constraint]:
-        option = self._rule.option if self._rule else "tools"
+        option = self._rule.option if self._rule else "tools" if self._use.tools else "thinking_token_budget"
         self._vocabulary.require_grammars(option)
         if self._rule and self._use.functions and (error := self._error_with(())):
             raise OptionError(f"{option} cannot be enforced: {error}", option)
@@ -128,8 +137,9 @@ class AnswerGrammar:
     def _phases(self) -> Phases:
         start, reasoning = self._start, self._start.reasoning
         opening = reasoning.opening if self._may_reason or (self._waits and start.place != "content") else ""
-        phases = Phases(start.place == "reasoning", opening.encode(), reasoning.closing.encode())
-        if not self._waits:
+        markers = opening.encode(), reasoning.closing.encode()
+        phases = Phases(start.place == "reasoning", *markers, self._waits, budget=self._budget)
+        if not (self._waits and self._use.functions):
             return phases
         firsts = {
             self._commitment(each.before_name + function["name"] + each.after_name)
@@ -140,7 +150,6 @@ class AnswerGrammar:
         triggers = {trigger_of(each) for each in start.calls.starts if each.may_follow_text}
         return replace(
             phases,
-            waits=True,
             first_triggers=tuple(sorted(map(str.encode, firsts))),
             triggers=tuple(sorted(map(str.encode, triggers))),
         )

@@ -36,6 +36,7 @@ from specc.runtime.text.probes import (
 
 _NUMBERS = 7351, 7352
 _PAIRED = re.compile(r"([<\[])/?([^/]+)")
+_PLAIN_PATTERN = re.compile(r"(?:\\s\*)?((?:\\\W|[^\\.^$*+?{}\[\]|()])+)(?:\\s\*)?")
 _JSON_ARGUMENTS = re.compile(rf'\{{\s*"{KEYS[0]}"\s*:\s*"{VALUES[0]}"\s*\}}')
 
 
@@ -212,15 +213,23 @@ def with_response_template(chat: ChatFormat, response_template: Mapping[str, Any
     """Adds what the chat template did not show, where transformers' description gives it as plain text."""
     fields = response_template.get("fields")
     for name, field in fields.items() if isinstance(fields, dict) else ():
-        opening, closing = (field.get(x) if isinstance(field, dict) else None for x in ("open", "close"))
-        if not (isinstance(opening, str) and isinstance(closing, str)):
+        opening, closing = (_marker(field, x) if isinstance(field, dict) else "" for x in ("open", "close"))
+        if not (opening and closing):
             continue
         with suppress(ValueError):
             if name in ("reasoning_content", "reasoning", "thinking") and not chat.reasoning:
-                chat = replace(chat, reasoning=ReasoningFormat(opening.strip(), closing.strip()))
+                chat = replace(chat, reasoning=ReasoningFormat(opening, closing))
             is_whole_call = '"function": "{content}"' in json.dumps(field.get("transform"))
             if name == "tool_calls" and field.get("content") == "json" and is_whole_call and not chat.calls:
-                start, end = f'{opening.strip()}\n{{"name": "', f"}}\n{closing.strip()}"
+                start, end = f'{opening}\n{{"name": "', f"}}\n{closing}"
                 between = f"{end}\n{start}" if field.get("repeats") else None
                 chat = replace(chat, calls=CallFormat((CallStart(start, '", "arguments": '),), between, end))
     return chat
+
+
+def _marker(field: Mapping[str, Any], side: str) -> str:
+    """Empty unless it is text, or a pattern for one text with optional whitespace around it."""
+    if isinstance(text := field.get(side), str):
+        return text.strip()
+    found = _PLAIN_PATTERN.fullmatch(str(field.get(f"{side}_pattern") or ""))
+    return re.sub(r"\\(.)", r"\1", found[1]).strip() if found else ""

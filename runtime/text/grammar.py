@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -93,6 +94,17 @@ class Vocabulary:
                     tokens += self._guided.tokenize_bytes(bytes([byte]))
         return tokens
 
+    def steps_through(self, text: bytes) -> list[tuple[bytes, int]]:
+        """Its usual tokens, each with the text before it."""
+        assert self._tokenizer
+        tokens = self._tokenizer.encode(text.decode(), add_special_tokens=False)
+        return list(zip(accumulate(map(self.shown_bytes, tokens), initial=b""), tokens, strict=False))
+
+    def only(self, token: int) -> Mask:
+        mask = np.zeros_like(self._all)
+        mask[token // 8] = 1 << token % 8
+        return mask
+
     def first_token_of(self, data: bytes) -> int | None:
         assert self._guided
         return next(iter(self._guided.tokenize_bytes(data)), None)
@@ -133,6 +145,7 @@ class Phases:
     waits: bool = False
     first_triggers: tuple[bytes, ...] = ()  # which count only at the start of the answer
     triggers: tuple[bytes, ...] = ()
+    budget: int | None = None  # tokens of reasoning, after which its closing is forced
 
 
 class _Phase(Enum):
@@ -148,6 +161,7 @@ class _State:
     phase: _Phase
     matcher: LLMatcher
     tail: bytes = b""  # the text that a marker may begin in
+    reasoned: int = 0  # tokens
 
 
 class Constraint:
@@ -162,6 +176,7 @@ class Constraint:
         self._vocabulary, self._phases = vocabulary, phases
         self._answer = _Phase.ANSWER if phases.waits else _Phase.MATCHING
         self._longest = max(map(len, (phases.closing, *phases.triggers)))
+        self._closing = [] if phases.budget is None else vocabulary.steps_through(phases.closing)[::-1]
         first = _Phase.REASONING if phases.is_reasoning else _Phase.START if phases.opening else self._answer
         self._first = _State(first, matcher), _State(first, scout)
         self._scouted: dict[_Path, tuple[_State, Mask | None]] = {}  # since the last round
@@ -219,7 +234,8 @@ class Constraint:
             (matcher := matcher.deep_copy()).consume_token(token)
         if state.phase is _Phase.MATCHING:
             return _State(state.phase, matcher)
-        return self._reading(state.phase, matcher, state.tail + self._vocabulary.shown_bytes(token))
+        after = self._reading(state.phase, matcher, state.tail + self._vocabulary.shown_bytes(token))
+        return replace(after, reasoned=state.reasoned + 1) if state.phase is _Phase.REASONING else after
 
     def _reading(self, phase: _Phase, matcher: LLMatcher, text: bytes) -> _State:
         """A token may hold the end of a marker, and the start of what follows."""
@@ -260,7 +276,11 @@ class Constraint:
     def _mask(self, state: _State) -> Mask | None:
         if self._holds(state):
             return self._vocabulary.mask_of(state.matcher)
-        return self._vocabulary.all_but_ends if state.phase is _Phase.REASONING else None
+        if state.phase is not _Phase.REASONING:
+            return None
+        if (budget := self._phases.budget) is not None and state.reasoned >= budget:
+            return self._vocabulary.only(next(x for said, x in self._closing if state.tail.endswith(said)))
+        return self._vocabulary.all_but_ends
 
 
 def _allows(mask: Mask | None, token: int) -> bool:

@@ -11,6 +11,7 @@ from specc.runtime.errors import OptionError
 from specc.runtime.options import Options
 from specc.runtime.result import RequestedCall, Result
 from specc.runtime.text.answer_grammar import AnswerGrammar
+from specc.runtime.text.constraints import ToolUse
 from specc.runtime.text.grammar import Constraint, Vocabulary
 from specc.runtime.text.markup import NAMED_FORMATS, markup_of
 from specc.runtime.text.parsing import AnswerStart, Parser
@@ -104,9 +105,23 @@ class Turn:
     def _constraints(self, count: int) -> Sequence[Constraint | None]:
         use, rule, vocabulary = self.options.tool_use, self.options.output_rule, self.maker.vocabulary
         # With tool_choice none, a grammar keeps the model from starting a call that nobody would read.
-        if not (use.functions or rule or (use.tools and self.options.end_ids and vocabulary.has_grammars)):
-            return [None] * count
-        return AnswerGrammar(vocabulary, self.chat or _PLAIN, use, rule).constraints(count)
+        bans_calls, budget = use.tools and self.options.end_ids and vocabulary.has_grammars, self._budget()
+        if not (use.functions or rule or bans_calls):
+            if budget is None:
+                return [None] * count
+            use = ToolUse()
+        return AnswerGrammar(vocabulary, self.chat or _PLAIN, use, rule, budget).constraints(count)
+
+    def _budget(self) -> int | None:
+        """None if the reasoning cannot reach it."""
+        budget = self.options.thinking_token_budget
+        if budget is not None and not self.chat:
+            raise OptionError(
+                "thinking_token_budget needs a chat template; give messages, without raw",
+                "thinking_token_budget",
+            )
+        may_reason = self.chat and self.chat.place in ("open", "reasoning")
+        return budget if may_reason and budget is not None and budget < self.options.max_tokens else None
 
 
 _PLAIN = AnswerStart(place="content")

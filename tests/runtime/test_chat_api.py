@@ -3,9 +3,12 @@
 import asyncio
 
 import pytest
+import transformers
 from format_kit import TEMPLATES
-from scripted import EOS, ScriptedEngine, ids_of, write_artifact
+from kit import tiny
+from scripted import EOS, VOCABULARY, ScriptedEngine, byte_tokenizer, ids_of, write_artifact
 
+import specc
 from specc import Model, SpeccError
 from specc.runtime.artifact import open_artifact
 
@@ -28,6 +31,32 @@ def test_an_artifact_with_no_stored_format_calls_tools_and_takes_its_calls_back(
     ids = model.encode([*asked, answer | {"reasoning_content": result.reasoning}], tools=TOOLS)
     assert text.encode() in bytes(each for each in ids if each < 256)
     assert model.generate(asked, tools=TOOLS, max_tokens=len(text) - 14).tool_calls[0].arguments is None
+
+
+@pytest.mark.slow
+def test_a_compiled_model_answers_as_its_response_template_describes(tmp_path):
+    calls = {"open_pattern": r"\s*<\|go>", "close": "</go>", "content": "json", "repeats": True}
+    calls["transform"] = {"type": "function", "function": "{content}"}
+    template = "{% for m in messages %}{{ m.content }};{% endfor %}assistant:{{ '<t>' * (ponder is true) }}"
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer(), eos_token="</s>", chat_template=template
+    )
+    fields = {"thinking": {"open": "<t>", "close": "</t>"}, "tool_calls": calls, "content": {}}
+    tokenizer.response_template = {"start_anchor": "assistant:", "fields": fields}
+    tokenizer.save_pretrained(tmp_path / "words")
+    target = tiny(vocab_size=VOCABULARY, num_hidden_layers=1, max_position_embeddings=512)
+    tool = {"name": "go", "parameters": {"properties": {"to": {"enum": ["up"]}}, "required": ["to"]}}
+    options = {"tools": [tool], "tool_choice": {"name": "go"}, "chat_template_kwargs": {"ponder": True}}
+    with specc.compile(
+        target, None, tmp_path / "out", tokenizer=tmp_path / "words", backend="torch"
+    ) as model:
+        result = model.generate("Go.", **options, thinking_token_budget=2, logit_bias={ord("a"): 50})
+    theirs = tokenizer.parse_response(result.text, prefix="assistant:<t>")
+    assert (result.reasoning, result.content) == (theirs["thinking"], "") == ("aa", "")
+    ours = [{"name": each.name, "arguments": each.arguments} for each in result.tool_calls]
+    assert (
+        ours == [x["function"] for x in theirs["tool_calls"]] == [{"name": "go", "arguments": {"to": "up"}}]
+    )
 
 
 def test_the_fallback_is_announced_and_a_raw_prompt_has_no_tools(tmp_path):

@@ -167,6 +167,18 @@ def test_an_output_rule_holds_for_the_content_and_not_for_reasoning(name, rule, 
     assert chats.refused_at(call(name, {}, "rest"), tools=TOOLS, **rule) is None
 
 
+@pytest.mark.parametrize("name", ["json", "channel"])
+@pytest.mark.parametrize(
+    "more", [{}, {"regex": "Yes"}, {"tools": TOOLS}, {"tools": TOOLS, "tool_choice": "none"}]
+)
+def test_reasoning_is_closed_at_its_budget(name, more):
+    chats, options = chats_of(name), more | {"thinking_token_budget": 3}
+    for thought in ("", "a", "abc"):
+        assert chats.refused_at("".join(thinking(name, thought)) + "Yes", **options) is None
+    assert chats.refused_at("".join(thinking(name, "abcd")) + "Yes", **options).startswith("d")
+    assert chats.refused_at(thinking(name, "")[1] + "Yes", **options) is None
+
+
 def test_a_call_that_is_bare_json_does_not_rule_out_a_schema():
     chats, options = Chats(TEMPLATES["json"], tool_format="llama"), {"tools": TOOLS, "json_schema": SCHEMA}
     for text in ('{"name": 1}', '{"name": "rest", "parameters": {}}'):
@@ -311,5 +323,7 @@ def test_a_response_template_fills_in_what_the_chat_template_lacks():
         ("Reasoning", "<t>...</t>"),
         ("Tool calls", '<go>{"name": "NAME", "arguments": {"KEY": "TEXT"}}</go>'),
     ]
+    patterned = {"fields": {"thinking": {"open_pattern": r"<t(?P<x>\w+)>", "close": "</t>"}}}
+    assert with_response_template(ChatFormat(), patterned) == ChatFormat()
     found = chats_of("xml").maker.format
     assert with_response_template(found, described) == found

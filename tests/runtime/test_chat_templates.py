@@ -56,6 +56,11 @@ def test_a_failing_template_is_one_line(source, message):
         ChatTemplate(source, {}).render(MESSAGES, {})
 
 
+def test_a_word_in_a_template_s_text_is_no_variable():
+    template = ChatTemplate("effort {% if verbosity %}x{% endif %}", {})
+    assert template.reads("verbosity") and not template.reads("effort")
+
+
 def test_a_template_may_change_its_own_list_which_starts_afresh_each_time():
     template = ChatTemplate("{% set ids = [1] %}{% set _ = ids.append(2) %}{{ ids.pop(0) }}{{ ids }}", {})
     assert template.render(MESSAGES, {}) == template.render(MESSAGES, {}) == "1[2]"

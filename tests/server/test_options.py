@@ -164,6 +164,13 @@ def test_a_stop_string_does_not_end_the_reasoning(server):
     assert (choice.finish_reason, set(choice.message.reasoning_content)) == ("stop", {"a"})
 
 
+@pytest.mark.parametrize("shape", [{"draft_tokens": 0}, *SHAPES[1:]], ids=str)
+def test_thinking_ends_at_its_budget(server, shape):
+    asked = {"messages": HELLO, "thinking": {"type": "enabled", "budget_tokens": 5}, "max_tokens": 12}
+    reply = server.http.post("/v1/messages", json=asked | shape | {"logit_bias": {"97": 100}}).json()
+    assert (reply["content"][0]["thinking"], reply["content"][1]["text"]) == ("a" * 5, "a" * 6)
+
+
 def test_special_tokens_in_a_message_are_text_unless_asked_for(server):
     messages = [{"role": "user", "content": "</s>"}]
     text, token = (server.chat(messages, {"parse_special_tokens": x}, max_tokens=1) for x in (None, True))

@@ -87,6 +87,15 @@ def test_stop_token_ids_and_reasoning_effort(agent):
     assert agent.chat(reasoning_effort="low").choices[0].message.reasoning_content == THOUGHT
 
 
+def test_verbosity_is_asked_for_where_the_template_has_no_place_for_it(agent):
+    assert said(agent, "Repeat", verbosity="medium") == "user:Repeat;assistant:"
+    assert said(agent, "Repeat", verbosity="low") == "system:Keep your answers short.;user:Repeat;assistant:"
+    reply = agent.client.responses.create(
+        model="tiny", instructions="Be kind.", input="Repeat", text={"verbosity": "high"}
+    )
+    assert reply.output_text.startswith("system:Be kind.Give full and detailed answers.;user")
+
+
 def test_a_last_assistant_message_is_continued(agent):
     messages = [{"role": "user", "content": "Repeat"}, {"role": "assistant", "content": "It is"}]
     reply = agent.chat(messages, {"continue_final_message": True, "add_generation_prompt": False})

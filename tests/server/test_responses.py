@@ -76,7 +76,7 @@ def test_an_answer_that_is_cut_short_is_incomplete(agent):
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id"),
         ({"background": True}, "background"),
-        ({"include": ["message.output_text.logprobs"]}, "include"),
+        ({"text": {"verbosity": "chatty"}}, "text.verbosity"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
         ({"input": [{"type": "item_reference", "id": "1"}]}, "input.0"),
         (
@@ -90,6 +90,20 @@ def test_what_needs_state_or_more_than_text_is_refused(agent, extra, param):
     with pytest.raises(openai.BadRequestError) as caught:
         agent.client.responses.create(model="tiny", input="Hi", extra_body=extra)
     assert caught.value.param == param
+
+
+@pytest.mark.slow
+def test_logprobs_are_those_of_a_chat_whole_and_streamed(server):
+    asked = {"model": "tiny", "input": "Hello", "max_output_tokens": 12, "temperature": 0, "top_logprobs": 2}
+    asked["include"] = ["message.output_text.logprobs"]
+    expected = server.chat(max_tokens=12, temperature=0, logprobs=True, top_logprobs=2).choices[0].logprobs
+    whole = Response.model_validate(server.http.post("/v1/responses", json=asked).json())
+    listed = [each.model_dump() for each in whole.output[0].content[0].logprobs]
+    assert listed == expected.model_dump()["content"] and len(listed[0]["top_logprobs"]) == 2
+    events = list(server.client.responses.create(**asked, stream=True))
+    for stage in ("delta", "done"):
+        found = [x for each in events if each.type == f"response.output_text.{stage}" for x in each.logprobs]
+        assert [each.model_dump() for each in found] == listed
 
 
 @pytest.mark.slow

@@ -1,15 +1,13 @@
 """OpenAI's /v1/chat/completions."""
 
-from collections import deque
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field
 
-from specc.runtime.engine.request import TokenLogprobs
 from specc.runtime.server.errors import ApiError
 from specc.runtime.server.jobs import Job, Query, Update
-from specc.runtime.server.protocols.choices import LEAST_LOGPROB, ChoicesReply, WithChoices
+from specc.runtime.server.protocols.choices import ChoicesReply, WithChoices
+from specc.runtime.server.protocols.logprobs import ContentLogprobs
 from specc.runtime.server.replies import Reply
 from specc.runtime.server.schema import (
     MAX_MESSAGES,
@@ -17,6 +15,7 @@ from specc.runtime.server.schema import (
     BodyPart,
     Text,
     ToolFunction,
+    Verbosity,
     plain_text,
     refused,
     thinking_variables,
@@ -71,7 +70,8 @@ class Chat(WithChoices):
     tool_choice: Tool | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
-    verbosity: str | None = None
+    thinking_token_budget: int | None = None  # vLLM's
+    verbosity: Verbosity | None = None
     chat_template_kwargs: dict[str, Any] = Field({})
     add_generation_prompt: bool = True
     continue_final_message: bool = False
@@ -88,6 +88,7 @@ class Chat(WithChoices):
         choice = self.tool_choice
         options = self.options(next(iter(limits), None), self.stop) | self.output_rule()
         options |= {
+            "thinking_token_budget": self.thinking_token_budget,
             "logprobs": self.logprobs,
             "top_logprobs": None if self.logprobs is False and not self.top_logprobs else self.top_logprobs,
             "tools": [each.function.tool() for each in self.tools] or None,
@@ -98,7 +99,14 @@ class Chat(WithChoices):
             "parse_special_tokens": self.parse_special_tokens,
         }
         messages = [each.plain(f"messages.{number}") for number, each in enumerate(self.messages)]
-        return Query([messages], options, self.stream, self.n, wants_origins=self.return_speculation)
+        return Query(
+            [messages],
+            options,
+            self.stream,
+            self.n,
+            wants_origins=self.return_speculation,
+            verbosity=self.verbosity,
+        )
 
     def reply(self, job: Job, name: str) -> Reply:
         return _ChatReply(job, name, self)
@@ -107,7 +115,7 @@ class Chat(WithChoices):
 class _ChatReply(ChoicesReply):
     def __init__(self, job: Job, name: str, body: Chat) -> None:
         super().__init__(job, name, body, "chat.completion" + ".chunk" * body.stream, "chatcmpl-")
-        self._unlisted = [deque[tuple[range, TokenLogprobs]]() for _ in range(body.n)]
+        self._logprobs = [ContentLogprobs(job, each) for each in range(body.n)]
         self._calls = [0] * body.n
 
     def choice(self, update: Update) -> dict[str, Any]:
@@ -125,11 +133,7 @@ class _ChatReply(ChoicesReply):
             message["reasoning_content"] = message["reasoning"] = reasoning
         if calls:
             message["tool_calls"] = [x | {"index": i} if is_streamed else x for i, x in calls.items()]
-        entries = [
-            self._entry(each.token_id, each.logprob)
-            | {"top_logprobs": [self._entry(*other) for other in each.top]}
-            for each in self._shown(update)
-        ]
+        entries = self._logprobs[update.choice].take(update)
         is_cut = update.finish_reason != "stop" or self.job.parsers[update.choice].is_call_unfinished
         has_called = self._calls[update.choice] and not is_cut
         return {
@@ -150,18 +154,3 @@ class _ChatReply(ChoicesReply):
                 call = calls.setdefault(self._calls[choice] - 1, {"function": {"arguments": ""}})
                 call["function"]["arguments"] += value
         return calls
-
-    def _shown(self, update: Update) -> Iterator[TokenLogprobs]:
-        """Those of the tokens that begin to show in the content that is now sent."""
-        unlisted, spans = self._unlisted[update.choice], self.job.generations[update.choice].spans
-        spans = spans[update.tokens - len(update.logprobs) : update.tokens]
-        unlisted += (each for each in zip(spans, update.logprobs, strict=True) if each[0])
-        for content in self.job.parsers[update.choice].content_spans:
-            while unlisted and unlisted[0][0].start < content.stop:
-                span, logprobs = unlisted.popleft()
-                if span.stop > content.start:
-                    yield logprobs
-
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        data = list(self.job.vocabulary.bytes_of(token))
-        return {"token": self.spelling(token), "logprob": max(LEAST_LOGPROB, logprob), "bytes": data}

@@ -13,7 +13,6 @@ from specc.runtime.server.protocols.base import Generating
 from specc.runtime.server.replies import Reply, new_id
 from specc.runtime.server.schema import MAX_CHOICES, BodyPart, refused
 
-LEAST_LOGPROB = -9999.0  # JSON has no infinity
 ANY_OBJECT = {"type": "object"}
 
 

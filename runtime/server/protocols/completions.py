@@ -7,7 +7,8 @@ from pydantic import Field
 from specc.runtime.engine.request import Request, TokenLogprobs
 from specc.runtime.server.errors import ApiError
 from specc.runtime.server.jobs import Job, Query, Update
-from specc.runtime.server.protocols.choices import LEAST_LOGPROB, ChoicesReply, WithChoices
+from specc.runtime.server.protocols.choices import ChoicesReply, WithChoices
+from specc.runtime.server.protocols.logprobs import LEAST_LOGPROB
 from specc.runtime.server.replies import Reply
 from specc.runtime.server.schema import refused
 from specc.runtime.text.prompt_encoder import as_batch

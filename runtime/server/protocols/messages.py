@@ -90,7 +90,7 @@ class ToolChoice(BodyPart):
 
 class ThinkingConfig(BodyPart):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
-    budget_tokens: int | None = None
+    budget_tokens: int | None = Field(None, ge=0)
     display: Literal["summarized", "omitted"] = "summarized"
 
 
@@ -105,7 +105,10 @@ class OutputConfig(BodyPart):
 
 
 class MessagesBody(Generating):
-    KEYS = {"json_schema": "output_config.format"}  # noqa: RUF012 (the base class declares the type)
+    KEYS = {  # noqa: RUF012 (the base class declares the type)
+        "json_schema": "output_config.format",
+        "thinking_token_budget": "thinking.budget_tokens",
+    }
     messages: list[BlocksMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     system: Text = ""
     max_tokens: int | None = None
@@ -124,6 +127,7 @@ class MessagesBody(Generating):
             output.effort, enable_thinking=thinking.type != "disabled", thinking_budget=thinking.budget_tokens
         )
         options = self.options(self.max_tokens, self.stop_sequences) | {
+            "thinking_token_budget": thinking.budget_tokens,
             "json_schema": output.format and output.format.value,
             "tools": [each.tool() for each in self.tools] or None,
             "tool_choice": {"any": "required", "tool": {"name": choice.name}}.get(choice.type, choice.type),

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from specc.runtime.server.errors import ApiError
-from specc.runtime.server.jobs import Job, Query
+from specc.runtime.server.jobs import Job, Query, Update
 from specc.runtime.server.protocols.base import Generating
 from specc.runtime.server.protocols.choices import ANY_OBJECT, JsonSchema
+from specc.runtime.server.protocols.logprobs import ContentLogprobs
 from specc.runtime.server.replies import Reply, Section, SectionsReply, new_id
 from specc.runtime.server.schema import (
     MAX_MESSAGES,
@@ -18,10 +18,12 @@ from specc.runtime.server.schema import (
     BodyPart,
     Text,
     ToolFunction,
+    Verbosity,
     plain_text,
     refused,
     thinking_variables,
 )
+from specc.runtime.text.events import Event
 
 
 class MessageItem(BodyPart):
@@ -77,7 +79,7 @@ class TextFormat(JsonSchema):
 
 class TextConfig(BodyPart):
     format: TextFormat = TextFormat()
-    verbosity: str | None = None
+    verbosity: Verbosity | None = None
 
 
 class ReasoningConfig(BodyPart):
@@ -99,22 +101,23 @@ class ResponsesBody(Generating):
     reasoning: ReasoningConfig = ReasoningConfig()
     chat_template_kwargs: dict[str, Any] = Field({})
     include: list[str] = Field([], fail_fast=True)
+    top_logprobs: int | None = None
     truncation: Literal["auto", "disabled"] = "disabled"  # too long a prompt is refused either way
     metadata: dict[str, Any] = Field({})
 
     def query(self) -> Query:
-        if "message.output_text.logprobs" in self.include:
-            raise ApiError("this route gives no logprobs; use /v1/chat/completions", "include")
         wanted, choice = self.text.format, self.tool_choice
         variables = thinking_variables(self.reasoning.effort, verbosity=self.text.verbosity)
         options = self.options(self.max_output_tokens, self.stop) | {
             "json_schema": {"json_schema": wanted.value, "json_object": ANY_OBJECT}.get(wanted.type),
+            "logprobs": "message.output_text.logprobs" in self.include or None,
+            "top_logprobs": self.top_logprobs or None,
             "tools": [each.tool() for each in self.tools] or None,
             "tool_choice": choice if isinstance(choice, str) else choice.tool(),
             "parallel_tool_calls": self.parallel_tool_calls,
             "chat_template_kwargs": variables | self.chat_template_kwargs,
         }
-        return Query([self._messages()], options, self.stream)
+        return Query([self._messages()], options, self.stream, verbosity=self.text.verbosity)
 
     def reply(self, job: Job, name: str) -> Reply:
         return _ResponsesReply(job, name, self)
@@ -178,28 +181,42 @@ class _ResponsesReply(SectionsReply):
             "usage": None,
         }
         self._output: list[dict[str, Any]] = []
+        self._logprobs = ContentLogprobs(job, 0)
+        self._unsent, self._sent = list[dict[str, Any]](), list[dict[str, Any]]()  # of the open section
+
+    def parsed(self, update: Update) -> list[Event]:
+        events = super().parsed(update)
+        self._unsent += self._logprobs.take(update)
+        return events
 
     def begun(self) -> Iterator[dict[str, Any]]:
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
     def opened(self, section: Section) -> Iterator[dict[str, Any]]:
-        self._item_id = new_id(_PREFIXES[section.kind])
+        self._item_id, self._sent = new_id(_PREFIXES[section.kind]), []
         item = self._item(section, "in_progress", [])
         yield self._event("output_item.added", output_index=section.index, item=item)
         if not section.call:
-            yield self._event("content_part.added", **self._place(section), part=_part(section))
+            yield self._event("content_part.added", **self._place(section), part=self._part(section))
 
     def grown(self, section: Section, text: str) -> Iterator[dict[str, Any]]:
-        yield self._text_event(section, "delta", delta=text)
+        fields = {}
+        if section.kind == "content":
+            fields["logprobs"], self._unsent = self._unsent, []
+            self._sent += fields["logprobs"]
+        yield self._text_event(section, "delta", delta=text, **fields)
 
     def closed(self, section: Section, is_cut: bool) -> Iterator[dict[str, Any]]:
         if section.call:
             yield self._text_event(section, "done", name=section.call.name, arguments=section.text)
         else:
-            yield self._text_event(section, "done", text=section.text)
-            yield self._event("content_part.done", **self._place(section), part=_part(section))
-        self._output.append(self._item(section, "incomplete" if is_cut else "completed", [_part(section)]))
+            fields = {"logprobs": self._sent} if section.kind == "content" else {}
+            yield self._text_event(section, "done", text=section.text, **fields)
+            yield self._event("content_part.done", **self._place(section), part=self._part(section))
+        self._output.append(
+            self._item(section, "incomplete" if is_cut else "completed", [self._part(section)])
+        )
         yield self._event("output_item.done", output_index=section.index, item=self._output[-1])
 
     def ended(self, is_cut: bool) -> Iterator[dict[str, Any]]:
@@ -238,14 +255,11 @@ class _ResponsesReply(SectionsReply):
         return place if section.call else place | {"content_index": 0}
 
     def _text_event(self, section: Section, stage: str, **fields: Any) -> dict[str, Any]:
-        if section.kind == "content":
-            fields["logprobs"] = []
         return self._event(f"{_STREAMS[section.kind]}.{stage}", **self._place(section), **fields)
 
     def _event(self, kind: str, **fields: Any) -> dict[str, Any]:
         return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
 
-
-def _part(section: Section) -> dict[str, Any]:
-    part = {"type": _STREAMS[section.kind], "text": section.text}
-    return part | {"annotations": [], "logprobs": []} if section.kind == "content" else part
+    def _part(self, section: Section) -> dict[str, Any]:
+        part = {"type": _STREAMS[section.kind], "text": section.text}
+        return part | {"annotations": [], "logprobs": [*self._sent]} if section.kind == "content" else part
