@@ -16,7 +16,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import specc
 from specc.cli import main
+from specc.runtime.result import Round
+from specc.runtime.speculation.profiler import Profiler
 from specc.tools.compare import figures, intervals, precisions, repeats, verdict
+from specc.tools.compare.meter import Meter
 
 # Every token is markup, and starts like a formula.
 WORDS = [f"=<img/src=x/onerror=document.title='{i}'></pre>" for i in range(VOCABULARY)]
@@ -82,6 +85,34 @@ def test_every_variant_is_measured_in_every_case(report, folder):
         )
         assert fused["weight_bytes_per_round"] > 3 * rows["plain"]["weight_bytes_per_round"]
         assert [row["verdict"] for row in rows.values()].count("fastest") == 1
+
+
+def test_a_tree_s_drafts_count_at_their_depth():
+    rounds = [
+        Round(drafted=[1, 2, 3, 4], accepted=1, parents=[-1, -1, 1, -1]),
+        Round(drafted=[1, 2, 3], accepted=2, parents=[-1, 0, -1]),
+        Round(drafted=[1], accepted=0),
+    ]
+    result = SimpleNamespace(stats=SimpleNamespace(rounds=rounds), token_ids=[0] * 7)
+    assert figures._acceptance([result]) == {"tokens_per_round": 2, "acceptance": [2 / 3, 1 / 2]}
+    kinds = " ".join(each["kind"] for each in figures._sample(result, None))
+    assert kinds == "own accepted own accepted accepted own corrected"
+
+
+@pytest.mark.slow
+def test_auto_drafts_trees_from_measured_costs_as_a_server_does(folder, tmp_path, monkeypatch):
+    blocks, run = [], Meter.run
+    monkeypatch.setattr(Meter, "run", lambda meter, given: (blocks.extend(given), run(meter, given))[1])
+    monkeypatch.setattr(Profiler, "_read", lambda *_: int("no table is stored"))
+    options = "--fusion fused --draft-tokens auto --max-tokens 12 --json"
+    report = json.loads(
+        compare(folder / "my target", "--draft", folder / "@near", "-o", tmp_path, *options.split())
+    )
+    assert any(each.request.cached_tokens is None for each in blocks)  # the profiler's
+    assert {
+        each.request.tree for each in blocks if each.request.draft_tokens is None and each.request.token_ids
+    } == {True}
+    assert report["variants"][1]["compile_options"]["max_tree_tokens"] == 15
 
 
 def test_the_verdict_and_its_reasons_come_first(report, printed, folder):

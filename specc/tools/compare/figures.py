@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from specc.runtime.result import Result
+from specc.runtime.result import Result, Round
 from specc.runtime.text.detokenizer import Detokenizer
 from specc.runtime.text.tokenizer import Tokenizer
 from specc.tools.compare.intervals import interval, is_settled, ratio
@@ -61,14 +61,25 @@ def _verdict(is_fastest: bool, behind: dict[str, float]) -> str:
 
 def _acceptance(results: Sequence[Result]) -> dict[str, Any]:
     """At each place, the share of the rounds that verified a draft there in which it was committed."""
-    rounds = [each for result in results for each in result.stats.rounds]
-    places = range(max(len(each.drafted) for each in rounds))
+    rounds = [(each.accepted, _depth(each)) for result in results for each in result.stats.rounds]
+    places = range(max(depth for _, depth in rounds))
     return {
         "tokens_per_round": sum(len(each.token_ids) - 1 for each in results) / len(rounds),
         "acceptance": [
-            statistics.fmean(each.accepted > k for each in rounds if len(each.drafted) > k) for k in places
+            statistics.fmean(accepted > k for accepted, depth in rounds if depth > k) for k in places
         ],
     }
+
+
+def _parents(each: Round) -> Sequence[int]:
+    return each.get("parents") or range(-1, len(each.drafted) - 1)
+
+
+def _depth(each: Round) -> int:
+    depths = {-1: 0}
+    for draft, parent in enumerate(_parents(each)):
+        depths[draft] = depths[parent] + 1
+    return max(depths.values())
 
 
 def _costs(variant: Variant, laps: Sequence[Lap], bandwidth: float | None) -> dict[str, Any]:
@@ -77,11 +88,15 @@ def _costs(variant: Variant, laps: Sequence[Lap], bandwidth: float | None) -> di
     kind = ("loop" if loops else "round") if variant.draft_tokens else "plain"
 
     @cache
-    def traffic(drafted: int) -> tuple[int, int]:
-        ran = [call for calls in kinds[kind].values() for call in calls if call.runs_with(drafted)]
+    def traffic(drafted: int, has_tree: bool) -> tuple[int, int]:
+        ran = [call for calls in kinds[kind].values() for call in calls if call.runs_with(drafted, has_tree)]
         return len(ran), sum(call.weight_bytes for call in ran)
 
-    rounds = [traffic(max(x.steps for x in each)) for lap in laps for each in zip(*lap.outcomes, strict=True)]
+    rounds = [
+        traffic(max(x.steps for x in each), lap.has_tree)
+        for lap in laps
+        for each in zip(*lap.outcomes, strict=True)
+    ]
     launches, read = (statistics.fmean(each) for each in zip(*rounds, strict=True))
     whole, native, drafting = (
         sum(getattr(lap, name) for lap in laps) / len(rounds) for name in ("seconds", "native", "drafting")
@@ -124,7 +139,8 @@ def _sample(result: Result, tokenizer: Tokenizer | None) -> list[dict[str, str]]
     """Each token is an accepted draft, the target's correction of one, or else the target's own."""
     kinds = ["own"]
     for each in result.stats.rounds:
-        kinds += ["accepted"] * each.accepted + ["corrected" if each.accepted < len(each.drafted) else "own"]
+        had_more = each.accepted - 1 in _parents(each)  # the accepted path is listed first
+        kinds += ["accepted"] * each.accepted + ["corrected" if had_more else "own"]
     return [
         {"text": text, "kind": kind}
         for text, kind in zip(_pieces(result.token_ids, tokenizer), kinds, strict=False)

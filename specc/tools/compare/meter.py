@@ -18,6 +18,7 @@ class Lap:
     native: float
     drafting: float
     outcomes: Sequence[Sequence[BlockResult]]  # of each sequence, in each round
+    has_tree: bool
 
 
 class _Timed:
@@ -46,6 +47,8 @@ class Meter(Rounds):
 
     def run(self, blocks: Sequence[Block]) -> list[BlockResult]:
         outcomes = super().run(blocks)
+        if blocks[0].request.cached_tokens is None:  # the profiler's, which no engine has admitted
+            return outcomes
         for block, outcome in zip(blocks, outcomes, strict=True) if self.forced else ():
             done = len(block.request.token_ids) + len(outcome.committed)
             forced = self.forced[tuple(block.request.prompt)][done:][: outcome.steps]
@@ -66,4 +69,5 @@ class Meter(Rounds):
         held = sum(len(each.pages) * self.plan.page_bytes + self.plan.sequence_bytes for each in blocks)
         self.most_state_bytes = max(self.most_state_bytes, held)
         if all(each.request.token_ids for each in blocks):
-            self.laps.append(Lap(self._ended - before, self._timed.seconds, self.drafting_seconds, outcomes))
+            seconds = self._ended - before, self._timed.seconds, self.drafting_seconds
+            self.laps.append(Lap(*seconds, outcomes, any(each.parents for each in blocks)))

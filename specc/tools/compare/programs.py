@@ -78,11 +78,11 @@ def compile_all(model: Any, options: CompareOptions, folder: Path, progress: Pro
     for number, (recipe, each) in enumerate(zip(wanted, tools, strict=True)):
         progress(f"Building program {number + 1} of {len(wanted)}", 0.05 + 0.85 * number / len(wanted))
         drafter = drafters[recipe.drafter]
-        longest = max(
-            [draft_count(drafter, Settings()), *(x for x in lengths[recipe.drafter] if isinstance(x, int))]
-        )
+        longest = max((x for x in lengths[recipe.drafter] if isinstance(x, int)), default=0)
+        if longest > draft_count(drafter, Settings()):  # else trees keep the size that `compile` gives them
+            wanted[number] = replace(recipe, settings=replace(recipe.settings, max_draft_tokens=longest))
         (own := folder / str(number)).mkdir()
-        job = Compilation(source, drafter, replace(recipe.settings, max_draft_tokens=longest), own, shared)
+        job = Compilation(source, drafter, wanted[number].settings, own, shared)
         job.tools = each
         artifact.lower(pipeline.run(job, pipeline.TO_A_PROGRAM))
         jobs.append(job)

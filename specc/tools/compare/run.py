@@ -110,7 +110,7 @@ def _command(model: Any, winner: Variant, options: CompareOptions) -> str:
         "weights": recipe.settings.weights,
         "backend": recipe.settings.backend,
         "device": None if options.device == "cpu" else options.device,
-        "max-draft-tokens": None if winner.draft_tokens in (0, "auto") else winner.draft_tokens,
+        "max-draft-tokens": winner.draft_tokens and recipe.settings.max_draft_tokens,
         "passes": recipe.without and f"default,-{recipe.without}",
         "tokenizer": options.tokenizer,
     }

@@ -68,7 +68,7 @@ class Trial:
             "max_tokens": self._options.max_tokens,
             "temperature": self.case.temperature,
             "seed": self._options.seed,
-            "tree": False,  # so that every strategy can take the same rounds
+            "tree": None if self._options.force_acceptance is None else False,  # only chains are forced
             "ignore_eos": self._options.random_weights or self.case.batch > 1,  # a batch stays full
         }
         return program.model.generate(prompts, **options | changes)

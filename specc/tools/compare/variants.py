@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from specc.runtime.artifact.manifest import ChosenOptions
 from specc.runtime.engine.engine import Engine
 from specc.runtime.errors import SpeccError
-from specc.runtime.loading import open_rounds
+from specc.runtime.loading import open_rounds, profiler
 from specc.runtime.model import Model
 from specc.tools.compare.meter import Meter
 from specc.tools.compare.programs import Compiled, Recipe
@@ -55,5 +55,6 @@ def load_variants(programs: Sequence[Compiled], threads: int | None, resources: 
 
 def _load(compiled: Compiled, threads: int | None, resources: ExitStack) -> Loaded:
     artifact = compiled.artifact
-    meter = Meter(open_rounds(artifact.path, artifact.plan, threads))
-    return Loaded(compiled.recipe, resources.enter_context(Model(artifact, Engine(meter))), meter)
+    rounds = open_rounds(artifact.path, artifact.plan, threads)
+    engine = Engine(meter := Meter(rounds), profiler(artifact, threads, rounds))
+    return Loaded(compiled.recipe, resources.enter_context(Model(artifact, engine)), meter)

@@ -22,11 +22,13 @@ class OutlinedCall:
         """The same in every layer and every step."""
         return " ".join([self.op, *(self.matrices or [re.sub(r"step\d+", "step", self.result)])])
 
-    def runs_with(self, drafted: int) -> bool:
-        """In a round over chains, in which the longest new one has `drafted` tokens."""
+    def runs_with(self, drafted: int, has_tree: bool) -> bool:
+        """In a round whose longest new chain has `drafted` tokens."""
+        if self.gate == "moves":
+            return has_tree
         if step := re.fullmatch(r"step(\d+)", self.gate):
             return int(step[1]) < drafted
-        return self.gate != "moves" and (drafted > 0 or not self.gate.startswith(("block", "unread")))
+        return drafted > 0 or not self.gate.startswith(("block", "unread"))
 
 
 def schedules(artifact: Artifact) -> dict[str, dict[str, list[OutlinedCall]]]:
