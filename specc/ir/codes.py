@@ -5,6 +5,7 @@ and not for each element.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -178,11 +179,13 @@ def _in_tensor(tensor: Tensor, lines: _Lines) -> Iterator[Piece]:
     if not isinstance(tensor, LazyTensor) or tensor.dtype != torch.float32:  # a cast has rounded them
         return
     # Sorted, so that a stack of many experts does not compare each with every line.
-    tops, order = lines.starts[:, 0].contiguous().sort(stable=True)
-    lines = lines.only(order)
+    lines = lines.only(lines.starts[:, 0].argsort(stable=True))
+    tops = lines.starts[:, 0].tolist()
     for each in tensor.slices:
-        first, end = torch.searchsorted(tops, torch.tensor([each.start[0], each.start[0] + each.shape[0]]))
-        inside = lines.only(slice(int(first), int(end))).within(each.start, each.shape)
+        first, end = (bisect_left(tops, each.start[0] + at) for at in (0, each.shape[0]))
+        if first == end:
+            continue
+        inside = lines.only(slice(first, end)).within(each.start, each.shape)
         axes = torch.tensor([[int(ours == axis) for axis in range(len(each.origin))] for ours in each.axes])
         if len(inside.places):
             starts = inside.starts @ axes + torch.tensor(each.origin)
