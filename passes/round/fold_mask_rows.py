@@ -37,7 +37,7 @@ def fold_mask_rows(out: Node) -> Replacement | None:
         constants = {each: weight_of(arguments(each)[2]).exact() for each in fills}
         for member in sorted(region):
             for weight in filter(is_weight, member.all_input_nodes):
-                copies[weight], constants[weight] = weight, weight_of(weight).exact()
+                copies[weight], constants[weight] = weight, weight_of(weight).values()
             copies[member] = copy_node(g.graph, member, copies)
             assert isinstance(member.target, Op)
             constants[member] = member.target(*map_arg(member.args, constants.__getitem__))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
+from specc.ir.lazy import LazyTensor
 from specc.ir.weights import project
 
 EXAMPLE_LENGTH = 5  # torch freezes a length of 1
@@ -207,6 +208,8 @@ def apply(node: Node, value_of: Callable[[Node], Any]) -> Any:
         and args[0].dtype in HALF_TYPES
         and _widened(node.meta["val"].dtype) == torch.float32
     ):
+        return args[0]
+    if name == "clone" and isinstance(args[0], LazyTensor):  # reading it would lose its codes
         return args[0]
     if chooses_matrices(node):
         return _ChosenMatrices(args[0], args[1][0])

@@ -19,7 +19,7 @@ from specc.frontend.incremental.cells import (
     distinct,
 )
 from specc.frontend.incremental.site import Site
-from specc.ir import formulas, ops
+from specc.ir import formulas, lazy, ops
 from specc.ir.formulas import Formula, operand
 from specc.ir.graph import add_weight, call, is_call, maker_of, type_of
 
@@ -78,7 +78,8 @@ class Arithmetic:
         if any(type_of(node).dtype != "int32" for node, _ in sources):
             sources = list(zip(repeat(self._columns.ids(vectors)), range(len(vectors))))
         # What a router chooses, such as an expert's bias, is small, and is not worth rounding.
-        if table.is_floating_point() and not is_call(maker_of(sources[0][0]), ops.top_k):
+        has_codes = self._site.as_stored and lazy.sources(table)
+        if has_codes or (table.is_floating_point() and not is_call(maker_of(sources[0][0]), ops.top_k)):
             matrix = self._matrix(table.flatten(1))
         else:
             matrix = add_weight(self._graph, self._site.weights.add(table.flatten(1)))
