@@ -2,15 +2,16 @@
 
 Reads   activations as `activations` packs them, and one panel of 32 outputs (see `packing`)
 Writes  `[rows][32]` sums. Each adds its groups in order, whatever the other rows
-Why     a tile of rows takes the whole panel at once, so that each broadcast of an activation serves 32
-        outputs. A lone tile unpacks codes as it goes. For more, a chunk is first unpacked into L1, once
+Why     a tile of rows keeps its sums in registers, and shares each unpacked vector. A lone tile unpacks codes
+        as it goes. For more rows, a chunk of blocks is first unpacked into L1, once for them all
 """
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, reduce
-from operator import add
+from functools import cache, cached_property, partial, reduce
+from itertools import product
+from operator import add, itemgetter
 
 from tvm import tirx
 
@@ -39,6 +40,7 @@ from specc.codegen.weights.packing import BLOCK, LINE, PANEL
 from specc.ir.schemes import Scheme, is_quantized, scheme_of
 
 _TYPICAL_WIDTH = 2048
+_Dots = dict[tuple[int, int], Expr]  # of one group, by row and lane
 
 
 def panels_for(library: Library, dtype: str) -> "Panels | QuantizedPanels":
@@ -81,13 +83,12 @@ class _Sweep:
         self._f, self._x, self._dot, self._rows, self._blocks = f, x, x.dot, rows, blocks
         self._packed, self._sums = f.pointer(packed, "int32"), f.pointer(sums, "float32")
         self._panel = StoredPanel(f, x.dot.scheme, panel, blocks)
-        self._lanes = range(0, PANEL, x.dot.lanes)
         # With a block's share of the panel's head.
         self._stride = packing.panel_bytes(_TYPICAL_WIDTH, x.dot.scheme) * BLOCK // _TYPICAL_WIDTH
         self._fetched = f.cell(self._panel.first_block + PREFETCH_DISTANCE)
 
     def write(self) -> None:
-        f, most = self._f, self._dot.tile_rows
+        f, most = self._f, self._dot.lone_tile_rows
         with f.loop(0, self._rows * PANEL, LANES) as at:
             self._sums.set_vector(at, splat(0.0))
         for count in range(1, most + 1):
@@ -99,7 +100,7 @@ class _Sweep:
                 self._fetch(self._stride, self._stride)
                 self._add_block(0, count, first, block, Unpacking(f, self._dot, self._panel, block))
         with f.when(self._rows > most):
-            self._many_tiles(most)
+            self._many_tiles(self._dot.tile_rows)
 
     def _many_tiles(self, most: int) -> None:
         f, size = self._f, BlockInScratch.size(self._dot)
@@ -137,36 +138,47 @@ class _Sweep:
         x, dot = self._x, self._dot
         words = self._packed + x.place(self._rows, row, first, block)
         rows = [words + i * x.row_words for i in range(count)]
-        for group in range(dot.groups):
-            dots = self._dots(rows, group, weights)
-            steps = [bits_as(self._word(each, x.step_at), "float32") for each in rows if dot.is_whole]
-            sums = [bits_as(self._word(each, x.sum_at(group)), "float32") for each in rows if dot.has_offset]
-            for lane in self._lanes:
-                scale, *offset = weights.factors(group, lane)
-                for i in range(count):
-                    totals = self._sums + (row + i) * PANEL + lane
-                    total, products = totals.vector(0, dot.lanes), dots[i, lane]
-                    if offset:
-                        total = multiply_add(dot.isa, offset[0], sums[i], total)
-                    if steps:
-                        products = cast(products, "float32") * steps[i]
-                    totals.set_vector(0, multiply_add(dot.isa, products, scale, total))
+        vectors = PANEL // dot.lanes
+        while vectors * count > dot.registers_for_sums:
+            vectors //= 2
+        for start in range(0, PANEL, vectors * dot.lanes):
+            lanes = range(start, start + vectors * dot.lanes, dot.lanes)
+            for group in range(dot.groups):
+                dots = self._dots(rows, lanes, group, weights)
+                self._add_group(self._sums + row * PANEL, rows, group, weights, dots)
 
-    def _dots(self, rows: list[Pointer], group: int, weights: UnpackedBlock) -> dict[tuple[int, int], Expr]:
-        """Of one group, by row and lane."""
+    def _dots(self, rows: list[Pointer], lanes: range, group: int, weights: UnpackedBlock) -> _Dots:
         f, dot, chains = self._f, self._dot, []
         columns = BLOCK // dot.groups
+        # Whichever operands are fewer stay in registers while the others pass.
+        order = list(product(range(len(rows)), lanes))
+        order.sort(key=itemgetter(len(rows) <= len(lanes)))
         for column in range(group * columns, (group + 1) * columns, dot.chain):
             starts = [self._word(each, self._x.start_at(column)) if dot.centre else None for each in rows]
-            sums = {(i, lane): start for i, start in enumerate(starts) for lane in self._lanes}
+            sums = {(i, lane): starts[i] for i, lane in order}
             for word in range(column * dot.words // BLOCK, (column + dot.chain) * dot.words // BLOCK):
-                xs = [self._word(each, word) for each in rows]
-                for lane in self._lanes:
-                    operand = weights.operand(word, lane)
-                    for i, x in enumerate(xs):
-                        sums[i, lane] = dot.add(f, sums[i, lane], operand, x)
+                x, operand = (
+                    cache(lambda i, at=word: self._word(rows[i], at)),
+                    cache(partial(weights.operand, word)),
+                )
+                for i, lane in order:
+                    sums[i, lane] = dot.add(f, sums[i, lane], operand(lane), x(i))
             chains.append({key: f.let(dot.finish(each)) for key, each in sums.items()})
-        return {key: reduce(add, (each[key] for each in chains)) for key in chains[0]}
+        return {key: reduce(add, (each[key] for each in chains)) for key in order}
+
+    def _add_group(
+        self, sums: Pointer, rows: list[Pointer], group: int, weights: UnpackedBlock, dots: _Dots
+    ) -> None:
+        x, dot = self._x, self._dot
+        word, factors = cache(lambda i, at: self._word(rows[i], at)), cache(partial(weights.factors, group))
+        for (i, lane), products in dots.items():
+            totals, (scale, *offset) = sums + i * PANEL + lane, factors(lane)
+            total = totals.vector(0, dot.lanes)
+            if offset:
+                total = multiply_add(dot.isa, offset[0], bits_as(word(i, x.sum_at(group)), "float32"), total)
+            if dot.is_whole:
+                products = cast(products, "float32") * bits_as(word(i, x.step_at), "float32")
+            totals.set_vector(0, multiply_add(dot.isa, products, scale, total))
 
     def _word(self, row: Pointer, at: int) -> Expr:
         return self._f.let(tirx.Broadcast(cast(row[at], "int32"), self._dot.lanes))

@@ -5,18 +5,18 @@ A lane is one output. It holds a word of levels, and meets the same word of acti
 
 from specc.codegen.tvm.isa import Isa
 from specc.codegen.tvm.kernels.dots.portable import Dot, FloatDot, IntegerDot
-from specc.codegen.tvm.kernels.dots.x86 import ShortDot, VnniDot, X86Dot
+from specc.codegen.tvm.kernels.dots.x86 import ShortDot, VnniDot, X86Dot, X86FloatDot
 from specc.ir.schemes import Scheme
 
 __all__ = ["Dot", "IntegerDot", "dot_for"]
 
 
 def dot_for(isa: Isa, scheme: Scheme) -> Dot:
+    if "avx2" not in isa.features:
+        return (FloatDot if scheme.is_float else IntegerDot)(isa, scheme)
     if scheme.is_float:
-        return FloatDot(isa, scheme)
+        return X86FloatDot(isa, scheme)
     if isa.has_vnni:
         return VnniDot(isa, scheme)
-    if "avx2" in isa.features:
-        # Beside 8-bit codes, activations as coarse as `ShortDot` needs would be the larger error.
-        return (ShortDot if scheme.bits < 8 else X86Dot)(isa, scheme)
-    return IntegerDot(isa, scheme)
+    # Beside 8-bit codes, activations as coarse as `ShortDot` needs would be the larger error.
+    return (ShortDot if scheme.bits < 8 else X86Dot)(isa, scheme)

@@ -36,9 +36,18 @@ class Dot(ABC):
         return self.isa.register_words
 
     @property
+    def registers_for_sums(self) -> int:
+        """Beside codes that are being unpacked."""
+        return {16: 16, 8: 10, 4: 8}[self.lanes]
+
+    @property
     def tile_rows(self) -> int:
-        """How many rows' sums over a whole panel fit in registers, beside codes that are being unpacked."""
-        return {16: 8, 8: 2, 4: 1}[self.lanes]
+        return {16: 4, 8: 2, 4: 1}[self.lanes]
+
+    @property
+    def lone_tile_rows(self) -> int:
+        """The most for which unpacking into L1 does not pay. Each count is a loop of its own."""
+        return self.registers_for_sums // 2 if self.is_whole and self.lanes > 4 else self.tile_rows
 
     @property
     def words(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tvm import tirx
 
 from specc.codegen.tvm.builder import LANES, Expr, Function, bits_as, dtype_of, larger, like
-from specc.codegen.tvm.kernels.dots.portable import IntegerDot
+from specc.codegen.tvm.kernels.dots.portable import FloatDot, IntegerDot
 from specc.codegen.tvm.maths import across_lanes
 
 _LARGEST_SHORT = 32767
@@ -28,21 +28,27 @@ define linkonce_odr <{0} x i32> @specc_keep(<{0} x i32> %sum) alwaysinline {{
 """
 
 
+def _kept(f: Function, total: Expr) -> Expr:
+    """Left to itself, LLVM reorders the work until the sums no longer fit in registers."""
+    f.link(_KEEP.format(dtype_of(total).partition("x")[2]))
+    return f.let(tirx.call_pure_extern(dtype_of(total), "specc_keep", total))
+
+
+class X86FloatDot(FloatDot):
+    def add(self, f: Function, total: Expr | None, operand: Expr, x: Expr) -> Expr:
+        return bits_as(_kept(f, bits_as(super().add(f, total, operand, x), "int32")), "float32")
+
+
 class X86Dot(IntegerDot):
     def looked_up(self, f: Function, table: list[int], codes: Expr) -> Expr:
         entries = [tirx.const(each, "uint8") for each in (table + [0] * 16)[:16] * (self.lanes // 4)]
         return self._call(_LOOKUP, "int8", "int8", tirx.Shuffle(entries, list(range(len(entries)))), codes)
 
     def add(self, f: Function, total: Expr | None, operand: Expr, x: Expr) -> Expr:
-        return self._kept(f, super().add(f, total, operand, x))
+        return _kept(f, super().add(f, total, operand, x))
 
     def pairs(self, left: Expr, right: Expr) -> Expr:
         return self._call(_PAIRS, "int32", "int16", left, right)
-
-    def _kept(self, f: Function, total: Expr) -> Expr:
-        """Left to itself, LLVM reorders sums of whole numbers until they no longer fit in registers."""
-        f.link(_KEEP.format(self.lanes))
-        return f.let(tirx.call_pure_extern(dtype_of(total), "specc_keep", total))
 
     def _call(self, names: dict[int, str], result: str, taken: str, *operands: Expr) -> Expr:
         name, seen = f"llvm.x86.{names[self.lanes]}", (self.seen_as(each, taken) for each in operands)
@@ -55,7 +61,7 @@ class VnniDot(X86Dot):
     def add(self, f: Function, total: Expr | None, operand: Expr, x: Expr) -> Expr:
         f.link(_VNNI)
         total = like(operand, 0) if total is None else total
-        return f.let(tirx.call_pure_extern("int32x16", "specc_quads", total, operand, x))
+        return _kept(f, tirx.call_pure_extern("int32x16", "specc_quads", total, operand, x))
 
 
 class ShortDot(X86Dot):
@@ -110,7 +116,7 @@ class ShortDot(X86Dot):
         # Unsigned, since LLVM takes it that a signed sum does not wrap.
         products = bits_as(self._call(_BYTE_PAIRS, "int16", "int8", operand, x), "uint16")
         total = products if total is None else self.seen_as(total, "uint16") + products
-        return self._kept(f, self.seen_as(total, "int32"))
+        return _kept(f, self.seen_as(total, "int32"))
 
     def finish(self, total: Expr) -> Expr:
         return self.pairs(total, like(total, 0x00010001))
