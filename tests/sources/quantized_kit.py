@@ -97,6 +97,19 @@ def modelopt_nvfp4(rows, width):
     return {"weight": codes, "weight_scale": scales, "weight_scale_2": second}, values
 
 
+def modelopt_other(kind, rows, width):
+    codes, scales, blocks = {
+        "MXFP4": (nibbles(rows, width // 2), exponents(-4, rows, width // 32), {-1: 32}),
+        "MXFP8": (fp8_codes(rows, width), exponents(-9, rows, width // 32), None),
+        "INT8": (nibbles(rows, width).view(torch.int8), scales_near(0.002, rows, 1), None),
+    }[kind]
+    module = modelopt(f"{kind.lower()}_tensor")
+    module.reduce_block_padding = lambda codes, block_sizes: codes  # they fill their blocks
+    tensor = getattr(module, f"{kind}QTensor")((rows, width), torch.float32, codes)
+    values = tensor.dequantize(scale=scales, block_sizes=blocks)
+    return {"weight": codes, "weight_scale": scales.squeeze(1)}, values
+
+
 def modelopt_mixed(rows, width):
     return (modelopt_nvfp4 if rows == width else modelopt_fp8)(rows, width)
 
@@ -210,6 +223,9 @@ FORMATS = {
     "fbgemm": ({"quant_method": "fbgemm_fp8"}, fbgemm),
     "modelopt-fp8": ({"quant_method": "modelopt", "quant_algo": "FP8"}, modelopt_fp8),
     "modelopt-nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, modelopt_nvfp4),
+    "modelopt-mxfp4": ({"quant_algo": "W4A8_MXFP4_FP8"}, partial(modelopt_other, "MXFP4")),
+    "modelopt-mxfp8": ({"quant_algo": "MXFP8"}, partial(modelopt_other, "MXFP8")),
+    "modelopt-int8": ({"quant_algo": "W8A16"}, partial(modelopt_other, "INT8")),
     "modelopt-mixed": ({"quant_algo": "MIXED_PRECISION", "quantized_layers": _LAYERS}, modelopt_mixed),
     "ct-fp8-tensor": _compressed("float-quantized", **_FLOAT8, strategy="tensor"),
     "ct-fp8-channel": _compressed("float-quantized", **_FLOAT8, strategy="channel"),

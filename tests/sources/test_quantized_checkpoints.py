@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from kit import SHARED
-from quantized_kit import FORMATS, FP8, is_projection, quantize_folder, quantized_tensors, words
+from quantized_kit import FORMATS, FP8, block_fp8, is_projection, quantize_folder, quantized_tensors, words
 from safetensors.torch import load_file, save_file
 from source_kit import assert_refused, edit_json, tiny_model
 
@@ -48,6 +48,12 @@ def test_a_layer_may_have_bits_of_its_own(tmp_path):
     stored, twin = one_matrix("gptq8", 32, 64)
     settings = FORMATS["gptq4"][0] | {"dynamic": {"+:a": {"bits": 8}, "-:b": {}}}
     assert torch.equal(read(joined(tmp_path, settings, stored)["a.weight"]), twin["a.weight"])
+
+
+def test_modelopt_gives_the_scales_of_blocks_four_axes(tmp_path):
+    stored, values = block_fp8(256, 384, (128, 128))
+    stored = {"a.weight": stored["weight"], "a.weight_scale": stored["weight_scale_inv"][:, None, :, None]}
+    assert torch.equal(read(joined(tmp_path, {"quant_algo": "fp8_pb_wo"}, stored)["a.weight"]), values)
 
 
 def test_stacked_experts_may_be_transposed(tmp_path):

@@ -7,12 +7,13 @@ of the scheme's fields, as bits. A vector codebook becomes a code for each weigh
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType, quants
+from gguf import quants
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -37,9 +38,9 @@ BLOCK_TYPES: dict[str, BlockType] = {}
 
 
 def prequantized(
-    kind: GGMLQuantizationType, shape: tuple[int, int], read_blocks: Callable[[int, int], Tensor]
+    kind: Enum, shape: tuple[int, int], read_blocks: Callable[[int, int], Tensor]
 ) -> Prequantized:
-    """`read_blocks` gives the bytes of a range of rows, as `[row, byte]`."""
+    """`kind` has ggml's name. `read_blocks` gives the bytes of a range of rows, as `[row, byte]`."""
     if (block := BLOCK_TYPES.get(kind.name)) is None:
         raise SpeccError(
             f"GGUF's type {kind.name} is not supported; use a file of another type, such as Q4_K_M"
@@ -56,7 +57,7 @@ def prequantized(
         parts = [np.ascontiguousarray(each) for each in np.hsplit(stored.reshape(-1, size), ends)]
         counts = [shape[1], *(each.count(shape[1]) for each in block.scheme.fields)]
         codes, *numbers = (
-            torch.from_numpy(np.require(each, requirements="CW").reshape(len(stored), count))
+            torch.from_numpy(np.require(each, requirements=("C", "W")).reshape(len(stored), count))
             for each, count in zip(block.read(*parts), counts, strict=True)
         )
         return Quantized(block.scheme, codes, numbers)

@@ -54,7 +54,10 @@ def _fp8(stored: StoredMatrix, declared: Declared) -> Prequantized:
 
 def _fp4(stored: StoredMatrix) -> Prequantized:
     """NVFP4 has E4M3 scales, and one more for the tensor. MXFP4 has powers of two."""
-    codes, scales = stored.parts["codes"], _scales(stored, *SCALE_KINDS)
+    codes, scales = (
+        stored.parts["codes"],
+        _scales(stored, *(each for each in SCALE_KINDS if each.itemsize == 1)),
+    )
     shape, is_nvfp4 = (len(codes), 2 * codes.shape[1]), scales.dtype == torch.float8_e4m3fn
     _refuse_zero_points(stored)
     if is_nvfp4 and not {"second scale", "global scale"} & stored.parts.keys():

@@ -85,8 +85,8 @@ def _weight(stored: StoredMatrix, declared: Declared, is_transposed: bool) -> Te
     if scales is not None and scales.ndim == 3 and scales.shape[2] == codes.shape[2] > 1:
         stored = replace(stored, parts=stored.parts | {"codes": codes.mT, "scales": scales.mT})
         is_transposed = True
-    experts = [lazy(read_matrix(_expert(stored, number), declared)) for number in range(len(codes))]
-    return torch.stack(experts).transpose(1, 2) if is_transposed else torch.stack(experts)
+    experts = torch.stack([lazy(read_matrix(_expert(stored, each), declared)) for each in range(len(codes))])
+    return experts.transpose(1, 2) if is_transposed else experts
 
 
 def _expert(stored: StoredMatrix, number: int) -> StoredMatrix:
