@@ -2,6 +2,8 @@
 
 import random
 import struct
+import subprocess
+import sys
 
 import gguf
 import numpy as np
@@ -14,7 +16,7 @@ from source_kit import assert_refused, assert_same_logits, save_tokenizer
 
 from specc import SpeccError
 from specc.frontend.sources.gguf.container import read_container
-from specc.frontend.sources.gguf.stored import LaterType
+from specc.frontend.sources.gguf.header import LaterType
 from specc.frontend.sources.load import load_source
 from specc.ir.codes import codes_of
 from specc.ir.lazy import read
@@ -74,6 +76,14 @@ def test_a_header_that_lies(sound, tmp_path, after, skip, code, value, says):
 def test_a_truncated_file(sound, tmp_path, length):
     (tmp_path / "a.gguf").write_bytes(sound[:length])
     assert_refused(tmp_path / "a.gguf", "is truncated")
+
+
+@pytest.mark.slow
+def test_the_command_refuses_it_before_it_imports_torch(sound, tmp_path):
+    (path := tmp_path / "a.gguf").write_bytes(sound[:-100])
+    program = "import sys, specc.cli; sys.modules['torch'] = None; sys.exit(specc.cli.main())"
+    done = subprocess.run([sys.executable, "-c", program, "run", path, "Hi"], capture_output=True, text=True)
+    assert done.returncode == 1 and "a.gguf is truncated" in done.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(

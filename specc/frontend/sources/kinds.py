@@ -27,8 +27,11 @@ def refuse_non_model(model: object) -> None:
     """Refuses a local file that holds no model, without the seconds that importing torch takes."""
     if isinstance(model, str | os.PathLike) and not is_hub_id(model):
         path = locate(model)
-        if not path.is_dir() and path.suffix != ".json":  # a drafter may be named by its config
-            recognise(path)
+        # A drafter may be named by its config.
+        if not path.is_dir() and path.suffix != ".json" and recognise(path) is Kind.GGUF:
+            from specc.frontend.sources.gguf.header import read_headers  # other commands need no `gguf`
+
+            read_headers(path)
 
 
 def is_gguf(path: Path) -> bool:
