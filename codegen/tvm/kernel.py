@@ -113,10 +113,17 @@ class Kernel(Function):
 
     @contextmanager
     def meet_and_balance(self, count: Expr) -> Iterator[Expr]:
-        """A barrier, then `split`, except that a thread which finishes early helps the others."""
+        """A barrier, then `balance`."""
+        with self.balance(count, meet=True) as item:
+            yield item
+
+    @contextmanager
+    def balance(self, count: Expr, meet: bool = False) -> Iterator[Expr]:
+        """`split`, except that a thread which finishes early helps the others. Once between barriers."""
         worker = self.parameters[1]
         self.call("specc_claim", worker, *self.share_of(count))
-        self.barrier()
+        if meet:
+            self.barrier()
         item = self.cell(self.call("specc_take", worker))
         with self.repeat_while(item.peek() >= 0):
             yield item.get()

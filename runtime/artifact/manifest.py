@@ -55,6 +55,7 @@ class ChosenOptions:
     draft_window: int | None
     isa: str | None = None
     arch: str | None = None
+    kv_cache: str = "float"
 
 
 @dataclass(frozen=True)

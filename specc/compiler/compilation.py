@@ -84,5 +84,6 @@ class Compilation:
     drafter_traits: DrafterTraits = field(init=False)
     program: Program = field(init=False)
     rewrite_check: CheckReport | None = field(init=False, default=None)
+    kv_cache: str = field(init=False)
     lowered: Lowered = field(init=False)
     manifest: Manifest = field(init=False)

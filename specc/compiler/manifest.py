@@ -67,6 +67,7 @@ def describe(job: Compilation) -> Manifest:
             draft_window=settings.draft_window,
             isa=job.tools.isa,
             arch=job.tools.arch,
+            kv_cache=job.kv_cache,
         ),
         end_ids=tuple(choices.end_ids),
         special_tokens=source.text.special_tokens if source.text else {},

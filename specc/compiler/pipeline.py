@@ -41,6 +41,7 @@ PHASES = (
     # From the program to an artifact that has been checked.
     Phase(artifact.check_rewrite, "Checking the rewrite", 10),
     Phase(artifact.emit_portable, "Generating kernels", 1),
+    Phase(artifact.choose_kv_cache, "Generating kernels", 1),
     Phase(artifact.lower, "Generating kernels", 12),
     Phase(artifact.pack_weights, "Packing the weights", 12),
     Phase(artifact.check_kernels, "Checking the kernels", 5),

@@ -15,6 +15,7 @@ from specc.runtime.options import whole_number
 QUANTIZED = ("fp8", "int8", "int4")
 PRECISIONS = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"} | {name: name for name in QUANTIZED}
 STORED = "stored"  # the default for a quantized checkpoint: each matrix keeps its publisher's format
+KV_CACHE_BITS = {"float": 0, "int16": 16, "int8": 8}
 EMIT_FORMATS = ("mlir", "onnx")
 MAX_CONTEXT = 1 << 20
 _DEFAULT_BATCHES = {"cpu": BatchLimits(32, 288), "cuda": BatchLimits(128, 2048)}
@@ -55,6 +56,10 @@ class Settings:
     draft_head: str | None = _option(
         "For a drafter that borrows the target's head: that, or a cheaper copy.",
         choices=("shared", *QUANTIZED),
+    )
+    kv_cache: str | None = _option(
+        "The KV cache's precision. By default, int16 on an x86 CPU unless the weights are f32.",
+        choices=KV_CACHE_BITS,
     )
     max_draft_tokens: int | None = _option(
         "The most drafts that a round can verify.", "K", span=(1, MAX_DRAFTS)
@@ -116,6 +121,8 @@ class Settings:
         quantized = {*QUANTIZED} & {self.weights, self.draft_weights, self.draft_head}
         if quantized and (self.device, self.backend) == ("cuda", "tvm"):
             raise SpeccError(f"TVM has no GPU kernels for {min(quantized)}; use --backend triton")
+        if KV_CACHE_BITS.get(self.kv_cache or "") and self.device != "cpu":
+            raise SpeccError(f"a GPU has no kernels for a KV cache in {self.kv_cache}; leave --kv-cache out")
         if self.batch.sequences > self.batch.rows:
             raise SpeccError(f"{self.batch.sequences} sequences need a token each; raise --max-batch-tokens")
 

@@ -7,6 +7,7 @@ from typing import TypeVar
 from specc.ir.descriptions import Description
 
 T = TypeVar("T")
+LEAST_SCALE = 1e-30  # of integer codes, so that its inverse is finite
 
 
 @dataclass(frozen=True)
@@ -15,15 +16,31 @@ class KvHeads(Description):
 
     With `values_in_keys`, a value is the first columns of its key, and is not stored again. The key must be
     the wider.
+
+    With 8 or 16 `bits`, each key and each value is stored as integer codes and one float32 scale, and the
+    cache's elements are int32 words.
     """
 
     count: int
     key_width: int
     value_width: int
     values_in_keys: bool = False
+    bits: int = 0
+
+    @property
+    def code_widths(self) -> tuple[int, int]:
+        """Of a key and of a value, which are padded to whole vectors."""
+        return self.key_width + -self.key_width % 16, self.value_width + -self.value_width % 16
+
+    @property
+    def largest_codes(self) -> tuple[int, int]:
+        """16-bit codes leave room in a 32-bit sum for the queries' and the softmax's precision."""
+        return (127, 127) if self.bits == 8 else (8191, 4095)
 
     @property
     def slot_width(self) -> int:
+        if self.bits:
+            return self.count * (sum(self.code_widths) * self.bits // 32 + 2)
         return self.count * (self.key_width + (0 if self.values_in_keys else self.value_width))
 
 

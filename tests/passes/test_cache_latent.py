@@ -11,11 +11,14 @@ from torch.nn import functional
 import specc
 from specc.compiler.phases.target import rewrite_target
 from specc.frontend.capture import capture_model
+from specc.ir.errors import CompileError
 from specc.ir.graph import outputs, type_of
+from specc.ir.program import Program
 from specc.ir.types import PAGE_SIZE
 from specc.passes.driver import Driver
 from specc.passes.model.cache_latent import cache_latent
 from specc.passes.observers.number_check import NumberCheck
+from specc.passes.round.quantize_caches import quantize_caches
 
 OWN, VALUE = 7, WIDTH // HEADS
 
@@ -44,6 +47,15 @@ def cached_columns(module):
 
 def test_the_cache_holds_the_latent_and_what_the_heads_share():
     assert cached_columns(Latent()) == 9 + 3
+
+
+@pytest.mark.slow
+def test_it_stays_in_floats_and_refuses_integers():
+    target = rewrite_target(capture_model(Latent(), "Latent"), 30, "bfloat16")
+    program = Program({"main": target.driver.run([cache_latent], target.graph)}, {})
+    assert not quantize_caches(program, 16, is_required=False)
+    with pytest.raises(CompileError, match="latent KV cache"):
+        quantize_caches(program, 8, is_required=True)
 
 
 @pytest.mark.slow

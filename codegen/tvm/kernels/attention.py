@@ -1,49 +1,46 @@
 """Paged grouped-query attention over chains, trees and windows. Reference: ops.attention.
 
-Split   threads take turns at tiles: a few queries of one sequence that share a key head
-Bits    a score is one chain over columns, and an output one chain over slots. A hidden slot adds exactly
-        0 and the softmax's total is exact, so it does not matter which slots a branch happens to be in
+Split   an item is a block of one sequence's queries that share a KV head. If those are too few for the
+        threads, it is one segment of positions for such a block, and the threads meet to fold the segments
+Bits    a query's result for each segment is its own, and they are folded in order either way
+Why     a segment's keys and values stay in the core's cache while all of a block's tiles pass over them
 """
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
-from specc.codegen.plan.layout import round_up
-from specc.codegen.tvm import maths
+from tvm import tirx
+
 from specc.codegen.tvm.builder import (
-    LANES,
-    Cell,
     Expr,
     Pointer,
     both,
-    cast,
     ceil_div,
     differs,
     div,
     either,
     equal,
-    first_lanes,
-    index,
-    lane_numbers,
     larger,
-    like,
     mod,
     select,
     smaller,
-    splat,
 )
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
-from specc.codegen.tvm.kernels.cache import CacheView, off_the_trunk, trunk_length
-from specc.codegen.tvm.kernels.panels import LINE
-from specc.codegen.tvm.kernels.rowwise import copy
+from specc.codegen.tvm.kernels.attention_products import FloatProducts, IntegerProducts
+from specc.codegen.tvm.kernels.attention_softmax import SEGMENT, QueryRecord, Softmax, seen_positions
+from specc.codegen.tvm.kernels.attention_tiles import PageRun, tile_height
+from specc.codegen.tvm.kernels.cache import trunk_length
+from specc.codegen.tvm.kernels.kv_pages import pages_of
 from specc.ir import ops
 from specc.ir.attention import Attention
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE
 from specc.runtime.artifact.tables import Row
 
-_MAX_TILE, _KEYS_AT_ONCE = 8, 2
-_QUANTUM = 2.0**20  # a double this large keeps multiples of 2**-32, whose sums are exact in any order
+_TILES_IN_A_BLOCK = 8
+_ITEMS_A_THREAD = 4  # enough to even out their sizes
+_SPLIT_QUERIES = 512  # the shared scratch holds so many queries' segments at the full context
 
 
 @kernel(ops.attention)
@@ -57,226 +54,222 @@ def attention(
     spec: Attention,
     per_head: Sequence[Matrix] = (),
 ) -> None:
-    count, first, turn = rows.count, k.cell(0), k.cell(0)
-    with k.loop(0, count) as row:
-        sequence = rows[row][Row.SEQUENCE]
-        following = rows[smaller(row + 1, count - 1)][Row.SEQUENCE]
-        with k.when(either(equal(row + 1, count), differs(following, sequence))):
-            view = CacheView(cache, page_table[sequence], spec.heads)
-            softmax = _Softmax(
-                k,
-                rows,
-                first.get(),
-                row,
-                page_table.width * PAGE_SIZE,
-                spec,
-                *spec.operands(per_head),
-            )
-            tile = _Tile(k, out, queries, view, softmax)
-            total = k.let((row + 1 - first.get()) * tile.group)
-            tiles = k.let(ceil_div(total, tile.height))
-            with k.loop(0, spec.heads.count) as head, k.loop(0, tiles) as number:
-                with k.when(equal(mod(turn.get(), k.threads), k.thread)):
-                    tile.attend(head, *(k.let(div((number + i) * total, tiles)) for i in (0, 1)))
-                turn.add(1)
-            first.set(row + 1)
+    softmax = Softmax(k, rows, page_table.width * PAGE_SIZE, spec, *spec.operands(per_head))
+    _Attention(k, out, queries, cache, page_table, softmax).write()
 
 
-@dataclass(frozen=True)
-class _Softmax:
-    """For the rows of one sequence."""
-
-    k: Kernel
-    rows: Matrix
+class _Sequence(NamedTuple):
     first_row: Expr
-    last_row: Expr
-    slots: int  # the most that it can have
-    spec: Attention
-    sinks: Matrix | None
-    slopes: Matrix | None
-    biases: Matrix | None
-
-    def visible(self, row: Expr) -> tuple[Expr, Expr]:
-        """The slots that hold all that a row sees."""
-        start, end = self._in_window(row)
-        if chunk := self.spec.reach.chunk:
-            start = larger(start, div(self.rows[row][Row.POSITION], chunk) * chunk)
-        return start, end
-
-    def _in_window(self, row: Expr) -> tuple[Expr, Expr]:
-        reach = self.spec.reach
-        end = self.rows[row if reach.causal else self.last_row][Row.SLOT] + 1
-        if not reach.window:
-            return index(0), end
-        if reach.anchored:
-            return larger(self.rows[self.first_row][Row.POSITION] - reach.window, 0), end
-        position = self.rows[row][Row.POSITION]
-        start = larger(position - reach.window + 1, 0)
-        return start, end if reach.causal else smaller(end, position + reach.window)
-
-    def weigh(self, scores: Pointer, row: Expr, query_head: Expr, start: Expr, stop: Expr) -> Expr:
-        """Turns the products in `start:stop` into weights, and returns their total."""
-        k, rows, softcap = self.k, self.rows, self.spec.softcap
-        low, high = map(k.let, self.visible(row))
-        with k.loop(start, stop, LANES) as slot:
-            score, slots = scores.vector(slot) * splat(self.spec.scale), lane_numbers(slot)
-            if softcap:
-                score = maths.tanh(k, score / splat(softcap)) * splat(softcap)
-            is_seen = both(slots >= like(slots, low), slots < like(slots, high))
-            scores.set_vector(slot, select(is_seen, score, -math.inf))
-        with off_the_trunk(k, rows, row) as ancestor:
-            own, position, parent = (rows[ancestor][each] for each in (Row.SLOT, Row.POSITION, Row.PARENT))
-            after_parent = select(parent < 0, position, rows[k.let(larger(parent, 0))][Row.SLOT] + 1)
-            with k.loop(larger(after_parent, start), select(position < low, own + 1, own)) as slot:
-                scores[slot] = -math.inf
-        if self.slopes:
-            self._add_alibi(scores, row, self.slopes[row][query_head], start, stop)
-        if self.biases:
-            self._add_biases(scores, row, self.biases[row] + query_head * self.spec.relative, low)
-        best = k.cell(splat(-math.inf))
-        with k.loop(start, stop, LANES) as slot:
-            best.set(larger(scores.vector(slot), best.peek()))
-        peak, total = splat(maths.across_lanes(k, best.get(), larger)), k.cell(splat(0.0, "float64"))
-        quantum = splat(_QUANTUM, "float64")
-        with k.loop(start, stop, LANES) as slot:
-            weight = maths.exp(k, scores.vector(slot) - peak)
-            scores.set_vector(slot, weight)
-            total.add(k.let(cast(weight, "float64") + quantum) - quantum)
-        of_keys = cast(maths.lane_sum(k, total.get()), "float32")
-        if not self.sinks:
-            return of_keys
-        # If this overflows, the output is rightly 0.
-        of_sink = maths.exp(k, splat(self.sinks[row][query_head]) - peak)
-        return of_keys + maths.across_lanes(k, of_sink, larger)
-
-    def _add_biases(self, scores: Pointer, row: Expr, biases: Pointer, low: Expr) -> None:
-        k, rows, position = self.k, self.rows, self.rows[row][Row.POSITION]
-        first = k.let(larger(position - self.spec.relative + 1, low))
-        with k.loop(first, larger(trunk_length(k, rows, row), first)) as slot:
-            scores[slot] = scores[slot] + biases[position - slot]
-        with off_the_trunk(k, rows, row) as ancestor, k.when(rows[ancestor][Row.POSITION] >= first):
-            slot = rows[ancestor][Row.SLOT]
-            scores[slot] = scores[slot] + biases[position - rows[ancestor][Row.POSITION]]
-
-    def _add_alibi(self, scores: Pointer, row: Expr, slope: Expr, start: Expr, stop: Expr) -> None:
-        """Every key takes the same arithmetic, whether or not its slot is its position."""
-        k, rows = self.k, self.rows
-        distances, position = k.private(self.slots + LANES), rows[row][Row.POSITION]
-        with k.loop(start, stop, LANES) as slot:
-            slots = lane_numbers(slot)
-            distances.set_vector(slot, cast(like(slots, position) - slots, "float32"))
-        with off_the_trunk(k, rows, row) as ancestor:
-            distances[rows[ancestor][Row.SLOT]] = position - rows[ancestor][Row.POSITION]
-        with k.loop(start, stop, LANES) as slot:
-            scores.set_vector(slot, scores.vector(slot) - distances.vector(slot) * splat(slope))
+    end_row: Expr
+    first_segment: Expr
+    segments: Expr
 
 
-class _Tile:
-    """Query `i` of a sequence and key head is in its row `i // group`."""
+Record = TypeVar("Record", QueryRecord, _Sequence)
 
-    def __init__(self, k: Kernel, out: Matrix, queries: Matrix, view: CacheView, softmax: _Softmax) -> None:
-        self._k, self._out, self._queries, self._view, self._softmax = k, out, queries, view, softmax
-        heads = view.heads
-        self.group = queries.width // (heads.count * heads.key_width)
-        self.height = min(_MAX_TILE, k.isa.accumulators // 2)
-        self._pitch = round_up(max(heads.key_width, heads.value_width), 4 * LANES)
-        self._score_pitch = softmax.slots + LANES
-        self._vectors = k.private(self.height * self._pitch)  # the queries, and later the outputs
-        self._scores, self._totals = k.private(self.height * self._score_pitch), k.private(self.height)
 
-    def attend(self, head: Expr, first: Expr, end: Expr) -> None:
-        k, heads, count = self._k, self._view.heads, self._k.let(end - first)
+class _Table(Generic[Record]):
+    """Records of whole numbers in a thread's scratch."""
 
-        def locate(i: Expr, width: int) -> tuple[Expr, Expr]:
-            row = k.let(self._softmax.first_row + div(first + i, self.group))
-            return row, (head * self.group + mod(first + i, self.group)) * width
+    def __init__(self, k: Kernel, kind: type[Record], capacity: int) -> None:
+        self._kind: type[Record] = kind
+        self._width: int = len(kind._fields)
+        self._words = k.private(capacity * self._width, "int32")
 
-        low, high = k.cell(1 << 40), k.cell(0)
-        with k.loop(0, count) as i:
-            row, column = locate(i, heads.key_width)
-            copy(k, self._vectors + i * self._pitch, self._queries[row] + column, heads.key_width)
-            start, stop = self._softmax.visible(row)
-            low.set(smaller(low.peek(), start))
-            high.set(larger(high.peek(), stop))
-        start, stop = low.get(), high.get()
-        pages = k.let(div(start, PAGE_SIZE)), k.let(ceil_div(stop, PAGE_SIZE))
-        score = self._score_by_slot if heads.values_in_keys else self._score
-        for height in range(1, self.height + 1):
-            with k.when(equal(count, height)):
-                score(height, head, *pages)
-        with k.loop(0, count) as i:
-            scores, span = self._scores + i * self._score_pitch, (page * PAGE_SIZE for page in pages)
-            self._totals[i] = self._softmax.weigh(scores, *locate(i, 1), *span)
-        for height in range(1, self.height + 1):
-            with k.when(equal(count, height)):
-                self._mix(height, head, start, stop, *pages)
-        with k.loop(0, count) as i:
-            row, column = locate(i, heads.value_width)
-            for at, lanes in k.spans(heads.value_width):
-                mixed = self._vectors.vector(i * self._pitch + at) / splat(self._totals[i])
-                self._out[row].set_vector(column + at, mixed, lanes)
+    def __getitem__(self, at: Expr) -> Record:
+        return self._kind(*(self._words[at * self._width + i] for i in range(self._width)))
 
-    def _score(self, height: int, head: Expr, first_page: Expr, end_page: Expr) -> None:
-        k, view = self._k, self._view
-        with k.loop(first_page, end_page) as page:
-            keys, sums = view.keys(head, page), self._zeros(height, PAGE_SIZE // LANES)
-            upcoming = [view.keys(head, smaller(page + 1, end_page - 1)), view.values(head, page)]
-            with k.loop(0, view.heads.key_width) as column:
-                for each in upcoming:
-                    for line in range(0, PAGE_SIZE * ITEM_BYTES[view.cache.shape.dtype], LINE):
-                        k.prefetch((each + column * PAGE_SIZE).address() + line)
-                self._accumulate(sums, self._vectors + column, self._pitch, keys + column * PAGE_SIZE)
-            self._store(sums, self._scores + page * PAGE_SIZE, self._score_pitch)
+    def __setitem__(self, at: Expr, record: Record) -> None:
+        for i, value in enumerate(record):
+            self._words[at * self._width + i] = value
 
-    def _score_by_slot(self, height: int, head: Expr, first_page: Expr, end_page: Expr) -> None:
-        """For keys that are laid out as values are. A vector is 16 columns of one key."""
-        k, width = self._k, self._view.heads.key_width
-        with k.loop(first_page, end_page) as page, k.loop(0, PAGE_SIZE, _KEYS_AT_ONCE) as slot:
-            keys, sums = self._view.keys(head, page) + slot * width, self._zeros(height, _KEYS_AT_ONCE)
-            for column, lanes in k.spans(width):
-                loaded = [
-                    k.let(first_lanes(maths.floats(keys, i * width + column), lanes, 0.0))
-                    for i in range(_KEYS_AT_ONCE)
-                ]
-                for i, totals in enumerate(sums):
-                    query = k.let(first_lanes(self._vectors.vector(i * self._pitch + column), lanes, 0.0))
-                    for total, key in zip(totals, loaded, strict=True):
-                        total.set(maths.multiply_add(k.isa, query, key, total.peek()))
-            for i, totals in enumerate(sums):
-                scores = self._scores + (i * self._score_pitch + page * PAGE_SIZE + slot)
-                for j, total in enumerate(totals):
-                    scores[j] = maths.lane_sum(k, total.get())
 
-    def _mix(
-        self, height: int, head: Expr, start: Expr, stop: Expr, first_page: Expr, end_page: Expr
+class _Attention:
+    """Query `i` of a sequence and KV head is in its row `i // group`."""
+
+    def __init__(
+        self, k: Kernel, out: Matrix, queries: Matrix, cache: Matrix, page_table: Matrix, softmax: Softmax
     ) -> None:
-        k, size = self._k, self._view.heads.value_width
-        vectors = 4 if size % (4 * LANES) == 0 and 4 * height <= k.isa.accumulators - 4 else 2
-        with k.loop(0, size, vectors * LANES) as column:
-            sums = self._zeros(height, vectors)
-            with k.loop(first_page, end_page) as page:
-                values, base = self._view.values(head, page) + column, k.let(page * PAGE_SIZE)
-                with k.loop(larger(start, base), smaller(stop, base + PAGE_SIZE)) as slot:
-                    self._accumulate(
-                        sums,
-                        self._scores + slot,
-                        self._score_pitch,
-                        values + (slot - base) * self._view.value_pitch,
-                    )
-            self._store(sums, self._vectors + column, self._pitch)
+        self._k, self._out, self._queries, self._cache, self._page_table = k, out, queries, cache, page_table
+        self._softmax, self._rows, self._heads = softmax, softmax.rows, softmax.spec.heads
+        self._page_bytes = cache.shape.pitch * ITEM_BYTES[cache.shape.dtype]
+        self._query_heads = queries.width // self._heads.key_width
+        self._group = self._query_heads // self._heads.count
+        self._height = tile_height(k.isa)
+        tallest, pitch = self._height * _TILES_IN_A_BLOCK, softmax.partial_pitch
+        kind = IntegerProducts if self._heads.bits else FloatProducts
+        self._products = kind(k, softmax.spec, cache.shape.dtype, tallest, softmax.slots)
+        self._block, self._sequences = (
+            _Table(k, QueryRecord, tallest),
+            _Table(k, _Sequence, out.shape.capacity),
+        )
+        self._results, self._own_partials = k.private(tallest * pitch), k.private(self._height * pitch)
+        split_queries = min(_SPLIT_QUERIES, out.shape.capacity * self._query_heads)
+        self._room = split_queries * -(-softmax.slots // SEGMENT)
+        self._shared_partials = k.pointer(k.shared(4 * self._room * pitch), "float32")
+        self._all_queries, self._sequence_count = k.let(self._rows.count * self._query_heads), k.cell(0)
 
-    def _zeros(self, height: int, vectors: int) -> list[list[Cell]]:
-        return [[self._k.cell(splat(0.0)) for _ in range(vectors)] for _ in range(height)]
+    def write(self) -> None:
+        k = self._k
+        self._list_sequences()
+        is_split, size = self._choose_split()
 
-    def _accumulate(self, sums: list[list[Cell]], factors: Pointer, pitch: int, source: Pointer) -> None:
-        loaded = [maths.floats(source, i * LANES) for i in range(len(sums[0]))]
-        for i, totals in enumerate(sums):
-            factor = splat(factors[i * pitch])
-            for total, vector in zip(totals, loaded, strict=True):
-                total.set(maths.multiply_add(self._k.isa, factor, vector, total.peek()))
+        def counts(sequence: _Sequence) -> tuple[Expr, Expr]:
+            """Its blocks for each head, and each block's items."""
+            return k.let(ceil_div(self._length(sequence), size)), k.let(
+                select(is_split, sequence.segments, 1)
+            )
 
-    @staticmethod
-    def _store(sums: list[list[Cell]], destination: Pointer, pitch: int) -> None:
-        for i, totals in enumerate(sums):
-            for vector, total in enumerate(totals):
-                destination.set_vector(i * pitch + vector * LANES, total.peek())
+        ends, total = k.private(self._out.shape.capacity + 1, "int32"), k.cell(0)
+        ends[0] = 0
+        with k.loop(0, self._sequence_count.get()) as number:
+            blocks, parts = counts(self._sequences[number])
+            total.add(self._heads.count * blocks * parts)
+            ends[number + 1] = total.get()
+        loaded = k.cell(-1)
+        with k.balance(total.get()) as item:
+            found = k.cell(0)
+            with k.loop(1, self._sequence_count.get()) as number:
+                found.add(select(ends[number] <= item, 1, 0))
+            sequence, own = self._sequences[found.get()], k.let(item - ends[found.get()])
+            (blocks, parts), length = counts(sequence), self._length(sequence)
+            head, block, part = map(
+                k.let, (div(own, blocks * parts), mod(div(own, parts), blocks), mod(own, parts))
+            )
+            first, end = (k.let(div((block + i) * length, blocks)) for i in (0, 1))
+            with k.when(differs(loaded.peek(), item - part)):
+                loaded.set(item - part)
+                with k.loop(first, end) as i:
+                    self._load(i - first, sequence, head, i)
+            self._attend(sequence, head, first, k.let(end - first), is_split, part)
+        with k.when(is_split):
+            k.barrier()
+            self._fold_shared()
+
+    def _length(self, sequence: _Sequence) -> Expr:
+        return self._k.let((sequence.end_row - sequence.first_row) * self._group)
+
+    def _seen(self, first_row: Expr, end_row: Expr, row: Expr) -> tuple[Expr, Expr]:
+        own, first, last = (self._rows[each][Row.POSITION] for each in (row, first_row, end_row - 1))
+        low, high = seen_positions(own, first, last, self._softmax.spec.reach)
+        return self._k.let(low), self._k.let(high)
+
+    def _list_sequences(self) -> None:
+        k, rows, count, first = self._k, self._rows, self._rows.count, self._k.cell(0)
+        with k.loop(1, count + 1) as end:
+            following = rows[smaller(end, count - 1)][Row.SEQUENCE]
+            with k.when(either(equal(end, count), differs(following, rows[end - 1][Row.SEQUENCE]))):
+                low, high = k.cell(1 << 40), k.cell(0)
+                with k.loop(first.get(), end) as row:
+                    start, stop = self._seen(first.get(), end, row)
+                    low.set(smaller(low.peek(), div(start, SEGMENT)))
+                    high.set(larger(high.peek(), ceil_div(stop, SEGMENT)))
+                record = _Sequence(first.get(), end, low.get(), high.get() - low.get())
+                self._sequences[self._sequence_count.get()] = record
+                self._sequence_count.add(1)
+                first.set(end)
+
+    def _choose_split(self) -> tuple[Expr, Expr]:
+        """Whether an item is one segment, and the most queries in a block."""
+        k, tallest = self._k, self._height * _TILES_IN_A_BLOCK
+        longest, work, wanted = k.cell(0), k.cell(0), k.let(_ITEMS_A_THREAD * k.threads)
+        with k.loop(0, self._sequence_count.get()) as number:
+            sequence = self._sequences[number]
+            longest.set(larger(longest.peek(), sequence.segments))
+            work.add(self._heads.count * ceil_div(self._length(sequence), tallest) * sequence.segments)
+        most = longest.get()
+        fits = most * self._all_queries <= self._room
+        is_split = k.let(both(k.threads > 1, most > 1, most * wanted > work.get(), fits))
+        tiles = smaller(larger(div(self._all_queries, wanted * self._height), 1), _TILES_IN_A_BLOCK)
+        return is_split, k.let(select(is_split, tallest, tiles * self._height))
+
+    def _locate(self, sequence: _Sequence, head: Expr, i: Expr) -> tuple[Expr, Expr]:
+        """A query's row and query head."""
+        k = self._k
+        return k.let(sequence.first_row + div(i, self._group)), k.let(
+            head * self._group + mod(i, self._group)
+        )
+
+    def _load(self, place: Expr, sequence: _Sequence, head: Expr, i: Expr) -> None:
+        row, query_head = self._locate(sequence, head, i)
+        tip = row if self._softmax.spec.reach.causal else sequence.end_row - 1
+        seen = self._seen(sequence.first_row, sequence.end_row, row)
+        self._block[place] = QueryRecord(row, query_head, tip, trunk_length(self._k, self._rows, tip), *seen)
+        self._products.take_query(place, self._queries[row] + query_head * self._heads.key_width)
+        self._softmax.begin(self._results + place * self._softmax.partial_pitch, row, query_head)
+
+    def _shared(self, sequence: _Sequence, head: Expr, i: Expr, segment: Expr) -> Pointer:
+        query = sequence.first_row * self._query_heads + head * self._length(sequence) + i
+        place = (segment - sequence.first_segment) * self._all_queries + query
+        return self._shared_partials + place * self._softmax.partial_pitch
+
+    def _attend(
+        self, sequence: _Sequence, head: Expr, first: Expr, count: Expr, is_split: Expr, part: Expr
+    ) -> None:
+        k, pitch, tiles = self._k, self._softmax.partial_pitch, self._k.let(ceil_div(count, self._height))
+        table = self._page_table[self._rows[sequence.first_row][Row.SEQUENCE]]
+        pages, last = pages_of(k, self._cache, table, self._heads, head), k.cell(0)
+        starts = (table, pages.keys(self._cache.data), pages.values(self._cache.data))
+        places = *(k.let(each.address()) for each in starts), self._page_bytes
+        with k.loop(0, count) as place:
+            last.set(larger(last.peek(), div(self._block[place].high - 1, PAGE_SIZE)))
+        start = k.let(sequence.first_segment + part)
+        with (
+            k.loop(start, start + select(is_split, 1, sequence.segments)) as segment,
+            k.loop(0, tiles) as tile,
+        ):
+            top, bottom = (k.let(div((tile + i) * count, tiles)) for i in (0, 1))
+            shared = self._shared(sequence, head, first + top, segment)
+            partials = k.pointer(select(is_split, shared.address(), self._own_partials.address()), "float32")
+            low, high = k.cell(1 << 40), k.cell(0)
+            with self._seeing(top, bottom, segment) as (_, query):
+                low.set(smaller(low.peek(), div(query.low, PAGE_SIZE)))
+                high.set(larger(high.peek(), ceil_div(self._softmax.end_slot(query), PAGE_SIZE)))
+            with k.when(low.peek() < high.peek()):
+                self._tile(
+                    top, bottom, segment, PageRun(*places, low.get(), high.get(), last.get()), partials
+                )
+            with k.when(tirx.Not(is_split)), self._seeing(top, bottom, segment) as (place, _):
+                self._softmax.fold(self._results + place * pitch, partials + (place - top) * pitch)
+        with k.when(tirx.Not(is_split)), k.loop(0, count) as place:
+            query = self._block[place]
+            self._finish(self._results + place * pitch, query.row, query.head)
+
+    @contextmanager
+    def _seeing(self, top: Expr, bottom: Expr, segment: Expr) -> Iterator[tuple[Expr, QueryRecord]]:
+        """Loops over those of a tile's queries that see some of the segment."""
+        with self._k.loop(top, bottom) as place:
+            query = self._block[place].within(self._k, segment)
+            with self._k.when(query.low < query.high):
+                yield place, query
+
+    def _tile(self, top: Expr, bottom: Expr, segment: Expr, run: PageRun, partials: Pointer) -> None:
+        """The partial result of a query that sees none of the segment is arbitrary."""
+        k, products, pitch = self._k, self._products, self._softmax.partial_pitch
+        start, stop = k.let(run.first * PAGE_SIZE), k.let(run.end * PAGE_SIZE)
+        products.score(bottom - top, top, run)
+        with self._seeing(top, bottom, segment) as (place, query):
+            i = k.let(place - top)
+            take = partial(products.take_weights, i, stop - start)
+            self._softmax.weigh(
+                products.scores + i * products.pitch, query, start, stop, take, partials + i * pitch
+            )
+        products.mix(bottom - top, run, partials, pitch)
+
+    def _fold_shared(self) -> None:
+        k, softmax = self._k, self._softmax
+        first, end = k.share_of(self._all_queries)
+        with k.loop(0, self._sequence_count.get()) as number:
+            sequence = self._sequences[number]
+            base, length = k.let(sequence.first_row * self._query_heads), self._length(sequence)
+            with k.loop(larger(first - base, 0), smaller(end - base, self._heads.count * length)) as query:
+                head, i = k.let(div(query, length)), k.let(mod(query, length))
+                row, query_head = self._locate(sequence, head, i)
+                low, high = self._seen(sequence.first_row, sequence.end_row, row)
+                softmax.begin(self._results, row, query_head)
+                with k.loop(div(low, SEGMENT), ceil_div(high, SEGMENT)) as segment:
+                    softmax.fold(self._results, self._shared(sequence, head, i, segment))
+                self._finish(self._results, row, query_head)
+
+    def _finish(self, result: Pointer, row: Expr, query_head: Expr) -> None:
+        self._softmax.finish(result, self._out[row] + query_head * self._heads.value_width)

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from specc.codegen.portable.emit import emit, require
+from specc.codegen.tvm.isa import ISAS
 from specc.compiler.backends import toolchain
 from specc.compiler.check import EXACT_TOLERANCE, ROUNDED_TOLERANCE, Check
 from specc.compiler.compilation import Compilation
 from specc.compiler.manifest import describe
 from specc.compiler.outline import outline
 from specc.compiler.probe import probe
-from specc.compiler.settings import QUANTIZED, STORED
+from specc.compiler.settings import KV_CACHE_BITS, QUANTIZED, STORED
+from specc.passes.round.quantize_caches import quantize_caches
 from specc.runtime.artifact import GRAPH_FILE, PLAN_FILE, Artifact, seal
 from specc.runtime.artifact.manifest import CheckReport
 from specc.runtime.artifact.records import to_json
@@ -31,6 +33,14 @@ def check_rewrite(job: Compilation) -> None:
 def emit_portable(job: Compilation) -> None:
     if job.settings.formats:
         emit(job.program, job.choices.context, job.choices.end_ids, job.settings.formats, job.folder)
+
+
+def choose_kv_cache(job: Compilation) -> None:
+    """By default in integers where they are known to be faster, except for a model in f32."""
+    asked, isa = job.settings.kv_cache, job.tools.isa
+    chosen = asked or ("int16" if isa and "avx2" in ISAS[isa].features else "float")
+    changed = quantize_caches(job.program, bits, bool(asked)) if (bits := KV_CACHE_BITS[chosen]) else set()
+    job.kv_cache = chosen if any(name.startswith("target.") for name in changed) else "float"
 
 
 def lower(job: Compilation) -> None:
@@ -61,6 +71,8 @@ def check_kernels(job: Compilation) -> None:
         if precision == "f32"
         else (ROUNDED_TOLERANCE, f"{coarse} is too coarse for it, so compile with --weights f32")
     )
+    if job.settings.kv_cache and job.kv_cache != "float":
+        tolerance, way_out = ROUNDED_TOLERANCE, f"leave --kv-cache out; if it still differs, {way_out}"
     check, expected = _check_for(job), None
     if precision in QUANTIZED:  # which moves logits too far for the source's to tell of a fault
         expected = check.logits_with(job.program, job.lowered.weights.reader(job.folder))

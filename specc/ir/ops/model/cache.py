@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from specc.ir.attention import Attention, KvHeads
+from specc.ir.attention import LEAST_SCALE, Attention, KvHeads
 from specc.ir.op import op, same_as_first
 from specc.ir.types import PAGE_SIZE, Type
 from specc.runtime.artifact.tables import Row
@@ -35,11 +35,33 @@ def _by_slot(state: Tensor) -> Tensor:
 
 def keys_and_values(entries: Tensor, heads: KvHeads) -> tuple[Tensor, Tensor]:
     """A slot holds every head's key, then every head's value. Both results are `[slots, heads, width]`."""
+    if heads.bits:
+        return _dequantized(entries, heads)
     split = heads.count * heads.key_width
     keys = entries[:, :split].unflatten(1, (heads.count, -1))
     if heads.values_in_keys:
         return keys, keys[..., : heads.value_width]
     return keys, entries[:, split:].unflatten(1, (heads.count, -1))
+
+
+def _quantized(keys: Tensor, values: Tensor, heads: KvHeads) -> Tensor:
+    """For each head: the key's codes, the value's, and their two scales."""
+    codes, scales = [], []
+    for flat, width, largest in zip((keys, values), heads.code_widths, heads.largest_codes, strict=True):
+        vectors = flat.unflatten(1, (heads.count, -1))
+        scales.append((vectors.abs().amax(2, keepdim=True) * (1 / largest)).clamp(min=LEAST_SCALE))
+        rounded = (vectors * (1 / scales[-1])).nan_to_num(0).round()
+        codes.append(torch.nn.functional.pad(rounded, (0, width - vectors.shape[2])))
+    parts = torch.cat(codes, 2).to(getattr(torch, f"int{heads.bits}")), torch.cat(scales, 2)
+    return torch.cat([each.view(torch.int32) for each in parts], 2).flatten(1)
+
+
+def _dequantized(entries: Tensor, heads: KvHeads) -> tuple[Tensor, Tensor]:
+    words = entries.unflatten(1, (heads.count, -1))
+    codes = words[..., :-2].view(getattr(torch, f"int{heads.bits}"))
+    keys, values = codes.split(list(heads.code_widths), 2)
+    scales = words[..., -2:].view(torch.float32)
+    return keys[..., : heads.key_width] * scales[..., :1], values[..., : heads.value_width] * scales[..., 1:]
 
 
 def joined(keys: Tensor, values: Tensor | None) -> Tensor:
@@ -91,7 +113,8 @@ def write_cache(
     A back end whose attention gives hidden slots a weight of 0 must store only finite values, as 0 x NaN
     is NaN. It stores 0 in place of any other, and NaN in that head's key, for the rows that see the slot.
     """
-    _by_slot(cache)[_row_places(rows, page_table)] = joined(keys, values).to(cache.dtype)
+    entries = _quantized(keys, values, heads) if heads.bits and values is not None else joined(keys, values)
+    _by_slot(cache)[_row_places(rows, page_table)] = entries.to(cache.dtype)
     return cache
 
 
@@ -123,7 +146,7 @@ def attention(
         elif reach.window:
             seen = seen[(seen - position).abs() < reach.window]
         entries = _by_slot(cache)[places(page_table, sequence, slots[seen])]
-        keys, values = keys_and_values(entries.float(), heads)
+        keys, values = (each.float() for each in keys_and_values(entries, heads))
         products = torch.einsum("hgd,thd->hgt", grouped[row], keys)
         own = [each.expand(len(rows), -1)[row : row + 1] for each in per_head]
         weights = score_weights(products.flatten(0, 1)[None], position - seen, spec, own)
