@@ -6,10 +6,10 @@ import pytest
 from gguf import TokenType
 from jinja2 import Template
 from tokenizers import Regex, Tokenizer, pre_tokenizers
-from transformers.integrations.gguf.reader import read_gguf_metadata
 
 from specc.frontend.sources.gguf.pre_tokenizers import PRE_TOKENIZERS
 from specc.frontend.sources.gguf.vocabulary import end_ids, text_assets
+from specc.frontend.sources.text import load_named_tokenizer
 from specc.runtime.errors import SpeccError
 from tests.kit import SHARED
 from tests.tiers import in_tiers
@@ -128,7 +128,7 @@ def test_a_real_vocabulary_gives_the_ids_of_llama_cpp(name, tmp_path):
     )
     (path := tmp_path / "vocabulary.gguf").write_bytes(gzip.decompress(packed))
     cases = list(zip(texts.decode().split("\n__ggml_vocab_test__\n"), ids.splitlines(), strict=False))
-    built = tokenizer(read_gguf_metadata(str(path), ("tokenizer.ggml.tokens", "tokenizer.ggml.merges"))[0])
+    built = Tokenizer.from_str(load_named_tokenizer(path).tokenizer_json)
     assert len(cases) > 40
     for text, line in cases:
         expected = [int(each) for each in line.split()]

@@ -19,9 +19,13 @@ from specc.frontend.sources.files import (
     read_optional_json,
     read_text,
 )
-from specc.frontend.sources.location import locate
+from specc.frontend.sources.gguf.container import read_container
+from specc.frontend.sources.gguf.vocabulary import text_assets
+from specc.frontend.sources.kinds import is_gguf
+from specc.frontend.sources.location import locate, public_name
 from specc.frontend.sources.messages import refusal, refusing
 from specc.frontend.sources.source import TextAssets
+from specc.frontend.sources.templates import read_chat_template
 
 _NAME_ONE = "give --tokenizer a Hub id, a folder or a tokenizer.json file"
 
@@ -30,9 +34,12 @@ def load_named_tokenizer(name: str | os.PathLike[str]) -> TextAssets:
     if not isinstance(name, str | os.PathLike):
         raise refusal(type(name).__name__, "is not a tokenizer's name", "save it, and give its folder")
     path = locate(name, weights=False)
-    if not path.is_dir() and path.name not in (layout.TOKENIZER, layout.SENTENCEPIECE):
-        return _assets(_parse(path), None, {})
-    text = read_text_assets(path if path.is_dir() else path.parent)
+    if is_gguf(path):
+        text = text_assets(read_container(path).metadata, public_name(name))
+    elif path.is_dir() or path.name in (layout.TOKENIZER, layout.SENTENCEPIECE):
+        text = read_text_assets(path if path.is_dir() else path.parent)
+    else:
+        text = _assets(_parse(path), None, {})
     if text is None:
         raise refusal(name, "has no tokenizer", _NAME_ONE)
     return text
@@ -43,7 +50,7 @@ def read_text_assets(folder: Path) -> TextAssets | None:
     present = [name for name in layout.TOKENIZER_FILES if is_present(folder / name)]
     if not layout.first_of(layout.VOCABULARIES, present):
         return None
-    template = _chat_template(folder)
+    template = read_chat_template(folder)
     if layout.TOKENIZER in present:
         backend = _parse(folder / layout.TOKENIZER)
         # With no settings, AutoTokenizer would guess a class from the model and rebuild the pipeline.
@@ -81,37 +88,6 @@ def _auto_tokenizer(folder: Path, present: list[str]) -> Any:
                 read_head(original)
                 shutil.copyfile(original, copy)
         return AutoTokenizer.from_pretrained(staging, trust_remote_code=False)
-
-
-def _chat_template(folder: Path) -> str | None:
-    if is_present(folder / layout.CHAT_TEMPLATE):
-        default, tools = read_text(folder / layout.CHAT_TEMPLATE), folder / layout.TOOL_TEMPLATE
-        for_tools = read_text(tools) if is_present(tools) else None
-    else:
-        named = _templates_in(folder / "tokenizer_config.json") or _templates_in(
-            folder / layout.PROCESSOR_TEMPLATE
-        )
-        default, for_tools = named.get("default", ""), named.get("tool_use")
-    return joined_templates(default, for_tools)
-
-
-def joined_templates(default: str, for_tools: str | None) -> str | None:
-    """One template, which turns to the model's `tool_use` template when it is given tools."""
-    if not (default and for_tools):
-        return default or None
-    # Jinja drops a template's last newline, and the one after a tag. `+` keeps the spaces before a tag.
-    first, second = (each.removesuffix("\n") for each in (for_tools, default))
-    return "{% if tools %}\n" + first + "{%+ else %}\n" + second + "{%+ endif %}"
-
-
-def _templates_in(settings: Path) -> dict[str, str]:
-    given = read_optional_json(settings).get("chat_template")
-    if isinstance(given, list) and all(isinstance(entry, dict) for entry in given):
-        given = {str(entry.get("name")): entry.get("template") for entry in given}
-    named = given if isinstance(given, dict) else {"default": given}
-    if not all(isinstance(each, str | None) for each in named.values()):
-        raise refusal(settings, "has a chat_template that is not text", "correct or remove it")
-    return {name: template for name, template in named.items() if template}
 
 
 def _assets(backend: Tokenizer, template: str | None, special: dict[str, str]) -> TextAssets:

@@ -14,7 +14,7 @@ from transformers.tokenization_utils_base import generate_merges
 from specc.frontend.sources.gguf.pre_tokenizers import PRE_TOKENIZERS
 from specc.frontend.sources.messages import one_line, refusal, refusing
 from specc.frontend.sources.source import TextAssets
-from specc.frontend.sources.text import joined_templates
+from specc.frontend.sources.templates import joined_templates
 
 _PREFIX = "tokenizer.ggml."
 _OVERRIDE = "give --tokenizer the original model's Hub id or folder"
