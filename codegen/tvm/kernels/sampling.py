@@ -26,7 +26,7 @@ from specc.codegen.tvm.builder import (
 )
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.cache import branch_tokens
-from specc.codegen.tvm.kernels.noise import gumbel, noise_keys
+from specc.codegen.tvm.kernels.noise import noise_keys
 from specc.codegen.tvm.kernels.scores import RowScores
 from specc.ir import ops
 from specc.ir.ops.round.sampling import LEAST_PROBABILITY
@@ -61,7 +61,7 @@ class Picker:
         return either(*reasons)
 
     def choose(self, i: Expr, scores: RowScores) -> Expr:
-        """The token. It leaves in `scores` those that it was drawn from."""
+        """The token. For a drafter, it leaves in `scores` those that it was drawn from."""
         k, (row, sequence, chosen), masks = self.k, self._place(i), self.masks
         fields, options = self.sequences[sequence], self.sampling[sequence]
         with k.loop(0, fields[SequenceField.BIAS_COUNT]) as j:
@@ -87,8 +87,8 @@ class Picker:
                 fields[each]
                 for each in (SequenceField.SEED_LOW, SequenceField.SEED_HIGH, SequenceField.CHOICE)
             ]
-            keys = noise_keys(k, [*seed, chosen])
-            scores.add_noise(lambda token: gumbel(k, keys, token))
+            add_noise = scores.add_noise if self.scored is None else scores.add_noise_to_contenders
+            add_noise(noise_keys(k, [*seed, chosen]))
         return scores.best()
 
     def verify(self, i: Expr, scores: RowScores) -> Expr:

@@ -1,7 +1,7 @@
 """Working on one row of logits. Nothing is sorted: top-k and top-p bisect for their threshold."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from specc.codegen.plan.layout import round_up
@@ -23,7 +23,7 @@ from specc.codegen.tvm.builder import (
     splat,
 )
 from specc.codegen.tvm.kernel import Kernel
-from specc.codegen.tvm.kernels.noise import NOISE_RANGE
+from specc.codegen.tvm.kernels.noise import LEAST_NOISE, NOISE_RANGE, gumbel, gumbel_ceiling, uniforms
 from specc.codegen.tvm.kernels.rowwise import largest
 from specc.runtime.artifact.tables import Sampling
 
@@ -70,11 +70,21 @@ class RowScores:
             total.add(maths.exp(self._k, scores - splat(peak)))
         return maths.lane_sum(self._k, total.get())
 
-    def add_noise(self, noise: Callable[[Expr], Expr]) -> None:
+    def add_noise(self, keys: Sequence[Expr]) -> None:
         """The peak must be 0."""
         k = self._k
         with self._vectors() as (token, scores), k.when(maths.across_lanes(k, scores, larger) > -NOISE_RANGE):
-            self.values.set_vector(token, scores + noise(token))
+            self.values.set_vector(token, scores + gumbel(k, uniforms(k, keys, token)))
+
+    def add_noise_to_contenders(self, keys: Sequence[Expr]) -> None:
+        """Leaves the same best token as `add_noise`. Most of the others lose without a logarithm."""
+        k, best = self._k, self._k.cell(maths.number(LEAST_NOISE))
+        with self._vectors() as (token, scores), k.when(maths.across_lanes(k, scores, larger) > -NOISE_RANGE):
+            scores, drawn = k.let(scores), uniforms(k, keys, token)
+            self.values.set_vector(token, splat(-math.inf))
+            with k.when(maths.across_lanes(k, scores + gumbel_ceiling(drawn), larger) >= best.get()):
+                self.values.set_vector(token, noisy := k.let(scores + gumbel(k, drawn)))
+                best.set(larger(maths.across_lanes(k, noisy, larger), best.peek()))
 
     def best(self) -> Expr:
         """The lowest of the best tokens."""
