@@ -18,7 +18,7 @@ import xxhash
 from gpu_programs import QWEN3_8B, Recipe, Sizes, compile_all, load
 from report import print_table, ratios, spread
 
-from specc.codegen.triton.tiles import Tile, Tuning
+from specc.codegen.triton.tiles import AGGRESSIVE, Tile, Tuning
 from specc.runtime.engine.request import Request, SamplingParams
 from specc.runtime.engine.rounds import Block, Rounds
 
@@ -33,17 +33,18 @@ Timer = Callable[[], float]
 
 
 def _retiled(change: Callable[[Tile], Tile]) -> Tuning:
-    return Tuning({kind: list(map(change, tiles)) for kind, tiles in Tuning().tiles.items()})
+    retiled = {kind: replace(x, tiles=list(map(change, x.tiles))) for kind, x in AGGRESSIVE.matmuls.items()}
+    return replace(AGGRESSIVE, matmuls=retiled)
 
 
 TUNINGS = {
-    "default": Tuning(),
+    "aggressive": AGGRESSIVE,
     "wgmma-in-prefill": _retiled(lambda tile: replace(tile, wgmma=tile.rows >= 64)),
     "wgmma-only": _retiled(lambda tile: replace(tile, wgmma=True)),
     "a-stage-fewer": _retiled(lambda tile: replace(tile, stages=tile.stages - 1)),
     "a-stage-more": _retiled(lambda tile: replace(tile, stages=tile.stages + 1)),
     "half-the-depth": _retiled(lambda tile: replace(tile, depth=tile.depth // 2, stages=tile.stages + 2)),
-    "prefetch": Tuning(prefetch_bytes=8 << 20),
+    "prefetch": replace(AGGRESSIVE, prefetch_bytes=8 << 20),
 }
 SWEEP = {f"{x}-{name}": Recipe(x, tuning=each) for x in ("bf16", "int4") for name, each in TUNINGS.items()}
 

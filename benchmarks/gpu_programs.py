@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from programs import random_drafter
 
 from specc.codegen.plan.lowered import streamed_bytes
 from specc.codegen.triton.lower import lower
-from specc.codegen.triton.tiles import Tuning
+from specc.codegen.triton.tiles import CONSERVATIVE, Tuning
 from specc.codegen.weights.file import WeightFile, encoded
 from specc.compiler.compilation import SharedWork
 from specc.compiler.pipeline import build_program
@@ -60,7 +60,7 @@ class Recipe:
     weights: str = "bf16"
     draft_weights: str = "int4"
     fusion: str = "fused"
-    tuning: Tuning = field(default_factory=Tuning)
+    tuning: Tuning = CONSERVATIVE
 
 
 def compile_all(sizes: Sizes, recipes: Mapping[str, Recipe], architecture: str, folder: Path) -> None:

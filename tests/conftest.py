@@ -50,8 +50,10 @@ def emulator(_emulator, monkeypatch):
 
 
 @pytest.fixture
-def gpu(request):
+def gpu(request, monkeypatch):
     """A real one for `make test-gpu`, and otherwise the emulator, which it returns."""
+    if tuning := os.environ.get("SPECC_TEST_TUNING"):
+        monkeypatch.setattr("specc.codegen.triton.tiles.DEFAULT_TUNING", tuning)
     return None if ON_A_GPU else request.getfixturevalue("emulator")
 
 

@@ -9,6 +9,31 @@ from specc.ir.schemes import Field, Prequantized, Quantized, Scheme
 NIBBLES = Scheme(4, (Field("f16", 32),), zero=8)
 BYTES = Scheme(8, (Field("f16", 32),), zero=128)
 GROUPS = Scheme(4, (Field("f16", 32),), zero=Field("u4", 32))  # as GPTQ has
+_FLOATS = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "e4m3": torch.float8_e4m3fn}
+
+
+def random_rows(scheme, rows, width):
+    """Of any scheme, with all of its codes. It draws from torch's generator."""
+
+    def numbers(field):
+        shape = rows, field.count(width)
+        if field.kind in _FLOATS:
+            return ((torch.rand(shape) + 0.1) * (torch.randint(2, shape) * 2 - 1)).to(_FLOATS[field.kind])
+        return torch.randint(
+            *{"e8m0": (124, 130), "e5m5": (600, 700)}.get(field.kind, [1 << field.bits]), shape
+        )
+
+    codes = torch.randint(len(scheme.table) or 1 << scheme.bits, (rows, width), dtype=torch.uint8)
+    if scheme.is_float:
+        codes[codes & 127 == 127] = 126  # not NaN
+    return Quantized(scheme, codes, list(map(numbers, scheme.fields)))
+
+
+def as_matrix(rows, column_order=None):
+    def read(start, stop):
+        return Quantized(rows.scheme, rows.codes[start:stop], [each[start:stop] for each in rows.numbers])
+
+    return lazy(Prequantized(rows.scheme, tuple(rows.codes.shape), read, column_order))
 
 
 def random_matrix(scheme, rows, width, reordered=False):
@@ -20,12 +45,8 @@ def random_matrix(scheme, rows, width, reordered=False):
         else ((torch.rand(rows, field.count(width)) + 0.2) / (1 << scheme.bits)).half()
         for field in scheme.fields
     ]
-
-    def read(start, stop):
-        return Quantized(scheme, codes[start:stop], [each[start:stop] for each in numbers])
-
     order = reordered if isinstance(reordered, torch.Tensor) else torch.randperm(width) if reordered else None
-    return lazy(Prequantized(scheme, (rows, width), read, order))
+    return as_matrix(Quantized(scheme, codes, numbers), order)
 
 
 def with_weights(model, replacement):

@@ -1,6 +1,6 @@
 """A program's calls with their operands placed in memory: what every native back end starts from."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from specc.codegen.weights.file import WeightFile
 from specc.ir.graph import is_weight, results_of, type_of, weight_of
 from specc.ir.op import Op, RowBound
 from specc.ir.program import Program
-from specc.ir.quantization import BITS
+from specc.ir.schemes import is_quantized
 from specc.runtime.artifact.plan import STATE_SPACES, LaunchPlan
 
 
@@ -57,7 +57,9 @@ class Call:
 
 
 class Placement:
-    def __init__(self, program: Program, weights: WeightFile, tiled: Collection[str] = ()) -> None:
+    def __init__(
+        self, program: Program, weights: WeightFile, tiled: Callable[[str], bool] = lambda dtype: False
+    ) -> None:
         """Matrices of the `tiled` precisions are stored as the back end's matmul reads them."""
         self.layout, self.weights = lay_out(program), weights
         graphs = program.entries.values()
@@ -88,8 +90,10 @@ class Placement:
             type_ = type_of(argument)
             is_tiled = False
             if is_weight(argument):
-                is_read_so = type_.dtype in BITS or (is_matrix and weight_of(argument) in self._multiplied)
-                is_tiled = is_read_so and type_.dtype in self._tiled
+                is_read_so = is_quantized(type_.dtype) or (
+                    is_matrix and weight_of(argument) in self._multiplied
+                )
+                is_tiled = is_read_so and self._tiled(type_.dtype)
                 place = Place("weights", self.weights.offset(weight_of(argument), is_tiled), pitch_of(type_))
             else:
                 place = self._memory[argument.graph].places[argument]

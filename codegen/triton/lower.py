@@ -13,24 +13,24 @@ from specc.codegen.plan.lowered import Lowered
 from specc.codegen.triton.assemble import SOURCE_FILE, assemble
 from specc.codegen.triton.fusions import fuse
 from specc.codegen.triton.source import HEADER, WRITERS, KernelSource, starts_early
-from specc.codegen.triton.tiles import Tuning
+from specc.codegen.triton.tiles import CONSERVATIVE, Tuning
 from specc.codegen.weights.file import WeightFile
 from specc.ir.program import Program
-from specc.ir.quantization import BITS
+from specc.ir.schemes import is_quantized
 
 
 def lower(
-    program: Program, architecture: str, folder: Path, weights: WeightFile, tuning: Tuning | None = None
+    program: Program, architecture: str, folder: Path, weights: WeightFile, tuning: Tuning = CONSERVATIVE
 ) -> Lowered:
     program = decompose(program)
-    fuse(program, architecture)
-    placement = Placement(program, weights, tiled=BITS)
+    fuse(program, architecture, tuning)
+    placement = Placement(program, weights, tiled=is_quantized)
     plan, sources = GpuPlanBuilder(placement), list[KernelSource]()
 
     def write(kind: str, name: str, shapes: tuple[Hashable, ...]) -> list[GpuKernel]:
         first = len(sources)
         for number, writer in enumerate(WRITERS[kind]):
-            source = KernelSource(GpuKernel(f"{name}_{number}"), architecture, tuning or Tuning())
+            source = KernelSource(GpuKernel(f"{name}_{number}"), architecture, tuning)
             writer(source, *bind(shapes, source.operand))
             sources.extend([source] * (not source.is_empty))
         return [source.kernel for source in sources[first:]]

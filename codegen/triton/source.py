@@ -14,7 +14,7 @@ from specc.codegen.plan.gpu import GpuKernel, Grid
 from specc.codegen.triton.tiles import Tuning, power_of_two
 from specc.ir.formulas import Formula
 from specc.ir.op import Op
-from specc.ir.quantization import BITS
+from specc.ir.schemes import is_quantized
 
 HEADER = """import triton
 import triton.language as tl
@@ -23,7 +23,6 @@ from specc.codegen.triton.kernels import attention, bookkeeping, common, looping
 from specc.codegen.triton.kernels import quantized, recurrent, sampling, scores, trees
 """
 _POINTERS = {"float32": "*fp32", "bfloat16": "*bf16", "float16": "*fp16", "int32": "*i32", "number": "i32"}
-_POINTERS |= dict.fromkeys(BITS, "*u32")
 _SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _FUNCTIONS = {
     **{name: f"tl.{name}({{}})" for name in ("abs", "exp", "log", "sigmoid", "erf", "sin", "cos", "floor")},
@@ -59,6 +58,7 @@ class KernelSource:
     signature: dict[str, str] = field(default_factory=dict)
     _lines: list[str] = field(default_factory=list)
     _early_lines: list[str] = field(default_factory=list)
+    _names: dict[str, str] = field(default_factory=dict)
     _depth: int = 1
     _operands: int = 0
 
@@ -77,7 +77,7 @@ class KernelSource:
     def parameter(self, kind: str, which: Any, dtype: str) -> str:
         name = f"{kind}_{which}"
         if name not in self.signature:
-            self.signature[name] = _POINTERS[dtype]
+            self.signature[name] = "*u32" if is_quantized(dtype) else _POINTERS[dtype]
             self.kernel.arguments.append((kind, which))
         return name
 
@@ -94,12 +94,19 @@ class KernelSource:
     def call(self, function: str, *arguments: object) -> None:
         self.write(f"{function}({', '.join(map(str, arguments))})")
 
+    def let(self, text: str) -> str:
+        """A name for that expression, which is written once in a `block`. Its terms must not change there."""
+        if text not in self._names:
+            self._names[text] = f"term{len(self._lines)}"
+            self.write(f"{self._names[text]} = {text}")
+        return self._names[text]
+
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
-        depth = self._depth
+        depth, names = self._depth, dict(self._names)
         self.write(header)
         yield
-        self._depth = depth
+        self._depth, self._names = depth, names
 
     def before_waiting(self, function: str, *arguments: object) -> None:
         self._early_lines.append(f"    {function}({', '.join(map(str, arguments))})")
@@ -109,7 +116,7 @@ class KernelSource:
         if self.is_empty:
             self.kernel.grid, self.warps = Grid(0), warps
             self.write(f"for row in range(tl.program_id(0), tl.load({matrix.count}), tl.num_programs(0)):")
-        grid, self.warps = self.kernel.grid, max(self.warps, warps)
+        grid, self.warps, self._names = self.kernel.grid, max(self.warps, warps), {}
         self.kernel.grid = replace(
             grid, y=grid.y + tiles * (not self.continues_row), most=min(grid.most, most)
         )
@@ -158,7 +165,8 @@ class KernelSource:
         return {"signature": self.signature, "options": options, "wgmma": self.uses_wgmma}
 
     def text(self) -> str:
-        wait = ["    common.wait_for_previous()"] * (self.starts_early and not self.waits_itself)
+        waits = self.starts_early and not self.waits_itself
+        wait = [f"    common.wait_for_previous({self.tuning.overlaps})"] * waits
         header = f"def {self.kernel.name}({', '.join(self.signature)}):"
         return "\n".join(["@triton.jit", header, *self._early_lines, *wait, *self._lines])
 

@@ -4,16 +4,16 @@ Only a matmul's `parts` and attention's tile affect the bits, and neither follow
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from specc.codegen.plan.architectures import ARCHITECTURES
 from specc.codegen.plan.calls import Shape
+from specc.codegen.weights.fragments import BLOCK, SLAB, group_size
 from specc.ir.attention import KvHeads
-from specc.ir.quantization import BITS
+from specc.ir.schemes import is_quantized, scheme_of
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
 
 RUN = 32  # columns for which a matmul keeps one best token, or one sum of squares
-_PART_UNIT = 256  # every depth divides it
 _MOST_ATTENTION_PARTS = 16  # with 8 key heads, one sequence then has a block for nearly every multiprocessor
 _CHUNK_BYTES = 16 << 10
 BLOCKS_TO_FILL_A_GPU = 264
@@ -29,7 +29,7 @@ def blocks(size: int, block: int) -> int:
 
 def operand_precision(stored: str) -> str:
     """In which tensor cores multiply weights that are stored so."""
-    return "bfloat16" if stored in BITS else stored
+    return "bfloat16" if is_quantized(stored) else stored
 
 
 @dataclass(frozen=True)
@@ -43,76 +43,101 @@ class Tile:
     stages: int
     warps: int = 4
     splits: bool = True  # whether each part has a block of its own
+    one_loop: bool = True  # for all the matrices of a gate
     wgmma: bool = False  # until a GPU has shown that it gives the same bits at every size of tile
 
 
-_ALL = 1 << 30
-_TILES = {
-    "float32": (Tile(16, 16, 64, 32, 3), Tile(_ALL, 32, 64, 32, 3, splits=False)),
-    "16 bits": (
-        Tile(16, 16, 64, 128, 4),
-        Tile(64, 64, 64, 128, 3),
-        Tile(256, 128, 128, 64, 4, 8),
-        Tile(_ALL, 128, 128, 64, 4, 8, splits=False),
-    ),
-    "quantized": (
-        Tile(16, 16, 64, 256, 3),
-        Tile(64, 64, 64, 128, 3),
-        Tile(256, 128, 128, 64, 4, 8),
-        Tile(_ALL, 128, 128, 64, 4, 8, splits=False),
-    ),
-}
+@dataclass(frozen=True)
+class Matmuls:
+    """For one kind of weights."""
+
+    tiles: Sequence[Tile]
+    blocks: int  # that a matrix is split to have
+    part_unit: int = 256  # every depth divides it
+    equal_parts: bool = True  # if they can be, at the price of fewer
+    weights_left: bool = True  # as the operand of `mma` and `wgmma`
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """What `benchmarks/gpu.py` sweeps."""
+    """Choices that are only for speed. `--tuning` names two sets, and `benchmarks/gpu.py` sweeps others."""
 
-    tiles: Mapping[str, Sequence[Tile]] = field(default_factory=lambda: _TILES)
-    blocks: Mapping[str, int] = field(
-        default_factory=lambda: {"float32": 256, "16 bits": 192, "quantized": 256}
-    )
+    matmuls: Mapping[str, Matmuls]
+    fuses: bool = False  # whether every one of the fusions runs
+    overlaps: bool = False  # whether a kernel lets the next start as soon as it has started itself
+    wgmma_attention: bool = False
     prefetch_bytes: int = 0  # of a matmul's weights, asked for while the kernel before it ends
 
 
-def _kind(weights: Sequence[Shape]) -> str:
+_ALL = 1 << 30
+_PREFILL = Tile(_ALL, 128, 128, 64, 4, 8, splits=False)
+_OTHERS = {
+    "float32": Matmuls((Tile(16, 16, 64, 32, 3), Tile(_ALL, 32, 64, 32, 3, splits=False)), 256),
+    "quantized": Matmuls(
+        (
+            Tile(8, 8, 64, 256, 3),
+            Tile(16, 16, 64, 256, 3),
+            Tile(256, 32, 64, 128, 3),
+            Tile(_ALL, 64, 128, 64, 4, 8, splits=False, one_loop=False),
+        ),
+        256,
+    ),
+}
+# Up to 256 rows, 16-bit matmuls have the tiles, parts and loops that ran on an H100 at commit 5b3c179.
+_AS_TIMED = Tile(16, 16, 64, 128, 3, one_loop=False), Tile(256, 32, 64, 128, 3, one_loop=False), _PREFILL
+_LARGER = Tile(16, 16, 64, 128, 4), Tile(64, 64, 64, 128, 3), Tile(256, 128, 128, 64, 4, 8), _PREFILL
+CONSERVATIVE = Tuning(
+    _OTHERS | {"16 bits": Matmuls(_AS_TIMED, 256, 128, equal_parts=False, weights_left=False)}
+)
+AGGRESSIVE = Tuning(
+    _OTHERS | {"16 bits": Matmuls(_LARGER, 192)}, fuses=True, overlaps=True, wgmma_attention=True
+)
+TUNINGS = {"conservative": CONSERVATIVE, "aggressive": AGGRESSIVE}
+DEFAULT_TUNING = "conservative"  # until the other has been timed
+
+
+def matmuls_for(weights: Sequence[Shape], tuning: Tuning) -> Matmuls:
     dtypes = {each.dtype for each in weights}
-    return "float32" if "float32" in dtypes else "quantized" if dtypes <= BITS.keys() else "16 bits"
+    if any(map(is_quantized, dtypes)):
+        return tuning.matmuls["quantized"]
+    return tuning.matmuls["float32" if "float32" in dtypes else "16 bits"]
 
 
 def part_length(weights: Sequence[Shape], tuning: Tuning) -> int:
-    """Of the inner dimension. Parts are equal if they can be."""
-    units, tiles = blocks(weights[0].width, _PART_UNIT), blocks(weights[0].capacity, 64)
-    most = max(min(blocks(tuning.blocks[_kind(weights)], tiles), units // 2, 8), 1)
-    parts = next((each for each in range(most, most // 2, -1) if units % each == 0), most)
-    return blocks(units, parts) * _PART_UNIT
+    """Of the inner dimension."""
+    choices, width = matmuls_for(weights, tuning), weights[0].width
+    units, tiles = blocks(width, choices.part_unit), blocks(weights[0].capacity, 64)
+    parts = max(min(blocks(choices.blocks, tiles), width // 512, 8), 1)
+    if choices.equal_parts:
+        parts = next((each for each in range(parts, parts // 2, -1) if units % each == 0), parts)
+    return blocks(units, parts) * choices.part_unit
 
 
-def matmul_tiles(weights: Sequence[Shape], outputs: int, architecture: str, tuning: Tuning) -> list[Tile]:
+def matmul_tiles(
+    x: Shape, weights: Sequence[Shape], outputs: int, architecture: str, tuning: Tuning
+) -> list[Tile]:
     """For ever more rows. Each has its outputs for one matrix, and fits in shared memory."""
-    fitted = []
-    least_depth = 64 if any(each.dtype in BITS for each in weights) else 32
-    for tile in tuning.tiles[_kind(weights)]:
-        depth = max(
-            min(tile.depth // len(weights), power_of_two(weights[0].width)), least_depth, min(tile.depth, 64)
-        )
-        breadth = power_of_two(outputs, RUN, max(tile.outputs // power_of_two(len(weights)), 64))
-        tile = replace(tile, outputs=breadth, depth=min(depth, power_of_two(weights[0].width, least_depth)))
+    groups, fitted = [group_size(scheme_of(x.dtype)) for x in weights if is_quantized(x.dtype)], []
+    for tile in matmuls_for(weights, tuning).tiles:
+        together = weights if tile.one_loop else weights[:1]
+        depth = max(tile.depth // power_of_two(len(together)), min(tile.depth, 64))
+        depth = max(min(depth, power_of_two(weights[0].width)), BLOCK if groups else 32)
+        # A warp has a slab of its own, or two would widen the same codes.
+        breadth = tile.warps * SLAB if groups else max(tile.outputs // power_of_two(len(weights)), 64)
+        tile = replace(tile, outputs=power_of_two(outputs, RUN, breadth), depth=depth)
+        if groups:  # the sums of all a block's groups may be in registers at once
+            tile = replace(tile, rows=min(tile.rows, 2 * min(groups)))
         if architecture == "sm_90" and not tile.wgmma:
             tile = replace(tile, rows=min(tile.rows, 64))  # with more, `mma` spills its operands there
-        while tile.stages > 2 and _shared_bytes(tile, weights) > ARCHITECTURES[architecture]:
+        while tile.stages > 2 and _shared_bytes(tile, x, together) > ARCHITECTURES[architecture]:
             tile = replace(tile, stages=tile.stages - 1)
         fitted.append(tile)
     return fitted
 
 
-def _shared_bytes(tile: Tile, weights: Sequence[Shape]) -> float:
-    weight = sum(ITEM_BYTES.get(each.dtype) or (BITS[each.dtype] + 1) / 8 for each in weights)
-    return (
-        tile.stages
-        * tile.depth
-        * (tile.outputs * weight + tile.rows * (4 if _kind(weights) == "float32" else 2))
-    )
+def _shared_bytes(tile: Tile, x: Shape, weights: Sequence[Shape]) -> float:
+    weight = sum(ITEM_BYTES.get(each.dtype) or scheme_of(each.dtype).bits_a_weight / 8 for each in weights)
+    return tile.stages * tile.depth * (tile.outputs * weight + tile.rows * ITEM_BYTES[x.dtype])
 
 
 @dataclass(frozen=True)
@@ -144,7 +169,7 @@ class AttentionTile:
 
 
 def attention_tile(
-    query_width: int, cache: Type | Shape, pages: int, heads: KvHeads, architecture: str
+    query_width: int, cache: Type | Shape, pages: int, heads: KvHeads, architecture: str, tuning: Tuning
 ) -> AttentionTile:
     widest = heads.value_width if heads.values_in_keys else max(heads.key_width, heads.value_width)
     group, shares = query_width // (heads.count * heads.key_width), 1
@@ -154,7 +179,9 @@ def attention_tile(
     chunk = power_of_two(_CHUNK_BYTES // head_bytes, 16, 64)
     # Only `wgmma` leaves the queries out of the registers.
     is_wide = head_bytes > 256 or cache.dtype == "float32"
-    lanes = power_of_two(group, 16 if is_wide else 64 if architecture == "sm_90" else 32)
+    lanes = power_of_two(
+        group, 16 if is_wide else 64 if architecture == "sm_90" and tuning.wgmma_attention else 32
+    )
     parts = power_of_two(blocks(pages * PAGE_SIZE, chunk), most=_MOST_ATTENTION_PARTS)
     few = max(BLOCKS_TO_FILL_A_GPU // 2 // (heads.count * shares), 1)
     return AttentionTile(heads, shares, group, lanes, chunk, parts, few)

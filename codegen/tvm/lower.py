@@ -21,7 +21,7 @@ from specc.runtime.artifact.plan import CpuLaunch, CpuPlan, machine_name
 
 def lower(program: Program, isa: Isa, folder: Path, weights: WeightFile) -> Lowered:
     program = decompose(program, kept=EMITTERS)
-    placement = Placement(program, weights, tiled=ITEM_BYTES)
+    placement = Placement(program, weights, tiled=lambda dtype: dtype in ITEM_BYTES)
     steps = {name: placement.steps(graph) for name, graph in program.entries.items()}
     calls: dict[Any, Call] = {node: placement.call(node) for nodes in steps.values() for node in nodes}
     objects = kernel_objects([(node.target, call.shapes) for node, call in calls.items()], isa)

@@ -96,9 +96,8 @@ class Packed:
     def decode(self, start: int, stop: int) -> Tensor:
         is_tiled, first = self.is_tiled, start - start % PANEL
         stored = self.stored[_bytes_in_file(replace(self.type, capacity=first), is_tiled) :]
-        if is_tiled:
-            return fragments.unpacked(stored, stop - first, self.type.width, self.type.dtype)[start - first :]
-        rows = packing.unpacked(stored, stop - first, self.type.width, scheme_of(self.type.dtype))
+        layout = fragments if is_tiled else packing
+        rows = layout.unpacked(stored, stop - first, self.type.width, scheme_of(self.type.dtype))
         return rows.values()[start - first :]
 
 
@@ -114,9 +113,7 @@ def _bytes_in_file(type_: Type, is_tiled: bool) -> int:
     if not is_tiled:
         return bytes_of(type_)
     if is_quantized(type_.dtype):
-        return (
-            round_up(type_.capacity, PANEL) // fragments.SLAB * fragments.slab_bytes(type_.width, type_.dtype)
-        )
+        return fragments.stored_bytes(round_up(type_.capacity, PANEL), type_.width, scheme_of(type_.dtype))
     return round_up(type_.capacity, PANEL) * pitch_of(type_) * ITEM_BYTES[type_.dtype]
 
 
@@ -137,12 +134,11 @@ def _chunks(weight: Weight, is_tiled: bool) -> Iterator[Tensor]:
 def encoded(exact: Tensor, type_: Type, is_tiled: bool) -> Tensor:
     """The bytes of some rows of a matrix. All but the last rows come in whole panels."""
     has_codes = is_quantized(type_.dtype)
-    pitch = round_up(type_.width, fragments.BLOCK) if has_codes and is_tiled else pitch_of(type_)
-    padding = 0, pitch - type_.width, 0, -len(exact) % PANEL * (has_codes or is_tiled)
+    padding = 0, pitch_of(type_) - type_.width, 0, -len(exact) % PANEL * (has_codes or is_tiled)
     padded = functional.pad(exact, padding) if any(padding) else exact
     if has_codes:
-        made = *_quantized(padded, type_.dtype), type_.dtype
-        return (fragments.packed(*made) if is_tiled else packing.packed(in_scheme(*made))).flatten()
+        made = in_scheme(*_quantized(padded, type_.dtype), type_.dtype)
+        return (fragments if is_tiled else packing).packed(made).flatten()
     rows = padded.to(getattr(torch, type_.dtype)).contiguous()
     if type_.dtype == "float16" and (rows.isinf() & padded.isfinite()).any():
         raise CompileError("some weights are too large for f16; compile with bf16 or f32 weights")

@@ -3,6 +3,7 @@
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from specc.codegen.plan.architectures import ARCHITECTURES
@@ -33,7 +34,7 @@ def toolchain(settings: Settings) -> Toolchain:
     backend = settings.chosen_backend
     if backend == "torch":
         return Toolchain(lambda program, folder, weights: lower_for_torch(program, weights), runs_here=True)
-    return _for_gpu(backend, settings.arch) if settings.device == "cuda" else _for_cpu(settings.isa)
+    return _for_gpu(backend, settings) if settings.device == "cuda" else _for_cpu(settings.isa)
 
 
 def _require(module: str, package: str) -> None:
@@ -55,8 +56,8 @@ def _for_cpu(name: str | None) -> Toolchain:
     return Toolchain(lower_here, cpu_features().issuperset(isa.features), isa=isa.name)
 
 
-def _for_gpu(backend: str, named: str | None) -> Toolchain:
-    choices = ", ".join(ARCHITECTURES)
+def _for_gpu(backend: str, settings: Settings) -> Toolchain:
+    named, choices = settings.arch, ", ".join(ARCHITECTURES)
     try:
         device = Device()
     except NoGpuError as error:
@@ -74,7 +75,10 @@ def _for_gpu(backend: str, named: str | None) -> Toolchain:
     lower: Callable[[Program, str, Path, WeightFile], Lowered]
     if backend == "triton":
         _require("triton", "triton, or specc with its cuda extra")
-        from specc.codegen.triton.lower import lower
+        from specc.codegen.triton import lower as with_triton
+        from specc.codegen.triton import tiles
+
+        lower = partial(with_triton.lower, tuning=tiles.TUNINGS[tiles.DEFAULT_TUNING])
     else:
         _require("tvm", "apache-tvm")
         from specc.codegen.tvm.cuda.lower import lower, nvcc

@@ -76,6 +76,5 @@ def test_quantized_matmul_lookup_and_experts(kind, dtype):
         tables = {"residual": torch.randn(rows, 97), "ids": torch.randint(-2, 100, (rows, 1))}
         return {name: each.numpy() for name, each in (tables | {"x": values / 128}).items()}
 
-    # Tensor cores round the weights to bfloat16.
-    tolerance = 2e-4 if kind in ISAS else 2e-2
-    assert_agree(g.finish(**results), kind, map(batch, (1, 2, 16, 17, 33, 40)), tolerance)
+    counts = (1, 2, 16, 17, 33, 40) if kind in ISAS else (1, 17)
+    assert_agree(g.finish(**results), kind, map(batch, counts), 2e-4)

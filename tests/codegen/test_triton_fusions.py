@@ -20,6 +20,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 X, Y = map(operand, range(2))
 
 
+@pytest.fixture(autouse=True)
+def tuning(request, gpu, monkeypatch):
+    monkeypatch.setattr("specc.codegen.triton.tiles.DEFAULT_TUNING", getattr(request, "param", "aggressive"))
+
+
 def kinds(graph):
     plan = Runner(graph, "triton").plan
     return [each.kernel.rsplit("_", 2)[0] for each in plan.entries["main"] if each.rows[0] == 1]
@@ -58,9 +63,14 @@ def test_a_norm_between_matmuls_has_no_launch(dtype, epilogue, is_folded):
     assert_agree(graph, "triton", batches, 2e-5 if dtype == "float32" else 5e-2)
 
 
-@pytest.mark.parametrize(
-    "dtype", in_tiers(["bfloat16", "float32", "int4", "int8", "fp8"], ["bfloat16"], ["int4", "fp8"])
-)
+@pytest.mark.parametrize("tuning", ["conservative"], indirect=True)
+def test_by_default_only_what_has_been_timed_is_fused():
+    assert kinds(normed_between_matmuls("bfloat16")) == ["linear", "norm", "linear"]
+    assert kinds(attending("float32", 48))[1:-2] == ["norm", "rope", "norm", "write_cache"]
+
+
+@pytest.mark.parametrize("tuning", first_quick("conservative", "aggressive"), indirect=True)
+@pytest.mark.parametrize("dtype", in_tiers(["bfloat16", "float32", "int4", "fp8"], ["bfloat16"], []))
 def test_every_tile_of_a_matmul_gives_the_same_bits(dtype):
     """1,100 columns are summed in parts, of which the last is short."""
     run, x = (

@@ -61,7 +61,16 @@ def _fma(*operands):
     return [low | high.astype(np.uint32) << 16]
 
 
+def _permuted(low, high, choices):
+    """No kernel sets the bit of a choice that would ask for a byte's sign."""
+    assert not (choices & 0x8888).any()
+    both = low | high.astype(np.uint64) << 32
+    return [sum((both >> (choices >> 4 * i & 7) * 8 & 255) << 8 * i for i in range(4)).astype(np.uint32)]
+
+
 _PTX = {
+    "prmt.b32 $0, $1, $2, $3;": _permuted,
+    "lop3.b32 $0, $1, $2, $3, 0xE4;": lambda a, b, c: [a & c | b & ~c],
     "lop3.b32 $0, $1, $2, $3, 0xEA;": lambda a, b, c: [a & b | c],
     "fma.rn.bf16x2 $0, $1, $2, $3;": _fma,
     "mov.b32 {$0, $1}, $2;": _halves,

@@ -68,11 +68,7 @@ def test_a_kernel_starts_early_only_if_it_waits_for_the_one_before(
         assert (emulator.early_launches.value > 0) == expected
     if expected:
         kernels = (tmp_path / "out" / SOURCE_FILE).read_text().split("@triton.jit")[1:]
-        waits = [
-            each.partition("    common.wait_for_previous()")
-            for each in kernels
-            if "def attention" not in each
-        ]
+        waits = [each.partition("    common.wait_for_previous(False)") for each in kernels]
         assert all(wait and "tl.load" not in before for before, wait, _ in waits)
 
 
@@ -86,7 +82,8 @@ def test_the_logits_of_a_greedy_row_are_never_stored(emulator):
 
 
 @pytest.mark.slow
-def test_a_layer_is_four_matmuls_and_two_other_launches(emulator):
+def test_a_layer_is_four_matmuls_and_two_other_launches(emulator, monkeypatch):
+    monkeypatch.setattr("specc.codegen.triton.tiles.DEFAULT_TUNING", "aggressive")
     counts = []
     for layers in (2, 3):
         with specc.compile(

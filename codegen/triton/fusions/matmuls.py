@@ -10,6 +10,7 @@ from specc.codegen.triton.tiles import RUN, operand_precision
 from specc.ir import ops
 from specc.ir.formulas import Formula, operand
 from specc.ir.graph import arguments, calls, is_call, is_weight, maker_of, matrices_of, type_of
+from specc.ir.schemes import is_quantized
 
 NORM, GAIN, TABLES = 4, 5, 6  # further arguments of `linear`
 
@@ -57,12 +58,18 @@ def _reads_first(formula: Formula) -> bool:
     return formula == operand(0) or (isinstance(formula, tuple) and any(map(_reads_first, formula[1:])))
 
 
-def narrow_operands(graph: Graph) -> None:
+def narrow_operands(graph: Graph, only_for_codes: bool) -> None:
     """A value that only tensor cores read is stored in their precision, and so needs no converting."""
     for value in graph.nodes:
+        if only_for_codes and not all(map(_multiplies_codes, value.users)):
+            continue
         is_stored = traits_of(maker_of(value)).may_narrow and not isinstance(value.meta["type"], tuple)
         if is_stored and len(wanted := _wanted_precisions(value)) == 1 and None not in wanted:
             value.meta["type"] = replace(type_of(value), dtype=str(wanted.pop()))
+
+
+def _multiplies_codes(node: Node) -> bool:
+    return any(is_quantized(type_of(each).dtype) for each in matrices_of(node))
 
 
 def _wanted_precisions(value: Node) -> set[str | None]:

@@ -148,7 +148,7 @@ def attend(
     CHUNK: tl.constexpr,
     PARTS: tl.constexpr,
     STAGES: tl.constexpr,
-    STARTS_EARLY: tl.constexpr,
+    WAITS_LATE: tl.constexpr,
     sinks: tl.tensor = None,
     SINKS_PITCH: tl.constexpr = 0,
     slopes: tl.tensor = None,
@@ -156,7 +156,7 @@ def attend(
     biases: tl.tensor = None,
     BIASES_PITCH: tl.constexpr = 0,
 ) -> None:
-    """The tables are older than the previous launch, so they are read while it still runs.
+    """The tables are older than the previous launch, so with `WAITS_LATE` they are read while it runs.
 
     `HEADS` counts each share of a key head. `UNIT` divides both sizes, and `RUN` is `Reach.chunk`.
     """
@@ -196,8 +196,8 @@ def attend(
         newest = field(rows, row, POSITION)
         near = newest - (newest + _LONGEST_BRANCH - tl.arange(0, _LONGEST_BRANCH)) % _LONGEST_BRANCH
         shifts = tl.reshape(branch_slots(rows, row, near) - near, (_LONGEST_BRANCH // CHUNK, CHUNK))
-        if STARTS_EARLY:
-            wait_for_previous()
+        if WAITS_LATE:
+            wait_for_previous(True)
 
         is_element = is_live[:, None] & (columns < SIZE)[None, :]
         own_queries = queries + (members * PITCH + query_heads * SIZE)[:, None]
@@ -272,8 +272,8 @@ def attend(
                 result,
                 is_element,
             )
-    if STARTS_EARLY:
-        wait_for_previous()
+    if WAITS_LATE:
+        wait_for_previous(True)
 
 
 @triton.jit
@@ -289,14 +289,14 @@ def join(
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
     PARTS: tl.constexpr,
-    STARTS_EARLY: tl.constexpr,
+    WAITS_LATE: tl.constexpr,
     sinks: tl.tensor = None,
     SINKS_PITCH: tl.constexpr = 0,
 ) -> None:
     split, columns = tl.load(tiles + _SPLIT), tl.arange(0, COLUMNS)[None, :]
     end = tl.where(split > 0, tl.load(count) * QUERY_HEADS, 0)
-    if STARTS_EARLY:
-        wait_for_previous()
+    if WAITS_LATE:
+        wait_for_previous(True)
     for first in range(tl.program_id(0) * LANES, end, tl.num_programs(0) * LANES):
         lanes = first + tl.arange(0, LANES)
         peak, total = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)

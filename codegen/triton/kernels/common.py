@@ -18,10 +18,11 @@ _PREFETCH = tl.constexpr(
 
 
 @triton.jit
-def wait_for_previous() -> None:
+def wait_for_previous(STARTS_NEXT: tl.constexpr) -> None:
     """Every block must. The next kernel may start only then, when all before this one have ended."""
     cuda.gdc_wait()
-    cuda.gdc_launch_dependents()
+    if STARTS_NEXT:
+        cuda.gdc_launch_dependents()
 
 
 @triton.jit

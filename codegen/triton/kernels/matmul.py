@@ -1,7 +1,7 @@
 """Parts of matmuls on tensor cores. References: ops.linear, ops.routed_linear.
 
 Grid    tiles of rows, tiles of outputs, and parts of the inner dimension
-Why     the weights are the left operand, so a tile may have few rows, and codes are widened in registers.
+Why     codes are widened in registers, as the left operand, and their scales apply to each group's sum.
         A narrow matrix has too few tiles to fill a GPU, so its sums are split. The block that finishes last
         adds the parts in order and runs the epilogue. With many rows, one block takes the same parts in turn
 """
@@ -14,10 +14,15 @@ from specc.codegen.triton.kernels.common import narrowed, pairwise_sum
 
 @triton.jit
 def inputs(
-    rows: tl.tensor, is_row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, DEPTH: tl.constexpr
+    rows: tl.tensor,
+    is_row: tl.tensor,
+    start: tl.tensor,
+    COUNT: tl.constexpr,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """`DEPTH` columns from `start`. `rows` are pointers."""
-    inner, mask = start + tl.arange(0, DEPTH), is_row[:, None]
+    """`COUNT` columns from `start`, in a loop that takes `DEPTH` at a time. `rows` are pointers."""
+    inner, mask = start + tl.arange(0, COUNT), is_row[:, None]
     if WIDTH % DEPTH != 0:
         mask = mask & (inner < WIDTH)[None, :]
     return tl.load(rows[:, None] + inner[None, :], mask, 0.0)
@@ -45,9 +50,15 @@ def plain_tile(rows: tl.tensor, start: tl.tensor, PITCH: tl.constexpr, DEPTH: tl
 
 
 @triton.jit
-def add_products(total: tl.tensor, stored: tl.tensor, x: tl.tensor) -> tl.tensor:
-    """`total` is `[outputs, rows]`."""
+def products(stored: tl.tensor, x: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    """`[outputs, rows]`."""
     return tl.dot(stored, tl.trans(narrowed(x, stored.dtype)), total, input_precision="ieee")
+
+
+@triton.jit
+def products_by_row(stored: tl.tensor, x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`[rows, outputs]`."""
+    return tl.dot(narrowed(x, stored.dtype), tl.trans(stored), total, input_precision="ieee")
 
 
 @triton.jit

@@ -47,9 +47,9 @@ def write_cache(
 
 
 @writes("move_entries")
-def move_entries(s: KernelSource, *operands: TritonMatrix) -> None:
+def move_entries(s: KernelSource, *operands: Any) -> None:
     """In any number of caches of one shape."""
-    first, *others, moves, page_table = operands
+    first, *others, moves, page_table, _ = operands
     block = power_of_two(width := first.width // PAGE_SIZE, most=2048)
     s.kernel.grid = Grid(blocks(width, block), 1 + len(others), most=32)
     s.write(f"cache = {first}")
@@ -67,9 +67,9 @@ def plan(s: KernelSource, tiles: TritonMatrix, rows: TritonMatrix, *sizes: int) 
 def _tiling(
     s: KernelSource, queries: TritonMatrix, cache: TritonMatrix, page_table: TritonMatrix, heads: KvHeads
 ) -> tuple[AttentionTile, str, str]:
-    t = attention_tile(queries.width, cache.shape, page_table.width, heads, s.architecture)
+    t = attention_tile(queries.width, cache.shape, page_table.width, heads, s.architecture, s.tuning)
     results = min(queries.shape.capacity, t.few * t.rows) * t.groups * t.group * t.parts
-    s.waits_itself = True
+    s.waits_itself = s.starts_early and s.tuning.overlaps
     return t, s.scratch("partials", results * heads.value_width), s.scratch("scales", 2 * results)
 
 
@@ -113,7 +113,7 @@ def attend(
         queries.pitch,
         page_table.width,
     )
-    tiling = t.lanes, t.columns, t.value_columns, t.chunk, t.parts, stages, s.starts_early
+    tiling = t.lanes, t.columns, t.value_columns, t.chunk, t.parts, stages, s.waits_itself
     s.call(
         "attention.attend",
         *operands,
@@ -148,6 +148,6 @@ def join(
             rows.count,
             tiles,
             *sizes,
-            s.starts_early,
+            s.waits_itself,
             *_per_head(sinks=sinks),
         )

@@ -5,9 +5,10 @@ from typing import Any
 
 from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import blocks, power_of_two
-from specc.codegen.triton.writers.matmul import words_of
+from specc.codegen.triton.writers.quantized import write_row
+from specc.codegen.weights import fragments
 from specc.ir.formulas import Formula
-from specc.ir.quantization import BITS
+from specc.ir.schemes import is_quantized
 
 _BLOCK, _REDUCTION_BLOCK = 1024, 4096
 
@@ -112,14 +113,17 @@ def rope(s: KernelSource, out: TritonMatrix, x: TritonMatrix, *rotation: Any) ->
 def lookup(
     s: KernelSource, out: TritonMatrix, table: TritonMatrix, indices: TritonMatrix, column: int
 ) -> None:
-    each_element(s, out, out.width)
-    s.write(
+    entry = (
         f"entry = tl.minimum(tl.maximum(tl.load({indices['row']} + {column}), 0), {table.shape.capacity - 1})"
     )
-    if table.shape.dtype in BITS:
-        dtype, (slab, block) = table.shape.dtype, words_of(table)
-        out.store("row", f"quantized.row({table}, entry, columns, mask, {slab}, {block}, {dtype!r})")
+    if is_quantized(table.shape.dtype):
+        count = power_of_two(blocks(out.width, fragments.BLOCK), most=_BLOCK // fragments.BLOCK)
+        s.each_row(out, blocks(out.width, count * fragments.BLOCK))
+        s.write(entry)
+        write_row(out, table, "entry", f"tile * {count}", count)
     else:
+        each_element(s, out, out.width)
+        s.write(entry)
         out.store("row", table.load("entry.to(tl.int64)"))
 
 
