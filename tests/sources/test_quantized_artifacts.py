@@ -52,7 +52,7 @@ def test_the_weight_file_has_the_values_of_the_library(tmp_path, name):
     values = values if source.column_order is None else values[:, source.column_order]
     weight = Weight("a", (matrix,), stored_dtype(matrix))
     assert is_quantized(weight.dtype)
-    for is_for_a_gpu in (False,):
+    for is_for_a_gpu in (False, True):
         file = WeightFile()
         file.offset(weight, is_for_a_gpu)
         file.write(tmp_path, lambda _: None)
