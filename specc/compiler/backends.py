@@ -78,7 +78,7 @@ def _for_gpu(backend: str, settings: Settings) -> Toolchain:
         from specc.codegen.triton import lower as with_triton
         from specc.codegen.triton import tiles
 
-        lower = partial(with_triton.lower, tuning=tiles.TUNINGS[tiles.DEFAULT_TUNING])
+        lower = partial(with_triton.lower, tuning=tiles.TUNINGS[settings.tuning or tiles.DEFAULT_TUNING])
     else:
         _require("tvm", "apache-tvm")
         from specc.codegen.tvm.cuda.lower import lower, nvcc

@@ -43,6 +43,10 @@ class Settings:
     arch: str | None = _option(
         f"{', '.join(ARCHITECTURES)}. By default, this GPU's.", "sm_90", choices=ARCHITECTURES
     )
+    tuning: str | None = _option(
+        "Triton's tiles and fusions. By default conservative, since the others have not been timed.",
+        choices=("conservative", "aggressive"),
+    )
     backend: str | None = _option("By default, tvm on a CPU and triton on CUDA.", "tvm|triton|torch")
     fusion: str = _option(
         "One call a round (the default), three, or one for several rounds.",
@@ -118,6 +122,8 @@ class Settings:
             raise SpeccError("only TVM on a CPU has an instruction set to choose; leave isa out")
         if self.arch and self.device != "cuda":
             raise SpeccError("arch names a GPU; add --device cuda, or leave it out")
+        if self.tuning and self.chosen_backend != "triton":
+            raise SpeccError("tuning chooses among Triton's kernels; add --device cuda, or leave it out")
         quantized = {*QUANTIZED} & {self.weights, self.draft_weights, self.draft_head}
         if quantized and (self.device, self.backend) == ("cuda", "tvm"):
             raise SpeccError(f"TVM has no GPU kernels for {min(quantized)}; use --backend triton")

@@ -166,6 +166,7 @@ BAD_ARGUMENTS = {
     "compile target --taps -1": "each of taps",
     "compile target --emit pdf": "pdf",
     "compile target --arch sm_90": "add --device cuda",
+    "compile target --tuning aggressive": "add --device cuda",
     "compile gone.pt": "does not exist",
     "compile target --draft ./gone": "does not exist",
     "compile target -o small": "not a specc artifact",

@@ -82,12 +82,14 @@ def test_the_logits_of_a_greedy_row_are_never_stored(emulator):
 
 
 @pytest.mark.slow
-def test_a_layer_is_four_matmuls_and_two_other_launches(emulator, monkeypatch):
-    monkeypatch.setattr("specc.codegen.triton.tiles.DEFAULT_TUNING", "aggressive")
+def test_a_layer_is_four_matmuls_and_two_other_launches(emulator):
     counts = []
     for layers in (2, 3):
         with specc.compile(
-            tiny("Qwen3", num_hidden_layers=layers, head_dim=16), device="cuda", context=4
+            tiny("Qwen3", num_hidden_layers=layers, head_dim=16),
+            device="cuda",
+            context=4,
+            tuning="aggressive",
         ) as model:
             emulator.launched.clear()
             model.generate([1], max_tokens=1, draft_tokens=0)

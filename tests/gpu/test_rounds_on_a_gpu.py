@@ -17,6 +17,7 @@ pytestmark = [
 ]
 
 SEEDED = {"temperature": 0.8, "seed": 3, "top_k": 30, "frequency_penalty": 0.5}
+AGGRESSIVE = "peagle", "dspark", "small model"  # drafters that are tried with all of Triton's fusions
 
 
 @pytest.mark.parametrize(
@@ -32,7 +33,8 @@ SEEDED = {"temperature": 0.8, "seed": 3, "top_k": 30, "frequency_penalty": 0.5}
 def test_each_drafter_gives_the_reference_s_ids_and_drafts(gpu_backend, kind):
     options = {"draft": drafter_of(kind), "max_draft_tokens": 2, "context": 14}
     prompts, count = [[4, 9, 4, 9, 4], [7]], 7 if kind == "small model" else 3
-    with specc.compile(small_target(), device="cuda", backend=gpu_backend, **options) as model:
+    tuning = "aggressive" if gpu_backend == "triton" and kind in AGGRESSIVE else None
+    with specc.compile(small_target(), device="cuda", backend=gpu_backend, tuning=tuning, **options) as model:
         reference = specc.compile(small_target(), backend="torch", **options)
         for sampling in ({}, SEEDED | {"tree": True}):
             ours, theirs = (
