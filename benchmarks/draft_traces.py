@@ -43,7 +43,9 @@ class _Recorder(DraftPolicy):
 
     def instruct(self, sequence, block, chain=None) -> None:
         block.draft_steps, block.tree_size = self._drafter.max_steps, self._max_drafts
-        block.odds = EVEN_ODDS | {"beside_odds": 0.0, "alone_odds": 0.0}
+        block.odds = EVEN_ODDS | {
+            name: 0.0 for name in EVEN_ODDS if name.endswith(("beside_odds", "alone_odds"))
+        }
 
     def observe(self, batch, results, seconds, drafting) -> None:
         for (sequence, _), result in zip(batch, results, strict=True):

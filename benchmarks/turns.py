@@ -27,8 +27,12 @@ def rate(runs: Sequence[Timed]) -> float:
 
 
 def engines(model: specc.Model, names: Iterable[str]) -> dict[str, Engine]:
-    """They share the model's program and pages. Each learns for itself how much to draft."""
+    """They share the model's program and pages. Each learns for itself how much to draft.
+
+    None teaches the draft table, which would tell the others their answers.
+    """
     (engine := model._engine).know_costs()
+    engine.freeze_table()
     return {name: copy.deepcopy(engine, {id(x): x for x in (engine.rounds, engine.state)}) for name in names}
 
 

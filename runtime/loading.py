@@ -8,6 +8,7 @@ import xxhash
 
 from specc.runtime.artifact import PLAN_FILE, Artifact
 from specc.runtime.artifact.plan import AnyPlan, CpuPlan, GpuPlan, TorchPlan
+from specc.runtime.engine.draft_table import load_table
 from specc.runtime.engine.engine import Engine
 from specc.runtime.engine.rounds import Rounds
 from specc.runtime.errors import SpeccError
@@ -33,6 +34,11 @@ def open_engine(
     room = None if cache_gb is None else int(real_number("cache_gb", cache_gb, 0, 1e5) * 1e9)
     pages = None if room is None else _pages_within(plan, room)
     rounds = open_rounds(artifact.path, plan, threads, pages, checked_gpu(artifact, gpu), room)
+    try:
+        load_table(artifact, rounds)
+    except BaseException:
+        rounds.close()
+        raise
     idle = (pages or max(_IDLE_BYTES // plan.page_bytes, 1)) * prefix_cache
     return Engine(rounds, profiler(artifact, threads, rounds), idle)
 

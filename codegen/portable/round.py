@@ -104,7 +104,7 @@ class PortableRound:
             self.values["absorbed"] = torch.where(rows.count > 0, rows.first + 1, self.values["absorbed"])
         return None, None, None
 
-    # A chain has nothing to move or to choose among, and there are no log-probabilities.
+    # A chain has nothing to move or to choose among, and there are no log-probabilities and no table.
 
     def misplaced_rows(self, *_: Any) -> None:
         return None
@@ -117,6 +117,12 @@ class PortableRound:
 
     def no_candidates(self, *_: Any) -> tuple[None, None]:
         return None, None
+
+    def likeliest_tokens(self, *_: Any) -> tuple[None, None]:
+        return None, None
+
+    def recycle(self, *_: Any) -> None:
+        return None
 
     def grow_tree(self, *_: Any) -> tuple[None, ...]:
         return (None,) * 5

@@ -39,6 +39,7 @@ class Steps:
             if type_.dtype == "int32"
             else torch.empty(length, type_.width // PAGE_SIZE)
             for name, type_ in program.state().items()
+            if type_.extent != "table"
         }
         graphs = {name: program.entries[name] for name in program.schedules["round"]}
         self.weights = {

@@ -20,7 +20,7 @@ HEADER = """import triton
 import triton.language as tl
 
 from specc.codegen.triton.kernels import attention, bookkeeping, common, looping, matmul, rowwise
-from specc.codegen.triton.kernels import quantized, recurrent, sampling, scores, trees
+from specc.codegen.triton.kernels import quantized, recurrent, recycling, sampling, scores, trees
 """
 _POINTERS = {"float32": "*fp32", "bfloat16": "*bf16", "float16": "*fp16", "int32": "*i32", "number": "i32"}
 _SIGNS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}

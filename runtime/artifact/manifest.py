@@ -10,6 +10,7 @@ from specc.runtime.version import __version__
 MANIFEST = "manifest.json"
 WEIGHTS_FILE = "weights.bin"
 GRAPH_FILE = "graph.json"
+DRAFT_TABLE_FILE, DRAFT_TABLE_VERSION = "draft_table.bin", 1
 FORMAT = "specc-artifact"
 FORMAT_VERSION = 2
 
@@ -96,6 +97,12 @@ class ProbeReport:
 
 
 @dataclass(frozen=True)
+class DraftTableInfo:
+    version: int
+    tokens: int  # that it was warmed on
+
+
+@dataclass(frozen=True)
 class FileRecord:
     size: int
     xxh3: tuple[str, ...]  # of each chunk
@@ -119,5 +126,6 @@ class Manifest:
     check: CheckReport | None = None
     probe: ProbeReport | None = None
     sampling_defaults: Mapping[str, Any] | None = None  # of generation_config.json; None in older artifacts
+    draft_table: DraftTableInfo | None = None
     inputs_key: str | None = None  # a hash of the compile's inputs, by which an unchanged one is skipped
     files: Mapping[str, FileRecord] = field(default_factory=dict)  # `seal` fills it

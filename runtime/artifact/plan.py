@@ -10,7 +10,7 @@ from specc.runtime.artifact.tables import COLUMNS
 
 PLAN_FILE = "program.json"
 # The kinds of state, by the extent that counts their units, and the space in which launches address each.
-STATE_SPACES = {"pages": "pool", "slots": "slots", "window_pages": "windows"}
+STATE_SPACES = {"pages": "pool", "slots": "slots", "window_pages": "windows", "table": "table"}
 
 
 def pages_for_window(window: int, page_size: int, max_rows: int, max_drafts: int) -> int:
@@ -40,6 +40,7 @@ class DrafterTraits:
     max_steps: int = 0  # the longest chain of drafts
     drafts_in_blocks: bool = False  # one pass makes all its drafts, so it cannot stop early
     reads_states: bool = False  # the target's hidden states, so it cannot catch up on positions it skipped
+    is_lookup: bool = False  # its steps only find what a tree finds anyway
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ class LaunchPlan:
 
     @property
     def workspace_bytes(self) -> int:
-        return self.arena_bytes
+        return self.arena_bytes + self.unit_bytes("table")
 
     def unit_bytes(self, kind: str) -> int:
         """Of one page or one slot, over all the arrays of that kind of state."""
@@ -145,7 +146,7 @@ class CpuPlan(LaunchPlan):
 
     @property
     def workspace_bytes(self) -> int:
-        return self.arena_bytes + self.shared_bytes
+        return super().workspace_bytes + self.shared_bytes
 
 
 @dataclass(frozen=True)
@@ -202,7 +203,7 @@ class GpuPlan(LaunchPlan):
 
     @property
     def workspace_bytes(self) -> int:
-        return self.arena_bytes + self.scratch_bytes
+        return super().workspace_bytes + self.scratch_bytes
 
 
 @dataclass(frozen=True)

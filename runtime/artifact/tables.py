@@ -8,6 +8,7 @@ MAX_TOP_LOGPROBS = 20
 CANDIDATES = 4  # tokens that a drafter gives for one row
 NO_TOKEN = -1  # the target's pick at a row whose logits are not finite
 STEP_LANES = 3  # rows that one sequence may have in a drafting step
+DRAFT_TABLE = "draft_table"  # its name among a program's state
 
 
 class Row(IntEnum):
@@ -49,6 +50,7 @@ class SequenceField(IntEnum):
     ABSORBED = 16  # positions in the drafter's cache
     ROUND = 17  # those that this call has run
     TREE_SIZE = 18  # the most drafts to propose as a tree; 0: the drafter's chain
+    TEACHES = 19  # whether its rows enter the draft table
 
 
 class Sampling(IntEnum):
@@ -65,6 +67,8 @@ class Sampling(IntEnum):
     BESIDE_ODDS = 9
     ALONE_ODDS = 10
     ASIDE_ODDS = 11
+    TABLE_BESIDE_ODDS = 12
+    TABLE_ALONE_ODDS = 13
 
 
 class Outcome(IntEnum):
@@ -86,6 +90,8 @@ class Origin(IntFlag):
     COPY_BESIDE = 8  # copied from earlier in the text, where the drafter has candidates too
     COPY_ALONE = 16
     ASIDE = 32  # after a rival, which a block drafter did not foresee
+    TABLE_BESIDE = 64  # owes most of its chance to the draft table
+    TABLE_ALONE = 128
 
 
 # The origins whose odds are calibrated, and the column of `Sampling` that holds each one's factor.
@@ -94,7 +100,21 @@ ODDS_COLUMNS = {
     Origin.RIVAL: Sampling.RIVAL_ODDS,
     Origin.COPY_BESIDE: Sampling.BESIDE_ODDS,
     Origin.COPY_ALONE: Sampling.ALONE_ODDS,
+    Origin.TABLE_BESIDE: Sampling.TABLE_BESIDE_ODDS,
+    Origin.TABLE_ALONE: Sampling.TABLE_ALONE_ODDS,
 }
+
+
+class Entry(IntEnum):
+    """Of the draft table. There are `CANDIDATES` tokens, and a weight for each."""
+
+    KEY = 0
+    COUNT = 1  # rows that it has seen; 0 if it is empty
+    TOKENS = 2
+    WEIGHTS = TOKENS + CANDIDATES
+
+
+ENTRY_WIDTH = Entry.WEIGHTS + CANDIDATES
 
 
 class SlotField(IntEnum):

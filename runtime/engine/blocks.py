@@ -25,6 +25,7 @@ class Block:
     min_survival: float = 0.0
     absorbed: int = 0  # positions in the drafter's cache
     tree_size: int = 0  # of the next drafts; 0 for a chain
+    teaches: bool = False  # the draft table, with its scored rows
     odds: Mapping[str, float] = field(default_factory=lambda: EVEN_ODDS)  # by column
     slots: Sequence[int] = (SPARE_SLOT, SPARE_SLOT)  # of recurrent state: the one read, and the one written
     window_pages: Sequence[int] | None = None  # as `pages`, for sliding-window layers

@@ -11,7 +11,7 @@ from specc.runtime.engine.rounds import Block, BlockResult, Rounds
 from specc.runtime.engine.sequences import Sequence
 from specc.runtime.engine.state import require
 from specc.runtime.errors import SpeccError
-from specc.runtime.speculation.drafts import Drafts
+from specc.runtime.speculation.drafts import RECYCLED, Drafts
 from specc.runtime.speculation.policy import Batch, DraftPolicy
 from specc.runtime.speculation.profiler import SEQUENCES, Profiler
 
@@ -28,15 +28,19 @@ class Totals:
     generated_tokens: int = 0
     preemptions: int = 0
     drafted: int = 0
+    accepted_from_table: int = 0
     by_accepted: Counter[int] = field(default_factory=Counter)  # verifications that had drafts
 
 
 class Engine:
-    """Not thread-safe: `Model` holds the lock. Up to `idle_pages` are kept for their prefixes."""
+    """Not thread-safe: `Model` holds the lock. Up to `idle_pages` are kept for their prefixes.
+
+    With none, requests share nothing of their texts, so they do not teach the draft table either.
+    """
 
     def __init__(self, rounds: Rounds, profiler: Profiler | None = None, idle_pages: int = 0) -> None:
         self.rounds, self.totals, self._idle_pages = rounds, Totals(), idle_pages
-        self._policy = DraftPolicy(rounds.drafter, rounds.max_drafts, profiler)
+        self._policy = DraftPolicy(rounds.drafter, rounds.max_drafts, profiler, teaches=idle_pages > 0)
         self.reset()
 
     def reset(self) -> None:
@@ -97,6 +101,10 @@ class Engine:
             self._commit(sequence, block, outcome)
         self._policy.end_round(self.rounds.seconds)
         return blocks
+
+    def freeze_table(self) -> None:
+        """For timing one text several times, which the draft table would learn by heart."""
+        self._policy.teaches = False
 
     def close(self) -> None:
         self.rounds.close()
@@ -273,9 +281,10 @@ class Engine:
         origins: list[int] = []
         if sequence.is_decoding:
             request.verifications.append(done := Verification.of(block.tokens[1:], block.parents, committed))
-            if request.origins is not None:
+            if done.accepted:
                 right = [i for i, is_right in sequence.drafts.judged(committed) if is_right]
                 origins = [sequence.drafts.origins[i] for i in right[: done.accepted]]
+                totals.accepted_from_table += sum(bool(each & RECYCLED) for each in origins)
             if done.drafted:
                 totals.drafted += len(done.drafted)
                 totals.by_accepted[done.accepted] += 1

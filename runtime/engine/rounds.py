@@ -164,6 +164,7 @@ class Rounds:
             "min_survival": block.min_survival,
             "round": 0,
             "tree_size": block.tree_size,
+            "teaches": block.teaches,
         }
         put("sequences", number, [values[name] for name in self.plan.columns["sequence"]])
         put("sampling", number, [values[name] for name in self.plan.columns["sampling"]])

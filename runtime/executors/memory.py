@@ -124,7 +124,7 @@ def divide_pool(plan: LaunchPlan, room: int, pages: int | None = None) -> dict[s
             (room - window_pages * plan.window_page_bytes) // plan.page_bytes,
         )
         pages = max(least, min(least * plan.max_sequences, fitting))
-    return {"pages": pages, "slots": slots, "window_pages": window_pages}
+    return {"pages": pages, "slots": slots, "window_pages": window_pages, "table": 1}
 
 
 def _window_pages(plan: LaunchPlan, room: int) -> int:
@@ -140,5 +140,5 @@ def pool_bytes(plan: LaunchPlan, units: Mapping[str, int]) -> int:
 
 
 def bytes_beside_pages(plan: LaunchPlan, room: int) -> int:
-    """What the other kinds of state take of `room`."""
-    return pool_bytes(plan, divide_pool(plan, room, 1)) - plan.page_bytes
+    """What the other kinds of state take of `room`. The draft table counts as workspace."""
+    return pool_bytes(plan, divide_pool(plan, room, 1)) - plan.page_bytes - plan.unit_bytes("table")

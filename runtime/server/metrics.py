@@ -53,6 +53,10 @@ class Metrics(Collector):
             "spec_decode_num_drafts": ("Verifications that had drafts.", sum(accepted.values())),
             "spec_decode_num_draft_tokens": ("Drafts verified.", totals.drafted),
             "spec_decode_num_accepted_tokens": ("Drafts accepted.", sum(n * x for n, x in accepted.items())),
+            "spec_decode_num_table_tokens": (
+                "Accepted drafts that came from the draft table.",
+                totals.accepted_from_table,
+            ),
         }
         for kind, values in ((GaugeMetricFamily, gauges), (CounterMetricFamily, counters)):
             for key, (text, value) in values.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 from specc.runtime.artifact.tables import Origin
 from specc.runtime.engine.generation import Generation
-from specc.runtime.speculation.drafts import COPIED, FORCED
+from specc.runtime.speculation.drafts import COPIED, FORCED, RECYCLED
 
 
 class TokenOrigins:
@@ -49,5 +49,7 @@ class TokenOrigins:
             return "target"
         if origin & FORCED:
             return "grammar"
+        if origin & RECYCLED and not origin & Origin.FIRST.value:
+            return "table"
         is_copied = origin & COPIED and not origin & Origin.FIRST.value
         return "drafter" if self._has_draft_model and not is_copied else "lookup"

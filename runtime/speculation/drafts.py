@@ -8,6 +8,7 @@ from specc.runtime.artifact.tables import ODDS_COLUMNS, Origin
 
 # Plain integers, since a flag's operators are slow.
 CHAIN, COPIED = int(Origin.CHAIN), int(Origin.COPY_BESIDE | Origin.COPY_ALONE)
+RECYCLED = int(Origin.TABLE_BESIDE | Origin.TABLE_ALONE)
 FORCED = 2 * int(max(Origin))  # by a grammar. The host adds such drafts, so no artifact knows this origin.
 EVEN_ODDS = {column.name.lower(): 1.0 for column in ODDS_COLUMNS.values()}
 _FACTORS = {

@@ -10,13 +10,14 @@ from specc.runtime.engine.sequences import Sequence
 from specc.runtime.speculation.backoff import Backoff
 from specc.runtime.speculation.catch_up import CatchUp
 from specc.runtime.speculation.costs import GUESS, Costs
-from specc.runtime.speculation.drafts import CHAIN, COPIED, FORCED, Calibration
+from specc.runtime.speculation.drafts import CHAIN, COPIED, FORCED, RECYCLED, Calibration
 from specc.runtime.speculation.guided import guided
 from specc.runtime.speculation.pacing import Pacer
 from specc.runtime.speculation.profiler import Profiler
 from specc.runtime.speculation.rest import Rest
 
 Batch = list[tuple[Sequence, Block]]
+_FREE = COPIED | RECYCLED | FORCED  # drafts that need no drafter
 _PATIENCE_GROWTH = 4  # each time that the costs are measured again
 
 
@@ -26,7 +27,10 @@ class DraftPolicy:
     A request is adaptive if its `draft_tokens` is None. The others get the length that they asked for.
     """
 
-    def __init__(self, drafter: DrafterTraits, max_drafts: int, profiler: Profiler | None = None) -> None:
+    def __init__(
+        self, drafter: DrafterTraits, max_drafts: int, profiler: Profiler | None = None, teaches: bool = False
+    ) -> None:
+        self.teaches = teaches  # whether requests that grow trees write to the draft table
         self._drafter, self._max_drafts, self._pacer = drafter, max_drafts, Pacer(Costs(GUESS))
         self._profiler, self.needs_costs, self._most_doubt = profiler, profiler is not None, 1
         self._calibration, self._backoffs = Calibration(), defaultdict[int, Backoff](Backoff)
@@ -92,7 +96,9 @@ class DraftPolicy:
         elif request.draft_tokens:
             block.draft_steps = min(request.draft_tokens, self._drafter.max_steps)
             block.tree_size = request.draft_tokens if request.tree else 0
-        block.odds = self._calibration.odds
+        if block.tree_size and self._drafter.is_lookup:
+            block.draft_steps = 0
+        block.odds, block.teaches = self._calibration.odds, self.teaches and block.tree_size > 0
 
     def observe(self, batch: Batch, results: list[BlockResult], seconds: float, drafting: float) -> None:
         """Call it before the results are committed. `drafting` is part of `seconds`."""
@@ -111,7 +117,8 @@ class DraftPolicy:
         if is_steady and not self._is_saturated:
             tokens, steps = sum(len(each.committed) for each in results), max(each.steps for each in results)
             costs = self._pacer.time_round(tokens, steps, seconds - drafting, drafting)
-            self._settle(batch, results, earned, *costs)
+            if not (self._drafter.is_lookup and all(block.tree_size for _, block in batch)):
+                self._settle(batch, results, earned, *costs)
             self._gained = (tokens - costs[1]) / len(batch) - 1 - costs[0]
             if self._profiler and not self.needs_costs and self._pacer.doubt >= self._most_doubt:
                 self._profiler.discard()
@@ -150,7 +157,7 @@ class DraftPolicy:
         for draft, is_right in verdicts:
             if drafts.origins[draft] & CHAIN:
                 self._pacer.note_first_choice(is_right)
-        own = [i for i, each in enumerate(drafts.origins[: block.scored - 1]) if not each & (COPIED | FORCED)]
+        own = [i for i, each in enumerate(drafts.origins[: block.scored - 1]) if not each & _FREE]
         return sum(is_right for i, is_right in verdicts if i in own), len(own)
 
     def _settle(

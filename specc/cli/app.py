@@ -18,6 +18,7 @@ from specc.cli.run import run
 from specc.cli.serve import serve
 from specc.cli.terminal import note
 from specc.cli.train import train
+from specc.cli.warm import warm
 from specc.runtime.errors import SpeccError
 from specc.runtime.version import __version__
 
@@ -34,6 +35,7 @@ app.command()(run)
 app.command()(bench)
 app.command()(compare)
 app.command()(train)
+app.command()(warm)
 app.command()(serve)
 app.command()(inspect)
 app.command()(cache)

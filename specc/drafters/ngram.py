@@ -1,5 +1,7 @@
 """Drafts by copying from earlier in the prompt and the output."""
 
+from dataclasses import replace
+
 from specc.drafters.protocol import Drafter
 from specc.drafters.stage import Stage
 
@@ -14,6 +16,7 @@ class Ngram(Drafter):
         return drafter
 
     def propose(self, stage: Stage, drafts: int) -> None:
+        stage.traits = replace(stage.traits, is_lookup=True)
         for _ in range(drafts):
             rows = stage.step()
             stage.draft_tokens(rows, *stage.match_history(rows))

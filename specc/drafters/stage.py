@@ -37,7 +37,7 @@ from specc.ir.ops.round.drafting import Span
 from specc.ir.types import Type, paged
 from specc.ir.weights import Weight, dtype_name
 from specc.runtime.artifact.plan import DrafterTraits
-from specc.runtime.artifact.tables import STEP_LANES
+from specc.runtime.artifact.tables import DRAFT_TABLE, STEP_LANES
 
 
 @dataclass(frozen=True)
@@ -256,8 +256,11 @@ class Stage:
 
     def finish(self, observed: bool) -> Graph:
         """With `observed`, each step's logits are results too."""
+        likeliest = self._call(ops.likeliest_tokens, "logits", "scored", "rows", "sequences")
+        texts = ("scored", "rows", "tokens", "history", "page_table")
+        self._state[DRAFT_TABLE] = self._call(ops.recycle, DRAFT_TABLE, *likeliest, *texts)
         tables = ("outcome", *self._candidates, "history", "page_table", "sequences", "sampling")
-        tree = self._call(ops.grow_tree, *tables, self._site.signature.max_drafts)
+        tree = self._call(ops.grow_tree, *tables, self._site.signature.max_drafts, DRAFT_TABLE)
         self._state |= zip(
             ("outcome", "drafts", "draft_parents", "confidences", "origins"), tree, strict=True
         )

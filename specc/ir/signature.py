@@ -6,8 +6,11 @@ from torch.fx import Graph, Node
 
 from specc.ir.graph import add_input
 from specc.ir.limits import LEAST_ROWS, MAX_DRAFTS, BatchLimits
+from specc.ir.ops.round.recycling import ORDERS, entries_for
 from specc.ir.types import PAGE_SIZE, Type, paged
 from specc.runtime.artifact.tables import (
+    DRAFT_TABLE,
+    ENTRY_WIDTH,
     MAX_BIASED_TOKENS,
     MAX_END_IDS,
     Row,
@@ -48,6 +51,8 @@ class Signature:
             "bias_values": sequences.floats(MAX_BIASED_TOKENS),
             "end_ids": sequences.integers(MAX_END_IDS),
             "history": paged(1, "int32"),
+            "logits": scored.floats(self.vocabulary),
+            DRAFT_TABLE: Type("table", 0, ORDERS * entries_for(self.vocabulary) * ENTRY_WIDTH, "int32"),
         }
 
     def input(self, graph: Graph, name: str) -> Node:

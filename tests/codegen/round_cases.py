@@ -1,6 +1,7 @@
 """Cases for the ops that sample, accept drafts and lay out rows, on random batches of chains and trees."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,13 +12,15 @@ from specc.ir.attention import Attention, KvHeads, Reach
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input, type_of
 from specc.ir.limits import BatchLimits
+from specc.ir.ops.round import recycling
 from specc.ir.ops.round.drafting import Span
 from specc.ir.ops.round.looping import log_width
+from specc.ir.ops.round.recycling import ORDERS
 from specc.ir.signature import Signature
-from specc.ir.types import paged
-from specc.runtime.artifact.tables import NO_TOKEN, Outcome, Sampling, SequenceField
+from specc.ir.types import Type, paged
+from specc.runtime.artifact.tables import ENTRY_WIDTH, NO_TOKEN, Outcome, Sampling, SequenceField
 
-MOST, KINDS = 5, 2  # drafts, and different tokens
+MOST, KINDS, ENTRIES = 5, 2, 16  # drafts, different tokens, and entries of each order in the draft table
 SIGNATURE = Signature(50, KINDS, MOST, BatchLimits(33, 300))
 
 
@@ -142,20 +145,76 @@ def steps_and_trees(g, generator):
         outcome, *pool = g(
             ops.append_candidates, outcome, *pool, rows, listed, stated, stated, sampling, step, True
         )
-    tree = g(ops.grow_tree, outcome, *pool, history, pages, sequences, sampling, MOST)
+    texts = SIGNATURE.inputs(g.graph, "scored", "rows", "tokens")
+    likeliest, shares = (
+        add_input(g.graph, name, replace(type_of(texts[0]), width=4, dtype=dtype))
+        for name, dtype in (("likeliest", "int32"), ("shares", "float32"))
+    )
+    table = add_input(g.graph, "table", Type("table", 0, ORDERS * ENTRIES * ENTRY_WIDTH, "int32"))
+    table = g(ops.recycle, table, likeliest, shares, *texts, history, pages)
+    tree = g(ops.grow_tree, outcome, *pool, history, pages, sequences, sampling, MOST, table)
     results |= zip(("after", "drafts", "draft_parents", "confidences", "origins"), tree, strict=True)
 
     def batch(count):
         options = generator.uniform(0.3, 2, (count, len(Sampling)))
         options[:, Sampling.MIN_SURVIVAL] = generator.choice([0, 0.1, 0.3], count)
         ends = {"COUNT": [0, 1, 1, 2], "DRAFT_STEPS": [-1, 0, 1, 3, 3, 3], "ANCHOR": range(36)}
-        return _pages(generator, count, generator.integers(2, 6)) | {
+        kinds, rows = generator.integers(2, 6), []
+        # Trees whose first rows may start the text. The table is so small that contexts collide.
+        for sequence, start in enumerate(generator.choice([0, 1, 9, 31], min(count, 6))):
+            rows.append([sequence, start, start, -1])
+            for parent in len(rows) - 1 + generator.integers(np.arange(1, 9)):
+                rows.append([sequence, rows[parent][1] + 1, rows[-1][2] + 1, parent])
+        entries = np.zeros((ORDERS, ENTRIES, ENTRY_WIDTH), np.int32)
+        for token in range(kinds):
+            for key, entry in recycling._entries(torch.from_numpy(entries), [token % 2, 0, token]):
+                seen, held = generator.choice([0, 1, 5, 31]), generator.permutation(6)[:4]
+                entry[:] = torch.tensor([key, seen, *held, *generator.integers(64 * seen + 1, size=4)])
+        return _pages(generator, count, kinds) | {
+            "table": entries.reshape(1, -1),
+            "rows": rows,
+            "scored": [[i, 0] for i in range(len(rows))],
+            "tokens": generator.integers(kinds, size=(len(rows), 1)),
+            "likeliest": [generator.permutation(6)[:4] for _ in rows],
+            "shares": generator.dirichlet([0.6] * 4, len(rows)) * (generator.random((len(rows), 1)) < 0.9),
             "outcome": _table(generator, Outcome, count, **ends),
             "sequences": _table(generator, SequenceField, count, TREE_SIZE=[0, 2, MOST, MOST]),
             "sampling": options,
         }
 
     return Case(g.finish(history=history, **results), batch, draws=4)
+
+
+@case
+def likeliest_tokens(g, generator):
+    """Of a head that stores only the logits that are read. Some of the best share a lane of one run."""
+    signature, vocabulary = Signature(50, 555, 3), 555
+    logits, scored, rows, sequences = signature.inputs(g.graph, "logits", "scored", "rows", "sequences")
+    tables = rows, signature.input(g.graph, "history"), *signature.pick_inputs(g.graph)
+    results = dict(
+        zip(("tokens", "shares"), g(ops.likeliest_tokens, logits, scored, rows, sequences), strict=True)
+    )
+    few, head = g(ops.slice_columns, logits, 32, 40), [g.weight(torch.eye(40))]
+    stored, results["picks"] = g(
+        ops.head_and_pick, few, head, operand(0), [], *tables, scored, signature.input(g.graph, "masks")
+    )
+    results["after_head"], _ = g(ops.likeliest_tokens, stored, scored, rows, sequences)
+
+    def batch(count):
+        values = generator.normal(size=(count, vocabulary))
+        values[::2, 10::128] += 3
+        for row, odd in zip(values[1:], (np.nan, np.inf, -np.inf), strict=False):
+            row[75:] = odd
+        values[4:5, 2:] = -np.inf
+        return _pages(generator, count, 5) | {
+            "logits": values,
+            "scored": [[i, 0] for i in range(count)],
+            "rows": [[i, 3, 3, -1] for i in range(count)],
+            "sequences": _table(generator, SequenceField, count, TEACHES=[1, 1, 1, 0], TOP_LOGPROBS=[-1]),
+            "sampling": _table(generator, Sampling, count, TOP_P=[1], REPETITION_PENALTY=[1]),
+        }
+
+    return Case(g.finish(**results), batch, draws=3)
 
 
 @case

@@ -1,6 +1,7 @@
 """From logits to a token. References: ops.sampling.
 
-Why     for a plainly greedy row, the head stores only the best of each tile and never the logits
+Why     for a plainly greedy row, the head stores only the best of each tile, and the logits
+        only if it teaches the draft table
 """
 
 import triton
@@ -36,6 +37,7 @@ _TOP_LOGPROBS, _TREE_SIZE = (
     tl.constexpr(SequenceField.TOP_LOGPROBS.value),
     tl.constexpr(SequenceField.TREE_SIZE.value),
 )
+_TEACHES = tl.constexpr(SequenceField.TEACHES.value)
 _CANDIDATES, _LEAST_PROBABILITY = tl.constexpr(tables.CANDIDATES), tl.constexpr(LEAST_PROBABILITY)
 _TEMPERATURE, _TOP_P, _MIN_P, _REPETITION, _FREQUENCY, _PRESENCE, *_ = (
     tl.constexpr(int(each)) for each in Sampling
@@ -50,6 +52,14 @@ def is_penalised(options: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def needs_logits(
+    i: tl.tensor, scored: tl.tensor, rows: tl.tensor, sequences: tl.tensor, sampling: tl.tensor
+) -> tl.tensor:
+    teaches = tl.load(sequences + field(rows, tl.load(scored + 2 * i), SEQUENCE) * _FIELDS + _TEACHES) > 0
+    return teaches | is_adjusted(i, scored, rows, sequences, sampling)
+
+
+@triton.jit
+def is_adjusted(
     i: tl.tensor, scored: tl.tensor, rows: tl.tensor, sequences: tl.tensor, sampling: tl.tensor
 ) -> tl.tensor:
     row = tl.load(scored + 2 * i)

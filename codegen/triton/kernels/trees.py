@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from specc.codegen.triton.kernels import recycling
 from specc.codegen.triton.kernels.bookkeeping import drafts_wanted, longest_match, of_each
 from specc.codegen.triton.kernels.common import PARENT, POSITION, ROW_WIDTH, SEQUENCE, SLOT, places
 from specc.ir.ops.round import trees
@@ -12,10 +13,14 @@ from specc.runtime.artifact.tables import Origin, Outcome, Sampling
 _CANDIDATES, _PER_STEP = map(tl.constexpr, (tables.CANDIDATES, trees.PER_STEP))
 _SUREST, _ALONE, _BESIDE = map(tl.constexpr, (trees.SUREST, trees.ALONE, trees.BESIDE))
 _COUNT, _ANCHOR, _, _, _DRAFTED, _ABSORBED, _PROPOSED = (tl.constexpr(int(each)) for each in Outcome)
-_MIN_SURVIVAL, _FIRST_ODDS, _RIVAL_ODDS, _BESIDE_ODDS, _ALONE_ODDS, _ASIDE_ODDS = (
+_MIN_SURVIVAL, _FIRST_ODDS, _RIVAL_ODDS, _BESIDE_ODDS, _ALONE_ODDS, _ASIDE_ODDS, *_TABLE_ODDS = (
     tl.constexpr(int(each)) for each in list(Sampling)[Sampling.MIN_SURVIVAL :]
 )
-_CHAIN, _FIRST, _RIVAL, _COPY_BESIDE, _COPY_ALONE, _ASIDE = (tl.constexpr(int(each)) for each in Origin)
+_TABLE_BESIDE_ODDS, _TABLE_ALONE_ODDS = _TABLE_ODDS
+_CHAIN, _FIRST, _RIVAL, _COPY_BESIDE, _COPY_ALONE, _ASIDE, _TABLE_BESIDE, _TABLE_ALONE = (
+    tl.constexpr(int(each)) for each in Origin
+)
+_DISCOUNT, _RECALLED = map(tl.constexpr, (trees.TABLE_BESIDE, trees.RECALLED))
 
 
 @triton.jit
@@ -89,6 +94,44 @@ def append_candidates(
 
 
 @triton.jit
+def _of(values: tl.tensor, is_it: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(is_it, values, 0))
+
+
+@triton.jit
+def _join_recalled(
+    tokens: tl.tensor,
+    parents: tl.tensor,
+    chances: tl.tensor,
+    origins: tl.tensor,
+    parent: tl.tensor,
+    suggested: tl.tensor,
+    odds: tl.tensor,
+    fresh: tl.tensor,
+    options: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Each suggestion has a node from `fresh` on, and its odds go to the first child with its token."""
+    nodes, lanes = tl.arange(0, tokens.shape[0]), tl.arange(0, odds.shape[0])
+    children = (parents == parent) & (chances > 0)
+    is_beside = tl.max((children & (nodes < WIDTH)).to(tl.int32)) > 0
+    factor = tl.where(
+        is_beside, tl.load(options + _TABLE_BESIDE_ODDS) / _DISCOUNT, tl.load(options + _TABLE_ALONE_ODDS)
+    )
+    odds *= factor * tl.maximum(1 - _of(chances, children), 0.0)
+    is_own = (nodes[:, None] == fresh + lanes[None, :]) & (odds > 0)[None, :]
+    own = tl.max(tl.where(is_own, suggested[None, :], -1), 1)
+    tokens, parents = tl.where(own >= 0, own, tokens), tl.where(own >= 0, parent, parents)
+    children |= own >= 0
+    is_same = children[:, None] & (tokens[:, None] == suggested[None, :])
+    owners = tl.min(tl.where(is_same, nodes[:, None], tokens.shape[0]), 0)
+    added = tl.sum(tl.where(nodes[:, None] == owners[None, :], odds[None, :], 0.0), 1)
+    origins = tl.where(own >= 0, 0, origins)
+    origins += tl.where(added > chances, tl.where(is_beside, _TABLE_BESIDE, _TABLE_ALONE), 0)
+    return tokens, parents, tl.where(children, (chances + added) / (1 + tl.sum(odds)), chances), origins
+
+
+@triton.jit
 def grow_tree(
     drafts: tl.tensor,
     draft_parents: tl.tensor,
@@ -100,7 +143,9 @@ def grow_tree(
     pages: tl.tensor,
     options: tl.tensor,
     history: tl.tensor,
+    table: tl.tensor,
     size: tl.tensor,
+    ENTRIES: tl.constexpr,
     WIDTH: tl.constexpr,
     MOST: tl.constexpr,
     NODES: tl.constexpr,
@@ -142,17 +187,32 @@ def grow_tree(
             origins = tl.where(is_fresh, 0, origins)
             origins += tl.where(nodes == same, tl.where(is_beside, _COPY_BESIDE, _COPY_ALONE), 0)
             node = same
-        survivals, count, numbers = tl.where(parents == -1, chances, 0.0), count * 0, nodes * 0 - 1
-        above = numbers
-        while (count < size) & (tl.max(survivals) > 0):
+        survivals, count, numbers = tl.zeros([NODES], tl.float32), count * 0, nodes * 0 - 1
+        above, chosen, best = numbers, last * 0 - 1, tl.full([], 1, tl.float32)
+        # The last tokens of the chosen node's path, and the two before each open node's own.
+        newest = recycling.text_at(history, pages, last, last >= 0)
+        second = recycling.text_at(history, pages, last - 1, last >= 0)
+        third = recycling.text_at(history, pages, last - 2, last >= 0)
+        seconds, thirds, marks = numbers, numbers, recycling.recent_marks(history, pages, last)
+        while (count < size) & (best > 0):
+            suggested, their_odds = recycling.recalled(table, marks, newest, second, third, ENTRIES)
+            if tl.max(their_odds) > 0:
+                fresh = WIDTH + MOST + count * _RECALLED
+                tokens, parents, chances, origins = _join_recalled(
+                    tokens, parents, chances, origins, chosen, suggested, their_odds, fresh, options, WIDTH
+                )
+            is_child = parents == chosen
+            survivals, above = (
+                tl.where(is_child, best * chances, survivals),
+                tl.where(is_child, count - 1, above),
+            )
+            seconds, thirds = tl.where(is_child, newest, seconds), tl.where(is_child, second, thirds)
             best = tl.max(survivals)
             chosen = tl.min(tl.where(survivals == best, nodes, NODES))
-            numbers, above = (
-                tl.where(nodes == chosen, count, numbers),
-                tl.where(parents == chosen, count, above),
-            )
-            survivals = tl.where(nodes == chosen, 0.0, tl.where(parents == chosen, best * chances, survivals))
-            count += 1
+            is_chosen = nodes == tl.where(best > 0, chosen, -1)
+            newest, second, third = _of(tokens, is_chosen), _of(seconds, is_chosen), _of(thirds, is_chosen)
+            numbers, survivals = tl.where(is_chosen, count, numbers), tl.where(is_chosen, 0.0, survivals)
+            count += (best > 0).to(tl.int32)
     # The lanes past the nodes clear the places that no draft takes.
     is_spare = (nodes >= NODES - MOST) & (NODES - 1 - nodes >= count)
     at, mask = tl.where(is_spare, NODES - 1 - nodes, numbers), is_spare | (numbers >= 0)

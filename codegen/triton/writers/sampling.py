@@ -9,7 +9,7 @@ from specc.codegen.triton.writers.matmul import best_of_runs
 _MOST_BLOCKS = 256  # each needs scratch for two rows of logits
 
 
-def _sizes(logits: TritonMatrix) -> tuple[int, int]:
+def pass_sizes(logits: TritonMatrix) -> tuple[int, int]:
     """Elements a pass takes at a time, and warps: never so many that two threads hold one element."""
     block = power_of_two(logits.width, 32, 4096)
     return block, max(block // 256, 1)
@@ -36,7 +36,7 @@ def pick(
     ahead: Sequence[TritonMatrix] = (),
 ) -> None:
     """The last three are from `fusions/picks.py`. With `ahead`, the logits are those of a block's slots."""
-    (block, warps), most = _sizes(logits), min(tokens.shape.capacity, _MOST_BLOCKS)
+    (block, warps), most = pass_sizes(logits), min(tokens.shape.capacity, _MOST_BLOCKS)
     s.each_row(tokens, warps=warps, most=most)
     s.write(
         f"work = {s.scratch('partials', 2 * most * logits.pitch)} + tl.program_id(0) * {2 * logits.pitch}"
@@ -51,7 +51,7 @@ def pick(
         s.call("tl.store", tokens["row"], f"scores.if_finite({token}, {source}, {width}, {lanes})")
 
     if scored and masks:
-        is_adjusted = f"sampling.needs_logits(row, {scored}, {rows}, {sequences}, {sampling})"
+        is_adjusted = f"sampling.is_adjusted(row, {scored}, {rows}, {sequences}, {sampling})"
         with s.block(f"if {is_adjusted if follows_head else True}:"):
             adjust("row", f"tl.load({scored['row']})", masks["row"], f"tl.load({scored['row']} + 1) != 0")
             store(f"scores.argmax(work, {logits.width}, {block})", logits["row"], logits.width, block)
@@ -96,7 +96,7 @@ def logprobs(
     rows: TritonMatrix,
     sequences: TritonMatrix,
 ) -> None:
-    block, warps = _sizes(logits)
+    block, warps = pass_sizes(logits)
     s.each_row(logits, warps=warps)
     own = (each["row"] for each in (values, ids, logits, picks, scored))
     s.call("sampling.logprobs", *own, rows, sequences, logits.width, block)

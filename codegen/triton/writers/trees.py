@@ -3,8 +3,9 @@
 from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import power_of_two
 from specc.codegen.triton.writers.bookkeeping import match_block
+from specc.codegen.triton.writers.recycling import entries_of
 from specc.codegen.triton.writers.rowwise import each_element
-from specc.ir.ops.round.trees import PER_STEP
+from specc.ir.ops.round.trees import PER_STEP, RECALLED
 from specc.runtime.artifact.tables import SequenceField
 
 
@@ -85,9 +86,11 @@ def grow_tree(
     sequences: TritonMatrix,
     sampling: TritonMatrix,
     most: int,
+    table: TritonMatrix,
 ) -> None:
     s.each_row(outcome)
     tables = (drafts, parents, confidences, origins, outcome, candidates, chances, page_table, sampling)
     size = f"tl.load({sequences['row']} + {SequenceField.TREE_SIZE.value})"
-    sizes = candidates.width, most, power_of_two(candidates.width + 2 * most), match_block(page_table)
-    s.call("trees.grow_tree", *(each["row"] for each in tables), history, size, *sizes)
+    nodes = power_of_two(candidates.width + most * (2 + RECALLED))
+    sizes = entries_of(table), candidates.width, most, nodes, match_block(page_table)
+    s.call("trees.grow_tree", *(each["row"] for each in tables), history, table, size, *sizes)

@@ -19,6 +19,7 @@ from specc.codegen.tvm.builder import (
 )
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.matmul import products
+from specc.codegen.tvm.kernels.recycling import teaches
 from specc.codegen.tvm.kernels.routing import spread_row
 from specc.codegen.tvm.kernels.sampling import Picker
 from specc.codegen.tvm.kernels.scores import RowScores
@@ -40,12 +41,15 @@ def head_and_pick(
 ) -> None:
     """Each thread keeps a vector of each row's best so far, and they are merged after a barrier."""
     picker, capacity = Picker(k, *tables), x.shape.capacity
-    is_stored = k.private(capacity, "int32")
+    is_adjusted, is_stored = k.private(capacity, "int32"), k.private(capacity, "int32")
+    assert picker.scored
     (peaks, their_peaks), (ids, their_ids) = (
         k.visible(capacity * LANES, each) for each in ("float32", "int32")
     )
     with k.loop(0, x.count) as row:
-        is_stored[row] = cast(picker.needs_logits(row), "int32")
+        is_adjusted[row] = cast(picker.needs_logits(row), "int32")
+        is_taught = teaches(row, picker.scored, picker.rows, picker.sequences)
+        is_stored[row] = select(is_taught, 1, is_adjusted[row])
         peaks.set_vector(row * LANES, splat(-math.inf))
         ids.set_vector(row * LANES, splat(0, "int32"))
 
@@ -60,9 +64,9 @@ def head_and_pick(
     k.barrier()
 
     with k.split(x.count) as row:
-        with k.when(is_stored[row] > 0):
+        with k.when(is_adjusted[row] > 0):
             tokens[row][0] = picker.verify(row, RowScores(k, logits[row], logits.width))
-        with k.when(equal(is_stored[row], 0)):
+        with k.when(equal(is_adjusted[row], 0)):
             best, where = k.cell(splat(-math.inf)), k.cell(splat(0, "int32"))
             with k.loop(0, k.threads) as thread:
                 theirs = their_peaks(thread).vector(row * LANES), their_ids(thread).vector(row * LANES)

@@ -16,9 +16,11 @@ from specc.codegen.tvm.builder import (
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
 from specc.codegen.tvm.kernels.cache import token_at
 from specc.codegen.tvm.kernels.drafting import longest_match
+from specc.codegen.tvm.kernels.recycling import Recall, text_at
 from specc.codegen.tvm.maths import number
 from specc.ir import ops
-from specc.ir.ops.round.trees import ALONE, BESIDE, PER_STEP, SUREST
+from specc.ir.ops.round.recycling import ORDERS
+from specc.ir.ops.round.trees import ALONE, BESIDE, PER_STEP, RECALLED, SUREST, TABLE_BESIDE
 from specc.runtime.artifact.tables import CANDIDATES, Origin, Outcome, Row, Sampling, SequenceField
 
 
@@ -122,7 +124,10 @@ def grow_tree(
     sequences: Matrix,
     sampling: Matrix,
     most: int,
+    table: Matrix,
 ) -> None:
+    # The last tokens of the anchor's path, and of each draft's. The newest is first.
+    contexts = k.private((most + 1) * ORDERS, "int32")
     with k.loop(0, outcome.count) as sequence:
         fields, size, count = outcome[sequence], sequences[sequence][SequenceField.TREE_SIZE], k.cell(0)
         nodes = _NodeTable(k, candidates[sequence], chances[sequence], candidates.width, most)
@@ -139,25 +144,35 @@ def grow_tree(
         with k.when(equal(size, 0)), k.loop(0, fields[Outcome.DRAFTED]) as step:
             propose(step * PER_STEP, step - 1)
         with k.when(both(size > 0, fields[Outcome.COUNT] > 0)):
-            nodes.join_copy(history, page_table[sequence], fields[Outcome.ANCHOR], size, sampling[sequence])
+            text = history, page_table[sequence], fields[Outcome.ANCHOR]
+            nodes.join_copy(*text, size, sampling[sequence])
+            recall = Recall(k, table, *text)
+            with k.loop(0, ORDERS) as back:
+                contexts[back] = text_at(k, history, text[1], text[2] - back)
             chosen, best = k.cell(-1), k.cell(number(1.0))
             with k.repeat_while(both(count.peek() < size, best.peek() > 0.0)):
+                context = contexts + count.get() * ORDERS
+                nodes.join_recalled(chosen.get(), recall, context, sampling[sequence])
                 node, survival = nodes.next_best(chosen.get(), best.get(), count.get() - 1)
                 chosen.set(node)
                 best.set(survival)
                 with k.when(survival > 0.0):
+                    above = contexts + (nodes.above[node] + 1) * ORDERS
+                    for back in range(ORDERS):
+                        context[ORDERS + back] = above[back - 1] if back else nodes.tokens[node]
                     propose(node, nodes.above[node])
         fields[Outcome.PROPOSED] = count.get()
 
 
 class _NodeTable:
     def __init__(self, k: Kernel, candidates: Pointer, chances: Pointer, width: int, room: int) -> None:
-        self._k, self._first_copied, self._count = k, width, width + room
-        self.tokens, self.parents, self.origins, self.above = (
-            k.private(self._count, "int32") for _ in range(4)
+        self._k, self._first_copied, self._count = k, width, k.cell(width + room)
+        most = width + room * (1 + RECALLED)
+        self.tokens, self.parents, self.origins, self.above, self._children = (
+            k.private(most, "int32") for _ in range(5)
         )
-        self.chances, self._survivals = k.private(self._count), k.private(self._count)
-        with k.loop(0, self._count) as node:
+        self.chances, self._survivals, self._added = (k.private(most) for _ in range(3))
+        with k.loop(0, width + room) as node:
             step, place = div(node, PER_STEP), mod(node, PER_STEP)
             self.parents[node] = select(step > 0, (step - 1) * PER_STEP + div(place, CANDIDATES), -1)
             origin = select(equal(mod(node, CANDIDATES), 0), Origin.FIRST.value, Origin.RIVAL.value)
@@ -192,10 +207,44 @@ class _NodeTable:
             self.origins[at] = self.origins[at] + origin.get()
             parent.set(at)
 
+    def join_recalled(self, parent: Expr, recall: Recall, context: Pointer, options: Pointer) -> None:
+        k, children, added = self._k, self._children, self._added
+        count, is_beside, left, total = k.cell(0), k.cell(0), k.cell(number(1.0)), k.cell(number(1.0))
+
+        def adopt(node: Expr) -> None:
+            children[count.get()], added[node] = node, 0.0
+            count.add(1)
+
+        with (
+            k.loop(0, self._count.get()) as node,
+            k.when(both(equal(self.parents[node], parent), self.chances[node] > 0.0)),
+        ):
+            adopt(node)
+            left.set(left.peek() - self.chances[node])
+            is_beside.set(select(node < self._first_copied, 1, is_beside.peek()))
+        beside, alone = options[Sampling.TABLE_BESIDE_ODDS] / TABLE_BESIDE, options[Sampling.TABLE_ALONE_ODDS]
+        factor = k.let(select(is_beside.get() > 0, beside, alone) * larger(left.get(), 0.0))
+        with recall.after(context) as (token, odds), k.when(odds * factor > 0.0):
+            same = k.cell(fresh := self._count.get())
+            with k.loop(0, count.get()) as i, k.when(equal(self.tokens[children[i]], token)):
+                same.set(smaller(children[i], same.peek()))
+            with k.when(equal(same.get(), fresh)):
+                self.tokens[fresh], self.parents[fresh], self.origins[fresh] = token, parent, 0
+                self.chances[fresh] = self._survivals[fresh] = 0.0
+                self._count.add(1)
+                adopt(fresh)
+            added[same.get()] = added[same.get()] + odds * factor
+            total.add(odds * factor)
+        origin = select(is_beside.get() > 0, Origin.TABLE_BESIDE.value, Origin.TABLE_ALONE.value)
+        with k.loop(0, count.get()) as i:
+            node = children[i]
+            self.origins[node] = self.origins[node] + select(added[node] > self.chances[node], origin, 0)
+            self.chances[node] = (self.chances[node] + added[node]) / total.get()
+
     def next_best(self, chosen: Expr, survival: Expr, place: Expr) -> tuple[Expr, Expr]:
         """Opens the children of the node that was `chosen` for `place`, and takes the likeliest open one."""
         k, best, where = self._k, self._k.cell(number(0.0)), self._k.cell(0)
-        with k.loop(0, self._count) as node:
+        with k.loop(0, self._count.get()) as node:
             with k.when(equal(self.parents[node], chosen)):
                 self._survivals[node], self.above[node] = survival * self.chances[node], place
             with k.when(self._survivals[node] > best.get()):

@@ -7,9 +7,10 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from specc.runtime.artifact import WEIGHTS_FILE
-from specc.runtime.artifact.plan import GpuLaunch, GpuPlan, GridBound
+from specc.runtime.artifact.plan import STATE_SPACES, GpuLaunch, GpuPlan, GridBound
 from specc.runtime.engine.rounds import Extent
 from specc.runtime.errors import SpeccError
 from specc.runtime.executors.gpu.driver import Device, Launch, NoGpuError, Skippable, version_text
@@ -70,6 +71,16 @@ class GpuExecutor:
     def launches(self, entry: str, extent: Extent) -> list[tuple[GpuLaunch, Launch]]:
         """Those of a round of that size, each with its entry in the plan."""
         return self._launches(entry, self._bounds(_bucket(extent)))
+
+    def copy_state(self, name: str, host: NDArray[np.int32], to_device: bool) -> None:
+        entry = self._plan.state[name]
+        start, units = self._bases[STATE_SPACES[str(entry.extent)]]
+        with self.device.current():
+            if to_device:
+                self.device.upload(start + entry.offset * units, host.ctypes.data, host.nbytes)
+            else:
+                self.device.download(host.ctypes.data, start + entry.offset * units, host.nbytes)
+            self.device.wait()
 
     def close(self) -> None:
         self.device.close()

@@ -22,6 +22,7 @@ from specc.ir.ops.round.acceptance import accept, misplaced_rows
 from specc.ir.ops.round.composites import head_and_pick, pick_among
 from specc.ir.ops.round.drafting import chain_rows, find_rows, match_history, shifted_rows
 from specc.ir.ops.round.looping import advance
+from specc.ir.ops.round.recycling import likeliest_tokens, recycle
 from specc.ir.ops.round.sampling import logprobs, pick
 from specc.ir.ops.round.trees import append_candidates, grow_tree, no_candidates, step_rows
 
@@ -40,6 +41,7 @@ __all__ = [
     "grow_tree",
     "hash_ids",
     "head_and_pick",
+    "likeliest_tokens",
     "linear",
     "logprobs",
     "lookup",
@@ -54,6 +56,7 @@ __all__ = [
     "put_columns",
     "read_history",
     "record",
+    "recycle",
     "reduce",
     "rope",
     "routed_linear",

@@ -12,7 +12,7 @@ from specc.ir.ops.round.sampling import pick
 def head_and_pick(
     x: Any, weights: Any, epilogue: Any, extras: Any, *tables: Any, call: Caller = evaluate
 ) -> Any:
-    """The target's logits and picks. A kernel need not store the logits of a row that has no options."""
+    """The target's logits and picks. A kernel need store only the logits that options or the table read."""
     logits = call(linear, x, weights, epilogue, extras)
     return logits, call(pick, logits, *tables)[0]
 

@@ -4,6 +4,7 @@ A step has a lane for the newest draft of the chain, and more for its best rival
 `CANDIDATES` tokens. So candidate `(step, lane, rank)` follows candidate `(step - 1, 0, lane)`.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from specc.ir.op import RowBound, op
 from specc.ir.ops.model.cache import places
 from specc.ir.ops.round.drafting import longest_match
+from specc.ir.ops.round.recycling import ORDERS, recalled
 from specc.ir.types import Type
 from specc.runtime.artifact.tables import (
     CANDIDATES,
@@ -28,6 +30,8 @@ SUREST = 0.9999  # so that odds can still move a confidence
 # The odds that a copy of n tokens goes on are n / ALONE.
 # Beside a drafter, a short copy says little: there they are n^2 / BESIDE.
 ALONE, BESIDE = 2.0, 32.0
+TABLE_BESIDE = 4.0  # the draft table's odds are that much lower beside a drafter
+RECALLED = ORDERS * CANDIDATES  # the most tokens that the table gives for one place
 
 
 @op(lambda outcome, steps: (outcome.integers(steps * PER_STEP), outcome.floats(steps * PER_STEP)))
@@ -107,9 +111,8 @@ def append_candidates(
     return outcome, candidates, chances
 
 
-def _tree_type(outcome: Type, *rest: Type | int) -> tuple[Type, ...]:
-    most = rest[-1]
-    assert isinstance(most, int)
+def _tree_type(outcome: Type, *rest: Any) -> tuple[Type, ...]:
+    most = rest[-2]
     return (
         outcome,
         outcome.integers(most),
@@ -129,23 +132,25 @@ def grow_tree(
     sequences: Tensor,
     sampling: Tensor,
     most: int,
+    table: Tensor | None = None,  # older artifacts have none
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """The drafts, their parents (-1 for the anchor), their chances given those, and their origins.
 
     A sequence that asks for no tree gets its chain. Otherwise what followed the longest earlier copy of
     its text joins the candidates, and the likeliest paths come first: every prefix is the best of its size.
+    The anchor, and each node as it is chosen, gets more children from the draft table.
     """
     drafts, parents, origins = torch.zeros(3, len(outcome), most, dtype=torch.int32)
     confidences = torch.zeros(len(outcome), most)
     for sequence, fields in enumerate(outcome.tolist()):
-        nodes = _Nodes(candidates[sequence], chances[sequence], most)
+        nodes = _Nodes(candidates[sequence], chances[sequence], most * (1 + RECALLED))
         size, chosen = int(sequences[sequence, SequenceField.TREE_SIZE]), []
         if not size:
             chosen = list(range(0, fields[Outcome.DRAFTED] * PER_STEP, PER_STEP))
         elif fields[Outcome.COUNT]:
             text = history.view(-1)[places(page_table, sequence, torch.arange(fields[Outcome.ANCHOR] + 1))]
             nodes.join_copy(text.tolist(), size, sampling[sequence])
-            chosen = nodes.likeliest(size)
+            chosen = nodes.likeliest(size, table, text.tolist(), sampling[sequence])
         for i, node in enumerate(chosen):
             drafts[sequence, i], confidences[sequence, i] = nodes.tokens[node], nodes.chances[node]
             parents[sequence, i] = [-1, *chosen].index(int(nodes.parents[node])) - 1
@@ -155,7 +160,7 @@ def grow_tree(
 
 
 class _Nodes:
-    """One sequence's candidates, and after them room for a copied path."""
+    """One sequence's candidates, and after them room for a copied path and for the draft table's tokens."""
 
     def __init__(self, candidates: Tensor, chances: Tensor, room: int) -> None:
         self.tokens, self.chances = (
@@ -184,10 +189,37 @@ class _Nodes:
             self.origins[node] += origin.value
             parent = node
 
-    def likeliest(self, count: int) -> list[int]:
-        survivals, chosen = self.chances * (self.parents == -1), list[int]()
-        while len(chosen) < count and (best := survivals.max()) > 0:
-            chosen.append(node := int(survivals.argmax()))
+    def join_recalled(
+        self, parent: int, suggestions: Iterable[tuple[int, float]], fresh: int, options: Tensor
+    ) -> None:
+        """Their odds add to those of the parent's children. New nodes are numbered from `fresh` on."""
+        children = (self.parents == parent) & (self.chances > 0)
+        factor, origin = options[Sampling.TABLE_ALONE_ODDS], Origin.TABLE_ALONE
+        if children[: self._first_copied].any():
+            factor, origin = options[Sampling.TABLE_BESIDE_ODDS] / TABLE_BESIDE, Origin.TABLE_BESIDE
+        factor, added = (
+            factor * (1 - self.chances[children].sum()).clamp(min=0),
+            torch.zeros_like(self.chances),
+        )
+        for node, (token, odds) in enumerate(suggestions, fresh):
+            if odds * factor > 0:
+                if not (children & (self.tokens == token)).any():
+                    self.tokens[node], self.parents[node], self.origins[node] = token, parent, 0
+                    children[node] = True
+                added[(children & (self.tokens == token)).nonzero()[0]] += odds * factor
+        self.origins += (added > self.chances) * origin.value
+        self.chances = torch.where(children, (self.chances + added) / (1 + added.sum()), self.chances)
+
+    def likeliest(self, count: int, table: Tensor | None, text: list[int], options: Tensor) -> list[int]:
+        survivals, paths = torch.zeros_like(self.chances), {-1: list[int]()}
+        node, best = -1, torch.tensor(1.0)
+        for place in range(count):
+            if table is not None:
+                fresh = self._first_copied + count + place * RECALLED
+                self.join_recalled(node, recalled(table, text, paths[node]), fresh, options)
             survivals = torch.where(self.parents == node, best * self.chances, survivals)
-            survivals[node] = 0
-        return chosen
+            if not (best := survivals.max()) > 0:
+                break
+            survivals[node := int(survivals.argmax())] = 0
+            paths[node] = [*paths[int(self.parents[node])], int(self.tokens[node])]
+        return list(paths)[1:]
