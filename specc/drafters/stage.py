@@ -146,7 +146,7 @@ class Stage:
         return self._call(ops.lookup, self._borrowed(self._target.embedding, "embedding table"), tokens, 0)
 
     def embedding_table(self) -> Tensor:
-        return weight_of(self._borrowed(self._target.embedding, "embedding table")).exact()
+        return weight_of(self._borrowed(self._target.embedding, "embedding table")).values()
 
     def head(self, states: Node) -> Node:
         """Logits from the target's output matrix."""

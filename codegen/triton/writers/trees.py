@@ -88,9 +88,9 @@ def grow_tree(
     most: int,
     table: TritonMatrix,
 ) -> None:
-    s.each_row(outcome)
+    nodes = power_of_two(candidates.width + most * (2 + RECALLED))
+    s.each_row(outcome, warps=power_of_two(nodes // 64, 4, 16))
     tables = (drafts, parents, confidences, origins, outcome, candidates, chances, page_table, sampling)
     size = f"tl.load({sequences['row']} + {SequenceField.TREE_SIZE.value})"
-    nodes = power_of_two(candidates.width + most * (2 + RECALLED))
     sizes = entries_of(table), candidates.width, most, nodes, match_block(page_table)
     s.call("trees.grow_tree", *(each["row"] for each in tables), history, table, size, *sizes)
