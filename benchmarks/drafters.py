@@ -31,7 +31,9 @@ class Run:
 
 def compiled(target: str, drafter: str, folder: Path) -> specc.Model:
     path = folder / f"{Path(drafter).name}.specc"
-    return specc.load(path) if path.exists() else specc.compile(target, draft=drafter, output=path)
+    model = specc.load(path) if path.exists() else specc.compile(target, draft=drafter, output=path)
+    model._engine.freeze_table()
+    return model
 
 
 def timed(model: specc.Model, entry: Any, **options: Any) -> Run:

@@ -139,6 +139,7 @@ def measure(arguments: argparse.Namespace) -> None:
     ways |= {f"mtp, {count}": (mtp, count) for count in (1, 3, "auto")}
     prompts = [mtp.encode(text)[:PROMPT_TOKENS] for text in texts_in(folder)[:HELD_OUT]]
     for model, drafts in ways.values():
+        model._engine.freeze_table()
         model.generate(prompts[0], max_tokens=64, draft_tokens=drafts)
     for temperature in (0.0, 0.7):
         runs: dict[str, list[specc.Result]] = {name: [] for name in ways}

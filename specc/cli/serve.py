@@ -50,7 +50,7 @@ def serve(
     draft_tokens: arguments.DraftTokens = "auto",
     cache_gb: arguments.CacheGb = None,
     prefix_cache: Annotated[
-        bool, typer.Option(help="Keep the pages of prefixes that may come again.")
+        bool, typer.Option(help="Keep prefixes that may come again, and let the draft table learn.")
     ] = True,
     threads: arguments.Threads = None,
     gpu: arguments.Gpu = None,
