@@ -79,7 +79,8 @@ def llama_cpp(server: Path, model: Path, threads: int, options: Sequence[object]
             reply = json.load(response)
         timings = reply["timings"]
         decode_seconds = timings["predicted_ms"] / 1e3
-        return Run(reply["tokens"], timings["prompt_ms"] / 1e3, timings["predicted_n"] - 1, decode_seconds)
+        tokens = reply.get("tokens", [])  # which ik_llama.cpp does not give
+        return Run(tokens, timings["prompt_ms"] / 1e3, timings["predicted_n"] - 1, decode_seconds)
 
     with running(
         [server, "-m", model, "-t", threads, "-c", 2048, "-np", 1, "--cache-ram", 0, *options]
