@@ -88,7 +88,7 @@ def _scaled_rope(keys: Keys, settings: Settings) -> Settings:
 def _dflash(keys: Keys, settings: Settings) -> tuple[Reader, dict[str, str]]:
     """DFlash2 and DSpark too. Adds to `settings`."""
     tensors, hidden = keys.file.tensors, settings["hidden_size"]
-    keys.ignore("rope.dimension_sections", "has_confidence_head")  # one axis is used; the tensors say
+    keys.ignore("has_confidence_head")  # the tensors say it
     rank = tensors["markov_w1.weight"].shape[-1] if "markov_w1.weight" in tensors else 0
     confidence: Tensor | None = tensors.get("conf_proj.weight")
     settings |= _windows(keys) | {

@@ -22,6 +22,7 @@ def decoder(keys: Keys) -> Settings:
     head_dim = keys("attention.key_length", width // heads)
     keys.expect("attention.value_length", head_dim)
     keys.ignore("vocab_size")  # the embedding's rows say it
+    keys.ignore("rope.dimension_sections", "n_deepstack_layers")  # they matter only to images
     return {
         "num_hidden_layers": keys.blocks,
         "max_position_embeddings": keys("context_length"),
@@ -98,6 +99,11 @@ def _experts(keys: Keys) -> Settings:
     return config
 
 
+def _layers_before_mtp(keys: Keys) -> int:
+    keys.expect("nextn_predict_layers", *range(keys.blocks))
+    return int(keys.blocks - keys("nextn_predict_layers", 0))
+
+
 def llama(keys: Keys) -> Settings:
     """Mistral and Mixtral too."""
     if not keys("expert_count", 0):
@@ -144,11 +150,26 @@ def qwen3_moe(keys: Keys) -> Settings:
     return dense(keys) | _experts(keys) | {"norm_topk_prob": True}
 
 
+def glm4_moe(keys: Keys) -> Settings:
+    keys.expect("expert_gating_func", _SIGMOID)
+    config = partly_rotated(keys) | _experts(keys)
+    return config | {
+        "num_hidden_layers": _layers_before_mtp(keys),
+        "attention_bias": keys.has_tensor("attn_q.bias") or keys.has_tensor("attn_qkv.bias"),
+        "use_qk_norm": keys.has_tensor("attn_q_norm.weight"),
+        "n_routed_experts": config["num_experts"],
+        "n_shared_experts": keys("expert_shared_count"),
+        "first_k_dense_replace": keys("leading_dense_block_count", 0),
+        "routed_scaling_factor": keys("expert_weights_scale", 1.0),
+        "norm_topk_prob": keys("expert_weights_norm", False),
+        "n_group": keys("expert_group_count", 1),
+        "topk_group": keys("expert_group_used_count", 1),
+    }
+
+
 def qwen_hybrid(keys: Keys) -> Settings:
     """Qwen3-Next, and Qwen3.5 and later."""
-    keys.expect("nextn_predict_layers", *range(keys.blocks))
-    keys.ignore("rope.dimension_sections")  # text has the same position on every axis
-    layers, period = keys.blocks - keys("nextn_predict_layers", 0), keys("full_attention_interval", 4)
+    layers, period = _layers_before_mtp(keys), keys("full_attention_interval", 4)
     recurs = keys.per_block("attention.recurrent_layers", [(x + 1) % period for x in range(keys.blocks)])
     return partly_rotated(keys) | {
         "num_hidden_layers": layers,
@@ -159,6 +180,47 @@ def qwen_hybrid(keys: Keys) -> Settings:
         "linear_num_value_heads": keys("ssm.time_step_rank"),
         "linear_value_head_dim": keys("ssm.inner_size") // keys("ssm.time_step_rank"),
         **(_experts(keys) if keys("expert_count", 0) else {}),
+    }
+
+
+def qwen4(keys: Keys) -> Settings:
+    ratios = set(keys.per_block("attention.compress_ratios")) - {0}
+    if len(ratios) != 1:
+        raise keys.unsupported(f"{keys.architecture}.attention.compress_ratios")
+    return qwen_hybrid(keys) | {
+        "output_gate_type": "sigmoid",
+        "hc_count": keys("hyper_connection.count"),
+        "hc_lowrank": keys("hyper_connection.low_rank"),
+        "indexer_n_heads": keys("attention.indexer.head_count"),
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": keys("attention.indexer.key_length"),
+        "indexer_budget": keys("attention.indexer.top_k"),
+        "indexer_compress_ratio": ratios.pop(),
+        **(_hashed_ngrams(keys) if keys("ple.layers", None) else {}),
+    }
+
+
+def _hashed_ngrams(keys: Keys) -> Settings:
+    """The hash's constants are keys here, and tensors in transformers."""
+    (layer,), tensors = keys("ple.layers"), keys.file.tensors
+    rows, width = tensors["per_layer_token_embd.weight"].shape
+    keys.ignore("ple.image_token_id", "embedding_length_per_layer_input")
+    # transformers looks for a prime for each head.
+    keys.expect("ple.ngram_size", *range(2, 9))
+    keys.expect("ple.heads_per_ngram", *range(1, 33))
+    if sum(sizes := keys("ple.head_vocab_sizes")) > rows:
+        raise keys.unsupported(f"{keys.architecture}.ple.head_vocab_sizes")
+    for name in ("ple.layer_multipliers", "ple.head_offsets", "ple.head_vocab_sizes"):
+        tensors[f"blk.{layer}.{name}"] = torch.tensor(keys(name))
+    return {
+        "ple_layer_ids": [layer + 1],
+        "ple_embed_dim": width * len(sizes),
+        "ple_conv_kernel_size": keys("ple.conv_kernel"),
+        "ngram_size": keys("ple.ngram_size"),
+        "heads_per_ngram": keys("ple.heads_per_ngram"),
+        "ngram_vocab_size_base": sizes[0],
+        "make_ngram_vocab_size_divisible_by": rows,
+        "eos_token_id": keys("ple.eos_token_id"),
     }
 
 

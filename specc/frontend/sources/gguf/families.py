@@ -28,7 +28,7 @@ class Family:
     config: Callable[[Keys], Settings]
     restore: Callable[[str, Tensor, Settings], Tensor] = restoring.unchanged
     joins: Mapping[str, Join] = field(default_factory=_STACKED.copy)  # for a role that the file has in two
-    names_of: str | None = None  # an architecture with the same names, if the `gguf` package lacks this one
+    names_of: str | None = None  # an architecture with its usual names, if the `gguf` package lacks this one
 
 
 ASSISTANT, DFLASH, _ = DRAFTERS = ("gemma4-assistant", "dflash", "eagle3")
@@ -38,6 +38,7 @@ FAMILIES = {
     "gemma2": Family("gemma2", configs.gemma2, restoring.norms_from_one),
     "gemma3": Family("gemma3_text", configs.gemma3, restoring.norms_from_one),
     "gemma4": Family("gemma4_text", configs.gemma4),
+    "glm4moe": Family("glm4_moe", configs.glm4_moe),
     "gpt-oss": Family(
         "gpt_oss",
         configs.gpt_oss,
@@ -54,6 +55,7 @@ FAMILIES = {
     "phi3": Family("phi3", configs.phi3),
     "qwen2": Family("qwen2", configs.dense),
     "qwen2moe": Family("qwen2_moe", configs.unnormalized_experts),
+    "qwen2vl": Family("qwen2", configs.dense),
     "qwen3": Family("qwen3", configs.dense),
     "qwen3moe": Family("qwen3_moe", configs.qwen3_moe),
     "qwen3next": Family(
@@ -62,7 +64,16 @@ FAMILIES = {
         restoring.delta_net,
         _STACKED | {"ssm_in.weight": (restoring.by_key_head, "attn_qkv.weight", "attn_gate.weight")},
     ),
+    "qwen3vl": Family("qwen3", configs.dense),
+    "qwen3vlmoe": Family("qwen3_moe", configs.qwen3_moe),
     "qwen35": Family("qwen3_5_text", configs.qwen_hybrid, restoring.tiled_delta_net),
     "qwen35moe": Family("qwen3_5_moe_text", configs.qwen_hybrid, restoring.tiled_delta_net),
+    "qwen4exp": Family(
+        "qwen4_exp_text",
+        configs.qwen4,
+        restoring.tiled_delta_net,
+        _STACKED | {"indexer.qk.weight": (restoring.stacked_rows, "indexer.q_proj.weight", "indexer.k_proj.weight")},
+        names_of="qwen35moe",
+    ),
     "smollm3": Family("smollm3", configs.smollm3, restoring.paired_rope),
 }

@@ -14,6 +14,7 @@ _FUSED = {
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    **{f"hc_{each}_down_inject": (f"hc_{each}_down", f"hc_{each}_inject") for each in ("attn", "ffn")},
 }
 
 

@@ -28,7 +28,7 @@ _SAMPLING = {
     **{"temperature": "temp", "repetition_penalty": "penalty_repeat"},
     **{name: name for name in ("top_k", "top_p", "min_p")},
 }
-_MTP_PARTS = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+_MIXER = "model.hyper_connection_mixer."  # in place of the last norm, with several residual streams
 _COPIES = re.compile(r"\.nextn\.(embed_tokens|shared_head_head)\.")  # of the target's own
 
 
@@ -47,7 +47,7 @@ class _Plan:
         wanted = {names[name]: shape for name, shape in shapes.items()}
         found = take_tensors(self.keys.file.tensors, wanted, self.family, self.config)
         if any(map(sources, found.values())):  # then the model is float32, or it would round them
-            found = {name: (lazy(x) if x.ndim > 1 else x).float() for name, x in found.items()}
+            found |= {name: lazy(each).float() for name, each in found.items() if each.ndim > 1}
         return {name: found[stored] for name, stored in names.items() if stored in found}, names
 
 
@@ -70,7 +70,8 @@ def load_gguf(file: Container, name: str, text: TextAssets | None) -> Source:
 
 
 def is_mtp_alone(file: Container) -> bool:
-    return any(".nextn." in name for name in file.tensors) and "blk.0.attn_norm.weight" not in file.tensors
+    has_first_layer = any(name.startswith("blk.0.") for name in file.tensors)
+    return not has_first_layer and any(".nextn." in name for name in file.tensors)
 
 
 def load_head(file: Container, name: str) -> StoredHead | None:
@@ -134,7 +135,12 @@ def _take_head(plan: _Plan) -> StoredHead | None:
     like = [name for name in plan.shapes if ".self_attn." in name][-1].partition("self_attn.")[0]
     own = f"model.layers.{layers}."
     shapes = {name.replace(like, own): each for name, each in plan.shapes.items() if name.startswith(like)}
-    tensors, _ = plan.take(shapes | {f"{own}{part}.weight": () for part in _MTP_PARTS})
+    mixer = [name.replace("model.", "mtp.") for name in plan.shapes if name.startswith(_MIXER)]
+    parts = ["eh_proj.weight", "enorm.weight", "hnorm.weight", *(mixer or ["shared_head.norm.weight"])]
+    tensors, _ = plan.take(shapes | {own + part: () for part in parts})
+    if mixer and f"{own}eh_proj.weight" in tensors:
+        halves = tensors.pop(f"{own}eh_proj.weight").chunk(2, 1)
+        tensors[f"{own}mtp.fc_embedding.weight"], tensors[f"{own}mtp.fc_hidden.weight"] = halves
     blocks = tuple(f"blk.{number}." for number in range(layers, plan.keys.blocks))
     rest = {name: stored.pop(name) for name in list(stored) if name.startswith(blocks)}
     unknown = [name for name in rest if name.startswith(blocks[0]) and not _COPIES.search(name)]

@@ -27,7 +27,7 @@ def paired_rope(role: str, stored: Tensor, config: Settings) -> Tensor:
 
 def norms_from_one(role: str, stored: Tensor, config: Settings) -> Tensor:
     """The file has 1 + w."""
-    is_shifted = role.endswith("norm.weight") and role != "ssm_norm.weight"
+    is_shifted = "norm" in role and role != "ssm_norm.weight"
     return stored.float() - 1 if is_shifted else stored
 
 
@@ -67,6 +67,10 @@ def stacked_experts(gate: Tensor, up: Tensor, config: Settings) -> Tensor:
 def interleaved_experts(gate: Tensor, up: Tensor, config: Settings) -> Tensor:
     both = torch.stack([lazy(gate), lazy(up)], 2).flatten(1, 2)
     return both.mT if both.ndim == 3 else both
+
+
+def stacked_rows(first: Tensor, second: Tensor, config: Settings) -> Tensor:
+    return torch.cat([lazy(first), lazy(second)])
 
 
 def by_key_head(qkv: Tensor, gate: Tensor, config: Settings) -> Tensor:
