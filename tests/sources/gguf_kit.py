@@ -26,6 +26,15 @@ RESPELLED = {
     r"(experts\.\w+_proj)$": r"\1.weight",
     r"(experts\.\w+_proj)_bias$": r"\1.bias",
     r"(sinks|layer_scalar)$": r"\1.weight",
+    r"correction_bias$": "correction.bias",
+    # Qwen4's
+    r"block_inject_weight": "hc_inject",
+    r"model.layers.(\d).(attn|mlp)_hyper_connection.(hc_|input_mix_weight_)": r"blk.\1.hc_\2_",
+    r"hc_mlp": "hc_ffn",
+    r"model.hyper_connection_mixer.(hc_|input_mix_weight_)": "output_hc_",
+    r".*ngram_embedding": "per_layer_token_embd",
+    r"model.layers.(\d).ple.(\w+?)(_proj)?.weight": r"blk.\1.ple_\2.weight",
+    r"model.layers.(\d).self_attn.indexer.(\w)_layer": r"blk.\1.indexer.\2_",
     r"dt_bias$": "dt_proj.bias",
     r"feed_forward.expert_bias$": "feed_forward.expert_bias.bias",
 }
@@ -36,8 +45,10 @@ def write(path, architecture, keys, tensors, kind=None, **options):
     writer = gguf.GGUFWriter(path, architecture, **options)
     vocabulary = {f".tokenizer.ggml.{key}": value for key, value in VOCABULARY.items()}
     for key, value in (vocabulary | keys).items():
-        if value is not None:
-            name = key[1:] if key[0] == "." else f"{architecture}.{key}"
+        name = key[1:] if key[0] == "." else f"{architecture}.{key}"
+        if isinstance(value, torch.Tensor):
+            writer.add_key_value(name, value.tolist(), gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+        elif value is not None:
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         if isinstance(tensor, tuple):
@@ -66,13 +77,14 @@ def swapped(tensor, *sizes, dim=0):
 def converted(model, architecture, tensors=None):
     """Its usual keys, and its tensors."""
     config, stored = model.config.to_dict(), {}
-    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    like = architecture.replace("qwen4exp", "qwen35moe")
+    code = next(code for code, name in gguf.MODEL_ARCH_NAMES.items() if name == like)
     names = gguf.get_tensor_name_map(code, config["num_hidden_layers"] + 1)
     for name, tensor in (tensors or model.state_dict()).items():
         if name != "lm_head.weight" or not config["tie_word_embeddings"]:
             for pattern, replacement in RESPELLED.items():
                 name = re.sub(pattern, replacement, name)
-            for part, values in _changed(name, tensor, architecture, config).items():
+            for part, values in _changed(name, tensor, like, config).items():
                 stored[names.get_name(part, (".weight", ".bias")) or part] = values.squeeze(
                     -2 * (values.ndim > 2)
                 )
@@ -85,16 +97,19 @@ def _changed(name, tensor, architecture, config):
     if architecture in ("llama", "granite", "smollm3", "mistral3") and re.search("[qk]_proj", name):
         tensor = swapped(tensor, -1, 2, config["head_dim"] // 2, 1)
     is_shifted = architecture in ("gemma", "gemma2", "gemma3", "qwen35", "qwen35moe", "qwen3next")
-    if is_shifted and name.endswith("norm.weight") and "linear_attn" not in name:
+    if is_shifted and "norm" in name and "linear_attn" not in name:
         tensor = tensor + 1
     if "linear_attn" in name:
         return _delta_net(block, name, -tensor.exp() if "A_log" in name else tensor, architecture, config)
-    if found := re.search(r"experts\.(gate_up|down)_proj(.*)", name):
+    if found := re.search(r"\.experts\.(gate_up|down)_proj(.*)", name):
         tensor = tensor.mT if architecture == "gpt-oss" and tensor.ndim == 3 else tensor
         if found[1] == "down":
             return {f"{block}ffn_down_exps{found[2]}": tensor}
         gate, up = (tensor[:, ::2], tensor[:, 1::2]) if architecture == "gpt-oss" else tensor.chunk(2, 1)
         return {f"{block}ffn_gate_exps{found[2]}": gate, f"{block}ffn_up_exps{found[2]}": up}
+    if "index_qk_proj" in name:
+        queries, keys = tensor.tensor_split([-config["indexer_head_dim"]])
+        return {f"{block}indexer.q_proj.weight": queries, f"{block}indexer.k_proj.weight": keys}
     if name.endswith(("router.scale", "per_expert_scale")):
         return {block + ("ffn_down_exps.scale" if "expert" in name else "ffn_gate_inp.scale"): tensor}
     return {name: tensor}

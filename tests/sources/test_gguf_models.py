@@ -64,6 +64,30 @@ CASES = {
     "qwen3next Qwen3Next": (HYBRID | SHARED, HYBRID_KEYS | EXPERT_KEYS),
     "qwen35 Qwen3_5Text": (HYBRID, HYBRID_KEYS),
     "qwen35moe Qwen3_5MoeText": (HYBRID | SHARED, HYBRID_KEYS | EXPERT_KEYS),
+    "qwen4exp Qwen4ExpText": (
+        HYBRID
+        | SHARED
+        | {"hc_lowrank": 32, "output_gate_type": "sigmoid", "partial_rotary_factor": 0.25, "eos_token_id": 3}
+        | {"ple_layer_ids": [1], "ple_embed_dim": 128, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
+        | {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+        | {"indexer_budget": 8, "indexer_compress_ratio": 4},
+        HYBRID_KEYS
+        | EXPERT_KEYS
+        | {"hyper_connection.count": 4, "hyper_connection.low_rank": 32, "ple.eos_token_id": 3}
+        | {"ple.layers": [0], "ple.ngram_size": 3, "ple.heads_per_ngram": 2, "ple.conv_kernel": 4}
+        | {"attention.indexer.head_count": 2, "attention.indexer.key_length": 16}
+        | {"attention.indexer.top_k": 8, "attention.compress_ratios": [0, 4]},
+    ),
+    "qwen2vl Qwen2": ({}, {"rope.dimension_sections": [2, 3, 3, 0]}),
+    "qwen3vl Qwen3": ({}, {"n_deepstack_layers": 3}),
+    "qwen3vlmoe Qwen3Moe": (EXPERTS | {"norm_topk_prob": True}, EXPERT_KEYS),
+    "glm4moe Glm4Moe": (
+        {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+        | {"routed_scaling_factor": 2.5, "attention_bias": True},
+        EXPERT_KEYS
+        | {"expert_weights_scale": 2.5, "expert_weights_norm": True, "expert_shared_count": 1}
+        | {"leading_dense_block_count": 1, "rope.dimension_count": 8},
+    ),
     "gemma Gemma": ({}, {}),
     "gemma2 Gemma2": (
         GEMMA | {"attn_logit_softcapping": 2.0},
@@ -111,7 +135,7 @@ CASES = {
 }
 QUICK = ["llama Llama", "qwen35 Qwen3_5Text"]
 SLOW = [
-    each for each in CASES if each.startswith(("gemma3", "gemma4", "gpt-oss", "lfm2 ", "qwen3n", "qwen2m"))
+    each for each in CASES if each.startswith(("gemma3", "gemma4", "gpt-oss", "lfm2 ", "qwen3n", "qwen4"))
 ]
 
 
@@ -125,6 +149,9 @@ def parts_of(case):
         tensors["rope_freqs.weight"] = plain / model.model.rotary_emb.inv_freq
     elif family == "Gemma4Text":
         tensors["rope_freqs.weight"] = torch.tensor([1.0] * 4 + [1e30] * 12)
+    elif family == "Qwen4ExpText":
+        for name in [name for name in tensors if "ple_embedding" in name]:
+            usual["ple." + name.rpartition(".")[2].replace("ngram_heads", "head")] = tensors.pop(name)
     elif family == "Phi3":
         tensors |= {f"rope_factors_{x}.weight": torch.tensor(LONG[f"{x}_factor"]) for x in ("long", "short")}
     return model, architecture, usual | keys, tensors

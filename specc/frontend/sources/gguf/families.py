@@ -72,7 +72,8 @@ FAMILIES = {
         "qwen4_exp_text",
         configs.qwen4,
         restoring.tiled_delta_net,
-        _STACKED | {"indexer.qk.weight": (restoring.stacked_rows, "indexer.q_proj.weight", "indexer.k_proj.weight")},
+        _STACKED
+        | {"indexer.qk.weight": (restoring.stacked_rows, "indexer.q_proj.weight", "indexer.k_proj.weight")},
         names_of="qwen35moe",
     ),
     "smollm3": Family("smollm3", configs.smollm3, restoring.paired_rope),
