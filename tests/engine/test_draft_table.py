@@ -3,10 +3,13 @@
 import json
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from kit import VOCABULARY, drafted, tokens
+from random_drafters import small_target
+from tiers import beyond_ci
 
 import specc
 from specc.cli import main
@@ -14,7 +17,10 @@ from specc.runtime.artifact import open_artifact, seal
 from specc.runtime.artifact.manifest import DRAFT_TABLE_FILE, DraftTableInfo
 from specc.runtime.engine.draft_table import table_contents
 from specc.runtime.engine.request import Request
-from specc.runtime.speculation.drafts import RECYCLED
+from specc.runtime.server.metrics import Metrics
+from specc.runtime.server.token_origins import TokenOrigins
+from specc.tools.prompts import PromptEntry
+from specc.tools.warm import warm
 
 PROMPT, TREES = tokens(9), {"max_tokens": 30, "draft_tokens": 4, "tree": True}
 
@@ -77,12 +83,31 @@ def test_with_no_prefix_cache_one_text_leaves_no_trace_for_the_next(warmed):
 def test_a_warmed_artifact_drafts_from_its_first_request(artifact, warmed):
     with specc.load(artifact) as cold, specc.load(warmed, prefix_cache=False) as model:
         assert model.artifact.metadata.draft_table == DraftTableInfo(1, 30)
-        model._engine.submit(request := Request(PROMPT, 30, draft_tokens=4, tree=True, origins=[]))
+        request = Request(PROMPT, 30, draft_tokens=4, tree=True)
+        origins = TokenOrigins(SimpleNamespace(request=request, spans=[]), has_draft_model=False)
+        model._engine.submit(request)
         while model._engine.step():
             pass
+        counted = Metrics(model._engine, "x").registry.get_sample_value(
+            "specc:spec_decode_num_table_tokens_total", {"model_name": "x"}
+        )
         result = cold.generate(PROMPT, **TREES)
     assert request.token_ids == result.token_ids and len(request.verifications) < 0.6 * len(drafted(result))
-    assert sum(bool(each & RECYCLED) for each in request.origins) > 15
+    assert [each["origin"] for each in origins.take("", 30, True)["tokens"]].count("table") == counted > 10
+
+
+@pytest.mark.gpu
+@beyond_ci
+def test_a_gpu_stores_and_loads_the_same_table_as_the_definitions(gpu_backend, tmp_path):
+    def table(path, **options):
+        with specc.compile(small_target(), output=path, max_draft_tokens=2, context=14, **options) as model:
+            warm(model, [PromptEntry([4, 9, 4], "", "")], max_tokens=4)
+        with specc.load(path) as model:
+            return np.frombuffer(table_contents(model._engine.rounds), "<i4")
+
+    expected = table(tmp_path / "torch", backend="torch")
+    assert len(expected)
+    np.testing.assert_allclose(table(tmp_path / "gpu", device="cuda", backend=gpu_backend), expected, atol=2)
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_a_chat_with_a_key_and_a_race(artifact, local):
         expected = local.generate(HELLO, max_tokens=60, temperature=1, seed=seed, draft_tokens=4)
         expect(page.locator(".verdict")).to_contain_text(f"The same {len(expected.token_ids)} tokens")
         answer, accepted = page.locator("section").first, [each.accepted for each in expected.stats.rounds]
-        assert answer.locator(".drafter, .lookup").count() == sum(accepted)
+        assert answer.locator(".drafter, .lookup, .table").count() == sum(accepted)
         assert page.locator(".plain .target").count() == len(expected.token_ids)
         shares = [sum(x > i for x in accepted) / len(accepted) for i in range(max(accepted))]
         shown = [int(x.partition("%")[0]) for x in answer.locator(".positions div").all_text_contents()]
