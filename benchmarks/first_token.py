@@ -38,14 +38,18 @@ def main() -> None:
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE")
     parser.add_argument("--draft", type=Path, required=True, metavar="FILE")
     parser.add_argument("--repeats", type=int, default=3, help="of the later runs")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="for each file's cache, with its artifact")
     options = parser.parse_args()
+    if options.keep and (used := [x.stem for x in options.files if (options.keep / x.stem).exists()]):
+        parser.error(f"{options.keep / used[0]} exists, and a first run needs an empty cache")
     rows = []
     for path in options.files:
         for each in (path, options.draft):
             with each.open("rb") as file:
                 while file.read(1 << 24):
                     pass
-        with tempfile.TemporaryDirectory(prefix="specc-") as cache:
+        with tempfile.TemporaryDirectory(prefix="specc-") as scratch:
+            cache = str(options.keep.resolve() / path.stem) if options.keep else scratch
             arguments = [str(path), "--draft", str(options.draft)]
             (seconds, peak), *later = (first_token(arguments, cache) for _ in range(1 + options.repeats))
         rows.append([path.name, f"{seconds:.1f}", spread([each for each, _ in later]), f"{peak / 1e9:.2f}"])
