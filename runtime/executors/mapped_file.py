@@ -12,6 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from specc.runtime.errors import SpeccError
+from specc.runtime.executors.machine import memory_bytes
 
 _LIBC = ctypes.CDLL(None)
 _MAP_FIXED = 0x10
@@ -26,7 +27,10 @@ class MappedFile:
     def __init__(self, file: BinaryIO) -> None:
         self._name, self._descriptor = file.name, os.dup(file.fileno())
         self._close_descriptor = weakref.finalize(self, os.close, self._descriptor)
-        self._version, flags = self._current_version(), mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+        self._version, flags = self._current_version(), mmap.MAP_SHARED
+        # A larger file is read where it is used, which is little of a table of n-gram embeddings.
+        if os.fstat(self._descriptor).st_size <= memory_bytes():
+            flags |= getattr(mmap, "MAP_POPULATE", 0)
         self.data = np.frombuffer(mmap.mmap(self._descriptor, 0, flags=flags, prot=mmap.PROT_READ), np.uint8)
         self._rescued_threads: set[int] = set()
         _handle_bus_errors()

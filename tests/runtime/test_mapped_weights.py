@@ -1,11 +1,15 @@
-"""A bus error ends the process, so each of these runs in one of its own."""
+"""A bus error ends the process, so each test of one runs in a process of its own."""
 
+import re
 import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+from specc.runtime.executors import mapped_file
 
 TRUNCATED_IN_A_ROUND = """
 import os, sys, specc
@@ -44,3 +48,14 @@ def test_only_truncated_weights_are_an_error_and_not_a_crash(half_right, tmp_pat
     copy = shutil.copytree(half_right.artifact.path, tmp_path / "copy")
     done = subprocess.run([sys.executable, "-c", program, copy], capture_output=True, text=True, timeout=60)
     assert done.returncode == status and said in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize(("memory", "resident"), [(1 << 20, 1024), (1 << 19, 0)])
+def test_a_file_is_read_at_once_only_if_it_fits_in_memory(tmp_path, monkeypatch, memory, resident):
+    monkeypatch.setattr(mapped_file, "memory_bytes", lambda: memory)
+    (path := tmp_path / "weights.bin").write_bytes(bytes(1 << 20))
+    with path.open("rb") as file:
+        mapped = mapped_file.MappedFile(file)
+    found = re.search(rf"{re.escape(str(path))}\n.*?Rss: +(\d+) kB", Path("/proc/self/smaps").read_text(), re.S)
+    mapped.close()
+    assert int(found[1]) == resident
