@@ -321,8 +321,10 @@ def _expand(x: LazyTensor, shape: Sequence[int], **_: Any) -> Any:
 
 def _gather(x: Tensor, dim: int, ids: Tensor) -> Tensor:
     """Reads them at once, unless that would lose their codes."""
-    dim %= x.ndim
-    gathered = lazy(Gathered(x, dim, torch.arange(x.shape[dim])[read(ids).flatten()]))
+    dim, ids = dim % x.ndim, read(ids).flatten().long()
+    if ((ids < -x.shape[dim]) | (ids >= x.shape[dim])).any():
+        raise IndexError(f"an index is out of range for {x.shape[dim]} rows")
+    gathered = lazy(Gathered(x, dim, ids % x.shape[dim]))
     return gathered if sources(x) and ids.numel() else read(gathered)
 
 

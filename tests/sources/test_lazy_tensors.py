@@ -99,3 +99,10 @@ def test_a_product_in_chunks_is_the_whole_product():
 def test_a_write_is_refused_and_not_lost():
     with pytest.raises(RuntimeError, match="still in its file"):
         lazy(torch.ones(2, 2))[0].zero_()
+
+
+def test_a_lookup_costs_nothing_for_the_rows_that_it_skips():
+    table = torch.cat([lazy(torch.tensor(each).expand(1 << 40, 2)) for each in (1.0, 2.0)])
+    assert table[torch.tensor([5, 1 << 40, -1])].tolist() == [[1, 1], [2, 2], [2, 2]]
+    with pytest.raises(IndexError):
+        table[torch.tensor([1 << 41])]
