@@ -29,7 +29,7 @@ __asm__(".symver sem_trywait, sem_trywait@GLIBC_2.2.5");
 __asm__(".symver sem_wait, sem_wait@GLIBC_2.2.5");
 #endif
 
-enum { LINE = 64, SPINS_BEFORE_YIELD = 256 };
+enum { LINE = 64, SPINS_BEFORE_YIELD = 256, BARRIER_RADIX = 8 };
 static const double SECONDS_BEFORE_SLEEP = 0.002; /* longer than the host takes between rounds */
 static const double SLICE_SECONDS = 0.03;         /* several of the scheduler's turns */
 static const double FIRST_PAUSE = 0.05, LONGEST_PAUSE = 1.6; /* before a team that shrank tries to grow */
@@ -43,8 +43,9 @@ struct worker {
     char *private_scratch, *shared_scratch;
     struct team *team;
     pthread_t handle;
-    uint64_t arrivals; /* the team's count at this thread's last barrier */
-    double ran;        /* CPU seconds in this slice */
+    uint64_t steps; /* through barriers, which every thread of a call counts alike */
+    double ran;     /* CPU seconds in this slice */
+    _Alignas(LINE) _Atomic uint64_t announced; /* `steps`, for others to wait on. It never falls. */
     _Alignas(LINE) sem_t called;
     _Alignas(LINE) _Atomic uint64_t items; /* those still to do: the first, and the end in the high half */
 };
@@ -57,11 +58,10 @@ struct launch {
 };
 
 struct team {
-    _Alignas(LINE) atomic_uint_fast64_t arrivals;
     /* What a call tells the threads. A NULL `next` ends them. */
     _Alignas(LINE) const struct launch *next, *end;
     _Atomic(const struct launch *) last; /* of this slice, once thread 0 has chosen it */
-    uint64_t arrivals_before;
+    uint64_t steps_before;
     int64_t size, private_bytes;
     char *scratch;
     /* Thread 0's own. */
@@ -86,26 +86,35 @@ static void wait_a_little(unsigned spins) {
 #endif
 }
 
+static struct worker *neighbour(struct worker *self, int64_t distance) {
+    return self + (self->thread + distance < self->threads ? distance : distance - self->threads);
+}
+
+/* A dissemination barrier (Hensgen, Finkel and Manber): with each step, a thread has heard of 8 times as
+ * many. One shared counter would pass its cache line from core to core, once for every thread. */
 int32_t specc_barrier(struct worker *self) {
-    if (self->threads == 1) return 0;
-    atomic_uint_fast64_t *arrivals = &self->team->arrivals;
-    uint64_t all = self->arrivals += self->threads;
-    atomic_fetch_add(arrivals, 1);
-    for (unsigned spins = 0; atomic_load_explicit(arrivals, memory_order_acquire) < all; spins++)
-        wait_a_little(spins);
+    for (int64_t heard = 1; heard < self->threads; heard *= BARRIER_RADIX) {
+        uint64_t step = ++self->steps;
+        atomic_store_explicit(&self->announced, step, memory_order_release);
+        unsigned spins = 0;
+        for (int64_t i = 1; i < BARRIER_RADIX && i * heard < self->threads; i++)
+            while (atomic_load_explicit(&neighbour(self, i * heard)->announced, memory_order_acquire) < step)
+                wait_a_little(spins++);
+    }
     return 0;
 }
 
-/* Before a barrier, each thread claims a run of items; after it, `specc_take` gives them out. */
+/* Each thread claims a run of items, which `specc_take` gives out. All are gone by the next barrier. */
 int32_t specc_claim(struct worker *self, int64_t first, int64_t end) {
     atomic_store_explicit(&self->items, first | end << 32, memory_order_relaxed);
     return 0;
 }
 
-/* The thread's next item, or -1. One that runs out takes over the far half of a slower thread's run. */
+/* The thread's next item, or -1. One that runs out takes over the far half of a slower thread's run.
+ * It looks only 1, 2, 4... threads away, since each look is a cache miss at the end of every launch. */
 int32_t specc_take(struct worker *self) {
-    for (int64_t i = 0; i < self->threads; i++) {
-        struct worker *owner = self->team->workers + (self->thread + i) % self->threads;
+    for (int64_t distance = 0; distance < self->threads; distance = distance ? 2 * distance : 1) {
+        struct worker *owner = neighbour(self, distance);
         uint64_t items = atomic_load_explicit(&owner->items, memory_order_relaxed), first, end;
         while ((first = (uint32_t)items) < (end = items >> 32)) {
             uint64_t middle = (first + end) / 2;
@@ -127,7 +136,7 @@ static const struct launch *walk(struct worker *self) {
     double began = seconds_of(CLOCK_THREAD_CPUTIME_ID);
     self->threads = team->size;
     self->shared_scratch = team->scratch + team->size * team->private_bytes;
-    self->arrivals = team->arrivals_before;
+    self->steps = team->steps_before;
 #ifdef __x86_64__
     /* One rounding mode on every thread, and no slow subnormals. */
     unsigned callers_mode = _mm_getcsr();
@@ -167,7 +176,7 @@ static void *serve(void *argument) {
 static void call(struct team *team, const struct launch *next) {
     team->next = next;
     team->last = NULL;
-    team->arrivals_before = team->arrivals;
+    team->steps_before = team->workers->steps;
     for (int64_t i = 1; i < team->size; i++) sem_post(&team->workers[i].called);
 }
 

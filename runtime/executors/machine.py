@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_PROCESS = Path("/proc/self")
+_PROCESS, _CPUS = Path("/proc/self"), Path("/sys/devices/system/cpu")
 
 
 def cpu_features() -> frozenset[str]:
@@ -28,13 +28,25 @@ def usable_cores() -> int:
     """Physical cores within this process's affinity and quota. A core's second thread adds no bandwidth."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
-    cpus = os.sched_getaffinity(0)
+    cpus = _without_slow_cores([_CPUS / f"cpu{number}" for number in os.sched_getaffinity(0)])
     cores = len(cpus)
     with suppress(OSError):
-        siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({Path(siblings.format(cpu)).read_text() for cpu in cpus})
+        cores = len({(cpu / "topology/thread_siblings_list").read_text() for cpu in cpus})
     quotas = [*_limits("cpu", "cpu.max"), *_limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")]
     return min([cores, *(math.ceil(quota / period) for quota, period in quotas)])
+
+
+def _without_slow_cores(cpus: list[Path]) -> list[Path]:
+    """Threads share out their work as they go, so efficiency cores help, unless every barrier waits for them.
+
+    That leaves out a core with under half the best capacity, as ARM's little ones have, and one that lacks
+    the others' L3 cache, as Intel's low-power ones do. Linux puts busy threads on the fastest cores.
+    """
+    with suppress(OSError, ValueError):
+        capacities = {cpu: int((cpu / "cpu_capacity").read_text()) for cpu in cpus}
+        least = max(capacities.values()) / 2
+        cpus = [cpu for cpu in cpus if capacities[cpu] >= least]
+    return [cpu for cpu in cpus if (cpu / "cache/index3").exists()] or cpus
 
 
 def memory_bytes() -> int:

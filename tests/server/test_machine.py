@@ -1,4 +1,4 @@
-"""The limits of cgroups."""
+"""The limits of cgroups, and which cores count."""
 
 import os
 
@@ -43,3 +43,30 @@ def test_the_tightest_limit_holds(tmp_path, monkeypatch, membership, mounts, fil
     monkeypatch.setattr(machine, "_PROCESS", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(100_000, 100_064)))
     assert (machine.usable_cores(), machine.memory_bytes()) == (3, 1 << 20)
+
+
+# Each kind of core: how many, their threads, their capacity, and whether they have an L3 cache.
+ALDER_LAKE = [(8, 2, None, True), (4, 1, None, True)]
+METEOR_LAKE = [(6, 2, None, True), (8, 1, None, True), (2, 1, None, False)]
+RK3588 = [(4, 1, 414, True), (4, 1, 1024, True)]
+THREE_SIZES = [(3, 1, 280, False), (4, 1, 855, False), (1, 1, 1024, False)]
+
+
+@pytest.mark.parametrize(
+    ("kinds", "allowed", "cores"),
+    [(ALDER_LAKE, 20, 12), (METEOR_LAKE, 22, 14), (RK3588, 8, 4), (RK3588, 3, 3), (THREE_SIZES, 8, 5)],
+)
+def test_only_the_slowest_cores_are_left_out(tmp_path, monkeypatch, kinds, allowed, cores):
+    each_core = [kind for count, *kind in kinds for _ in range(count)]
+    cpus = [(core, *rest) for core, (threads, *rest) in enumerate(each_core) for _ in range(threads)]
+    for number, (core, capacity, has_l3) in enumerate(cpus):
+        (cpu := tmp_path / f"cpu{number}").mkdir()
+        for folder in ("topology", f"cache/index{2 + has_l3}"):
+            (cpu / folder).mkdir(parents=True)
+        (cpu / "topology/thread_siblings_list").write_text(f"{core}\n")
+        if capacity:
+            (cpu / "cpu_capacity").write_text(f"{capacity}\n")
+    monkeypatch.setattr(machine, "_CPUS", tmp_path)
+    monkeypatch.setattr(machine, "_PROCESS", tmp_path)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)))
+    assert machine.usable_cores() == cores
