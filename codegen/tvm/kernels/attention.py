@@ -181,7 +181,8 @@ class _Attention:
         fits = most * self._all_queries <= self._room
         is_split = k.let(both(k.threads > 1, most > 1, most * wanted > work.get(), fits))
         tiles = smaller(larger(div(self._all_queries, wanted * self._height), 1), _TILES_IN_A_BLOCK)
-        return is_split, k.let(select(is_split, tallest, tiles * self._height))
+        share = ceil_div(self._all_queries * select(is_split, most, 1), k.threads)  # so that none is idle
+        return is_split, k.let(smaller(select(is_split, tallest, tiles * self._height), share))
 
     def _locate(self, sequence: _Sequence, head: Expr, i: Expr) -> tuple[Expr, Expr]:
         """A query's row and query head."""
