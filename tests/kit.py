@@ -17,11 +17,6 @@ FIXTURES = SHARED / "drafters" / "fixtures"
 needs_fixtures = pytest.mark.skipif(not FIXTURES.is_dir(), reason="the drafter fixtures are not here")
 
 
-def quick_only(cases, *quick):
-    """Parameters of a test, of which all but the `quick` ones are slow."""
-    return [pytest.param(each, marks=[] if each in quick else [pytest.mark.slow]) for each in cases]
-
-
 def tiny(family="Llama", seed=0, **overrides):
     """Random weights, large enough that attention and positions decide the output."""
     sizes = {

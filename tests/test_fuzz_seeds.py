@@ -4,13 +4,13 @@ import importlib
 import json
 
 import pytest
-from kit import quick_only
+from tiers import in_tiers
 
 from fuzz import HARNESSES
 from fuzz.mutation import Mutator
 
 
-@pytest.mark.parametrize("name", quick_only(HARNESSES, "model_output", "prompt_files"))
+@pytest.mark.parametrize("name", in_tiers(HARNESSES, ["model_output", "prompt_files"]))
 def test_a_harness_passes_on_its_seeds(tmp_path, name):
     harness = importlib.import_module(f"fuzz.{name}")
     seeds = harness.seeds(tmp_path)

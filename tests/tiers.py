@@ -10,18 +10,13 @@ beyond_ci = pytest.mark.skipif(
 )
 
 
-def in_tiers(cases, quick, slow):
-    """Only `make test-all` runs the cases that are in neither list."""
-    marks = dict.fromkeys(slow, pytest.mark.slow) | dict.fromkeys(quick, ())
-    return [pytest.param(each, marks=marks.get(each, [pytest.mark.slow, beyond_ci])) for each in cases]
+def in_tiers(cases, quick=None, slow=None):
+    """By default the first case is quick and the others slow. Only `make test-all` runs those in neither."""
+    cases = list(cases)
 
+    def marks(case):
+        if case in (cases[:1] if quick is None else quick):
+            return []
+        return [pytest.mark.slow] if slow is None or case in slow else [pytest.mark.slow, beyond_ci]
 
-def first_quick(first, *others):
-    """`make test` runs the first, and `make test-slow` the others."""
-    return [
-        first,
-        *(
-            pytest.param(*each if isinstance(each, tuple) else [each], marks=pytest.mark.slow)
-            for each in others
-        ),
-    ]
+    return [pytest.param(*each if isinstance(each, tuple) else [each], marks=marks(each)) for each in cases]

@@ -11,7 +11,7 @@ import torch
 from kit import VOCABULARY, drafted, tiny, tokens
 from random_drafters import RELEASED, drafter_of, small_target
 from safetensors.numpy import load_file
-from tiers import first_quick
+from tiers import in_tiers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import specc
@@ -59,7 +59,7 @@ def assert_same_rounds(model, interface, run, temperature):
 
 
 @pytest.mark.parametrize(
-    "kind", first_quick("peagle", "ngram", "small model", *sorted(RELEASED.keys() - {"peagle"}), "experts")
+    "kind", in_tiers(["peagle", "ngram", "small model", *sorted(RELEASED.keys() - {"peagle"}), "experts"])
 )
 def test_the_traced_functions_with_every_kind_of_drafter(kind, monkeypatch):
     """Without export, which is slow: the formats are tested below."""

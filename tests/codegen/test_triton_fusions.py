@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from graphs import Builder, Runner, assert_agree
-from tiers import first_quick, in_tiers
+from tiers import in_tiers
 
 from specc.ir import ops
 from specc.ir.attention import Attention, KvHeads, Reach
@@ -69,7 +69,7 @@ def test_by_default_only_what_has_been_timed_is_fused():
     assert kinds(attending("float32", 48))[1:-2] == ["norm", "rope", "norm", "write_cache"]
 
 
-@pytest.mark.parametrize("tuning", first_quick("conservative", "aggressive"), indirect=True)
+@pytest.mark.parametrize("tuning", in_tiers(["conservative", "aggressive"]), indirect=True)
 @pytest.mark.parametrize("dtype", in_tiers(["bfloat16", "float32", "int4", "fp8"], ["bfloat16"], []))
 def test_every_tile_of_a_matmul_gives_the_same_bits(dtype):
     """1,100 columns are summed in parts, of which the last is short."""
@@ -140,7 +140,7 @@ def test_queries_and_keys_are_normed_rotated_and_cached_in_one_launch():
     assert_agree(graph, "triton", batches)
 
 
-@pytest.mark.parametrize("window", first_quick(200, 0))
+@pytest.mark.parametrize("window", in_tiers([200, 0]))
 def test_attention_gives_the_same_bits_whether_or_not_its_parts_have_blocks(window, monkeypatch):
     """The text has more chunks than there are parts. A tree's branch crosses from one chunk into the next."""
     monkeypatch.setattr("specc.codegen.triton.tiles.BLOCKS_TO_FILL_A_GPU", 4)
@@ -162,7 +162,7 @@ def test_attention_gives_the_same_bits_whether_or_not_its_parts_have_blocks(wind
     assert np.array_equal(run(**batch(tree, [0, 69, 1, 2]))["out"][[0, 2, 3]], whole[:3])
 
 
-@pytest.mark.parametrize("is_reduced", first_quick(True, False))
+@pytest.mark.parametrize("is_reduced", in_tiers([True, False]))
 def test_a_block_s_slots_are_sampled_in_one_launch(is_reduced):
     g, generator, signature = Builder(), np.random.default_rng(0), Signature(20, 40, 3, BatchLimits(4, 64))
     history, pages, sampling = signature.inputs(g.graph, "history", "page_table", "sampling")

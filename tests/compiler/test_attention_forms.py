@@ -7,8 +7,8 @@ import pytest
 import torch
 from census.instances import tiny_instance
 from decoders import HEADS, Decoder
-from kit import block, greedy, logits_through, quick_only, rounds_of, tiny, tokens
-from tiers import beyond_ci
+from kit import block, greedy, logits_through, rounds_of, tiny, tokens
+from tiers import beyond_ci, in_tiers
 
 import specc
 
@@ -81,7 +81,7 @@ class SinksOfOtherHeads(Decoder):
 
 @pytest.mark.parametrize(
     "family",
-    [*quick_only(IN_CI, "GptOss"), *(pytest.param(x, marks=beyond_ci) for x in FAMILIES if x not in IN_CI)],
+    [*in_tiers(IN_CI, ["GptOss"]), *(pytest.param(x, marks=beyond_ci) for x in FAMILIES if x not in IN_CI)],
 )
 def test_a_family_gives_hugging_face_s_logits(family):
     source = tiny(family, **FAMILIES[family])

@@ -3,7 +3,8 @@
 import pytest
 import torch
 import transformers
-from kit import generated, quick_only, tiny, tokens
+from kit import generated, tiny, tokens
+from tiers import in_tiers
 
 import specc
 
@@ -23,7 +24,7 @@ FAMILIES = {
 }
 
 
-@pytest.mark.parametrize("family", quick_only(FAMILIES, "Qwen2", "GPT2"))
+@pytest.mark.parametrize("family", in_tiers(FAMILIES, ["Qwen2", "GPT2"]))
 def test_a_family_generates_what_hugging_face_does(family, tmp_path):
     source = tiny(family, **FAMILIES[family])
     source.save_pretrained(tmp_path, max_shard_size="60KB")

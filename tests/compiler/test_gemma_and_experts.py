@@ -5,7 +5,8 @@ import pytest
 import torch
 import transformers
 from graphs import Runner
-from kit import generated, logits_through, quick_only, tiny, tokens
+from kit import generated, logits_through, tiny, tokens
+from tiers import in_tiers
 
 import specc
 from specc.compiler.phases import target as target_phases
@@ -50,7 +51,7 @@ def build(name):
     return model
 
 
-@pytest.fixture(scope="module", params=quick_only(FAMILIES, "Gemma4 with experts"))
+@pytest.fixture(scope="module", params=in_tiers(FAMILIES, ["Gemma4 with experts"]))
 def saved(request, tmp_path_factory):
     build(request.param).save_pretrained(folder := tmp_path_factory.mktemp("family"))
     return request.param, folder
@@ -81,7 +82,7 @@ def test_taps_are_the_inputs_of_its_layers(saved):
         np.testing.assert_allclose(found[f"tap{i}"], state, atol=2e-4)
 
 
-@pytest.mark.parametrize("family", quick_only(["Gemma3", "Gemma4"], "Gemma3"))
+@pytest.mark.parametrize("family", in_tiers(["Gemma3", "Gemma4"], ["Gemma3"]))
 def test_the_text_model_is_taken_from_a_multimodal_checkpoint(family, tmp_path):
     text = build("Gemma3" if family == "Gemma3" else "Gemma4 with experts").config
     text.pad_token_id = 0

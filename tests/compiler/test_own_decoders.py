@@ -4,13 +4,14 @@ import decoders
 import pytest
 import torch
 from decoders import POSITIONS, Decoder, export, split_heads
-from kit import greedy, quick_only, tokens
+from kit import greedy, tokens
+from tiers import in_tiers
 
 import specc
 
 
 @pytest.mark.parametrize(
-    "name", quick_only(["Decoder", "Sinusoidal", "Windowed", "ComplexRotary", "Stock"], "Windowed")
+    "name", in_tiers(["Decoder", "Sinusoidal", "Windowed", "ComplexRotary", "Stock"], ["Windowed"])
 )
 @pytest.mark.filterwarnings("error:Casting complex values")
 def test_an_archive_generates_what_its_module_does(name, tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from drafter_kit import NAMES, draft_logits, expected_of, observed
-from kit import FIXTURES, block, needs_fixtures, quick_only, rounds_of, tokens
+from kit import FIXTURES, block, needs_fixtures, rounds_of, tokens
 from tiers import in_tiers
 
 from specc.runtime.engine.request import Request
@@ -82,7 +82,7 @@ def test_the_fused_kernels(name, tmp_path):
         )
 
 
-@pytest.mark.parametrize("name", quick_only(NAMES, "dflash_zlab"))
+@pytest.mark.parametrize("name", in_tiers(NAMES, ["dflash_zlab"]))
 def test_the_reference_back_end_and_the_taps(name, tmp_path, no_probe):
     expected, target = expected_of(name)
     with observed(target, FIXTURES / name, tmp_path / "out", backend="torch", fusion="separate") as model:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from kit import drafted, rounds_of, tokens
 from random_drafters import drafter_of, small_target
-from tiers import first_quick
+from tiers import in_tiers
 
 import specc
 from specc.runtime.engine.engine import Engine
@@ -47,7 +47,7 @@ def any_request(chooser):
     return Request(prompt, count, sampling, (7,), 0, 1, drafts, tree, prompt_top_logprobs=scored)
 
 
-@pytest.mark.parametrize("seed", first_quick(0, 1, 2))
+@pytest.mark.parametrize("seed", in_tiers([0, 1, 2]))
 def test_any_history_gives_each_request_its_own_output(model, seed, monkeypatch):
     chooser, rounds, requests = random.Random(seed), rounds_of(model), []
     monkeypatch.setattr(rounds.memory, "pages", 9)

@@ -11,7 +11,7 @@ import torch
 from decoders import Decoder
 from graphs import Builder, Runner
 from kit import block, rounds_of, tiny, tokens
-from tiers import first_quick
+from tiers import in_tiers
 
 import specc
 from specc.codegen.triton.assemble import SOURCE_FILE
@@ -36,7 +36,7 @@ def compiled(**options):
 
 
 @pytest.mark.parametrize(
-    ("fusion", "middle"), first_quick(("fused", [REPLAY]), ("separate", [REPLAY, WAIT, REPLAY, WAIT, REPLAY]))
+    ("fusion", "middle"), in_tiers([("fused", [REPLAY]), ("separate", [REPLAY, WAIT, REPLAY, WAIT, REPLAY])])
 )
 def test_a_round_is_two_copies_and_a_graph_that_no_data_can_change(emulator, fusion, middle):
     """The emulator fails any copy, wait or allocation during a capture, and a replay repeats its grids."""

@@ -5,7 +5,7 @@ import pytest
 from decoders import Decoder
 from kit import VOCABULARY, block, drafted, logits_through, mask, rounds_of, tiny, tokens
 from random_drafters import RELEASED, drafter_of, small_target
-from tiers import beyond_ci, first_quick
+from tiers import beyond_ci, in_tiers
 
 import specc
 from specc.runtime.engine.request import Request, SamplingParams
@@ -22,11 +22,13 @@ AGGRESSIVE = "peagle", "dspark", "small model"  # drafters that are tried with a
 
 @pytest.mark.parametrize(
     ("gpu_backend", "kind"),
-    first_quick(
-        ("triton", "peagle"),
-        *(("triton", each) for each in ("ngram", "small model", *RELEASED) if each != "peagle"),
-        ("tvm", "small model"),
-        ("tvm", "dspark"),
+    in_tiers(
+        [
+            ("triton", "peagle"),
+            *(("triton", each) for each in ("ngram", "small model", *RELEASED) if each != "peagle"),
+            ("tvm", "small model"),
+            ("tvm", "dspark"),
+        ]
     ),
     indirect=["gpu_backend"],
 )

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from kit import drafted, generated, tiny, tokens
 from random_drafters import drafter_of, small_target
-from tiers import first_quick
+from tiers import in_tiers
 
 import specc
 from specc.passes.pipelines import BUILT_IN
@@ -93,7 +93,7 @@ def test_a_wrong_pass_is_caught(own, checks, message):
         reference(passes=["default", own], check_passes=checks)
 
 
-@pytest.mark.parametrize("seed", first_quick(*range(4)))
+@pytest.mark.parametrize("seed", in_tiers(range(4)))
 def test_random_pipelines_over_random_decoders_give_the_reference_s_rounds(seed):
     chooser = random.Random(seed)
     family, kind = [("Qwen3", "peagle"), ("GPT2", "dspark"), ("Gemma2", "eagle3"), ("Llama", "dflash")][seed]

@@ -6,7 +6,7 @@ import torch
 from decoders import Decoder
 from graphs import Builder, Runner, apply, op_names
 from kit import tiny, tokens
-from tiers import first_quick
+from tiers import in_tiers
 from torch import nn
 
 from specc.compiler.phases.round import _tapped
@@ -135,7 +135,7 @@ class Logits(nn.Module):
         return self.model(ids, use_cache=False).logits
 
 
-@pytest.mark.parametrize("kind", first_quick("own", "Qwen3", "GPT2"))
+@pytest.mark.parametrize("kind", in_tiers(["own", "Qwen3", "GPT2"]))
 def test_taps_are_the_residual_stream(kind):
     text, seen = tokens(6), []
     if kind == "own":

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from scripted import EOS
 from server_kit import CALL, CONTEXT, THINK, THOUGHT, serving, write_artifact
-from tiers import first_quick
+from tiers import in_tiers
 
 NAN = ord("~")  # the target's embedding of it
 SPECULATION = [{"draft_tokens": 5}, {"draft_tokens": 7, "tree": True}, {"draft_tokens": "auto"}]
@@ -125,7 +125,7 @@ def ending(body, found):
     return "EOS" if found["finish_reason"] == "stop" else found["finish_reason"]
 
 
-@pytest.mark.parametrize(("seed", "count"), first_quick((0, 40), (1, 120)))
+@pytest.mark.parametrize(("seed", "count"), in_tiers([(0, 40), (1, 120)]))
 def test_speculation_changes_no_answer(spoiled, seed, count):
     draw, seen = random.Random(seed), set()
     bodies = [random_request(draw) for _ in range(count)] + [at_the_context_s_end(draw) for _ in range(3)]

@@ -5,7 +5,7 @@ import zipfile
 import pytest
 import torch
 from source_kit import IDS, TouchesOnLoad, assert_refused, save_tokenizer, tiny_model
-from tiers import first_quick
+from tiers import in_tiers
 from torch import nn
 from torch.export import Dim
 from torch.utils import _pytree as pytree
@@ -116,7 +116,7 @@ def test_what_lies_beside_an_archive_is_picked_up(archive, tmp_path):
     assert (source.context, source.end_ids, source.text.eos_id) == (48, (4, 2), 2)
 
 
-@pytest.mark.parametrize(("family", "decompose"), first_quick(("llama", False), ("gpt2", True)))
+@pytest.mark.parametrize(("family", "decompose"), in_tiers([("llama", False), ("gpt2", True)]))
 def test_a_hugging_face_model_exported_with_keywords(tmp_path, family, decompose):
     model = tiny_model(family, num_hidden_layers=1)
     shapes = {"input_ids": {1: Dim.DYNAMIC}, "use_cache": None}

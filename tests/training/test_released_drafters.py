@@ -7,7 +7,7 @@ import pytest
 import torch
 from drafter_kit import NAMES, expected_of
 from kit import FIXTURES, needs_fixtures, tiny
-from tiers import first_quick
+from tiers import in_tiers
 from training_kit import drafts_of, teacher_of, trained
 
 from specc import SpeccError
@@ -55,7 +55,7 @@ def test_init_starts_from_the_released_drafter(name, tmp_path):
     assert_drafts_as_upstream(tmp_path, name)
 
 
-@pytest.mark.parametrize("name", first_quick(*sorted(INEXACT), "eagle3_original", "peagle_amazon"))
+@pytest.mark.parametrize("name", in_tiers([*sorted(INEXACT), "eagle3_original", "peagle_amazon"]))
 @pytest.mark.slow
 def test_init_adapts_to_a_fine_tune(name, tmp_path):
     fine_tune = teacher_of(expected_of(name)[1]).model

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 from kit import tiny
-from tiers import first_quick
+from tiers import in_tiers
 from training_kit import assert_same_weights, prompt_file, samples_in, trained, weights_in
 
 from specc import SpeccError
@@ -36,7 +36,7 @@ def dying_at(label, count):
     return run.Reporter(bar=bar)
 
 
-@pytest.mark.parametrize("kind", ["dflash", *first_quick("peagle", "dspark", "eagle3")])
+@pytest.mark.parametrize("kind", ["dflash", *in_tiers(["peagle", "dspark", "eagle3"])])
 def test_resuming_equals_not_stopping(target, kind, tmp_path, monkeypatch):
     monkeypatch.setattr(writers, "CHUNK", 4)
     options = {"kind": kind, "steps": 12, "optimizer": "adamw" if kind == "dflash" else "muon"}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from kit import tiny, tokens
-from tiers import first_quick
+from tiers import in_tiers
 from training_kit import teacher_of
 
 from specc.training.batches import Readings
@@ -20,7 +20,7 @@ def bytes_in(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
 
 
-@pytest.mark.parametrize("family", first_quick("Llama", "GPT2"))
+@pytest.mark.parametrize("family", in_tiers(["Llama", "GPT2"]))
 def test_the_engine_keeps_what_a_pass_of_the_target_gives(family, tmp_path):
     teacher = teacher_of(tiny(family))
     store = StateStore(tmp_path, "target", [0, 1], 1e9)
