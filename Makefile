@@ -2,6 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 DRAFT ?= examples/smollm2-135m-peagle
+TUNING ?= conservative
+SANITIZER ?= memcheck
+SECTION ?= one_sequence
+RESULTS ?= build/gpu
 FUZZ ?= request_bodies model_output prompt_files export_archives artifacts
 FUZZ_SECONDS ?= 600
 
@@ -12,7 +16,7 @@ ARTIFACT := build/demo.specc
 # Compiling every dependency to bytecode takes minutes, so Python compiles and keeps only what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-gpu bench-gpu census fuzz lint install
+.PHONY: demo test test-slow test-all test-gpu sanitize-gpu bench-gpu try-gpu census fuzz lint install
 
 demo: install
 	$(BIN)/specc compile "$(MODEL)" --draft "$(DRAFT)" -o $(ARTIFACT)
@@ -28,12 +32,22 @@ test-slow: install
 test-all: install
 	SPECC_TEST_ALL=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-# These two use the Python and torch that are installed, and need no network.
+# These use the Python and torch that are installed, and need no network.
+GPU_TESTS = SPECC_TEST_GPU=1 SPECC_TEST_TUNING=$(TUNING) $(1) $(PYTHON) -m pytest --numprocesses logical --maxprocesses 16 -m gpu
+SANITIZE = compute-sanitizer --tool $(SANITIZER) --target-processes all --error-exitcode 1
+KEEP = mkdir -p $(RESULTS) && bash -o pipefail -c '$(2) 2>&1 | tee $(RESULTS)/$(1).txt'
+
 test-gpu:
-	SPECC_TEST_GPU=1 $(PYTHON) -m pytest --numprocesses logical --maxprocesses 16 -m gpu tests/gpu tests/codegen tests/released
+	$(call KEEP,tests-$(TUNING),$(call GPU_TESTS) tests/gpu tests/codegen tests/released)
+
+sanitize-gpu:
+	$(call KEEP,$(SANITIZER)-$(TUNING),$(call GPU_TESTS,$(SANITIZE)) tests/codegen -k "not tvm")
 
 bench-gpu:
-	PYTHONPATH=. $(PYTHON) benchmarks/gpu.py
+	$(call KEEP,$(SECTION),PYTHONPATH=. $(PYTHON) benchmarks/gpu.py $(SECTION))
+
+try-gpu:
+	$(call KEEP,checkpoint,HF_HUB_OFFLINE=1 PYTHONPATH=. $(PYTHON) benchmarks/gpu_checkpoint.py "$(MODEL)" "$(DRAFT)" $(RESULTS))
 
 census: install
 	PYTHONPATH=tests $(BIN)/python -m census $(CENSUS)

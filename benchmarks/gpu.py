@@ -1,4 +1,4 @@
-"""A GPU at Qwen3-8B's sizes. Random weights and forced acceptance: this is cost alone."""
+"""A GPU at real models' sizes. Random weights and forced acceptance: this is cost alone."""
 
 import argparse
 import statistics
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import transformers
 import xxhash
-from gpu_programs import QWEN3_8B, Recipe, Sizes, compile_all, load
+from gpu_programs import QWEN3_8B, QWEN38_27B, Recipe, Sizes, compile_all, load
 from report import print_table, ratios, spread
 
 from specc.codegen.triton.tiles import AGGRESSIVE, Tile, Tuning
@@ -23,12 +23,7 @@ from specc.runtime.engine.request import Request, SamplingParams
 from specc.runtime.engine.rounds import Block, Rounds
 
 TOKENS_A_ROUND = 5
-RECIPES = {
-    "bf16": Recipe(),
-    "bf16-drafter": Recipe(draft_weights="bf16"),
-    "separate": Recipe(fusion="separate"),
-    **{name: Recipe(name) for name in ("int4", "int8", "fp8")},
-}
+Recipes = Mapping[str, Recipe]
 Timer = Callable[[], float]
 
 
@@ -39,14 +34,24 @@ def _retiled(change: Callable[[Tile], Tile]) -> Tuning:
 
 TUNINGS = {
     "aggressive": AGGRESSIVE,
-    "wgmma-in-prefill": _retiled(lambda tile: replace(tile, wgmma=tile.rows >= 64)),
-    "wgmma-only": _retiled(lambda tile: replace(tile, wgmma=True)),
     "a-stage-fewer": _retiled(lambda tile: replace(tile, stages=tile.stages - 1)),
     "a-stage-more": _retiled(lambda tile: replace(tile, stages=tile.stages + 1)),
     "half-the-depth": _retiled(lambda tile: replace(tile, depth=tile.depth // 2, stages=tile.stages + 2)),
     "prefetch": replace(AGGRESSIVE, prefetch_bytes=8 << 20),
 }
-SWEEP = {f"{x}-{name}": Recipe(x, tuning=each) for x in ("bf16", "int4") for name, each in TUNINGS.items()}
+WGMMA = {
+    "mma": AGGRESSIVE,
+    "wgmma-in-prefill": _retiled(lambda tile: replace(tile, wgmma=tile.rows >= 64)),
+    "wgmma-only": _retiled(lambda tile: replace(tile, wgmma=True)),
+}
+
+
+def _tuned(weights: str, tunings: Mapping[str, Tuning]) -> dict[str, Recipe]:
+    return {f"{weights}-{name}": Recipe(weights, tuning=each) for name, each in tunings.items()}
+
+
+def _both(weights: str) -> dict[str, Recipe]:
+    return {weights: Recipe(weights), f"{weights}-aggressive": Recipe(weights, tuning=AGGRESSIVE)}
 
 
 class Bench:
@@ -59,9 +64,8 @@ class Bench:
         self._text = [i % 50 for i in range(sizes.batch.rows)]
         self._request = Request(self._text[: sizes.cached], 100)
         for number in range(sequences):
-            self.rounds.run(
-                [Block(self._request, self._pages(number), 0, self._request.prompt, 1, draft_steps=0)]
-            )
+            block = Block(self._request, self._pages(number), 0, self._request.prompt, 1, draft_steps=0)
+            self.rounds.run([replace(block, slots=(_slots(number)[0],) * 2)])
 
     def close(self) -> None:
         self.rounds.close()
@@ -81,11 +85,14 @@ class Bench:
             self._sizes.cached,
         )
         for row in range(1, min(TOKENS_A_ROUND, rows)):
-            tokens[row] = self.rounds.run([Block(request, self._pages(0), start, tokens[:row], row)])[
-                0
-            ].committed[-1]
+            (result,) = self.rounds.run(
+                [Block(request, self._pages(0), start, tokens[:row], row, slots=_slots(0))]
+            )
+            tokens[row] = result.committed[-1]
         block = Block(request, [], start, tokens, rows, draft_steps=steps, tree_size=tree)
-        blocks = [replace(block, pages=self._pages(number)) for number in range(sequences)]
+        blocks = [
+            replace(block, pages=self._pages(number), slots=_slots(number)) for number in range(sequences)
+        ]
         if any(len(each.committed) < min(TOKENS_A_ROUND, rows) for each in self.rounds.run(blocks)):
             raise SystemExit(f"{sequences} sequences of {rows} rows do not give the tokens of one")
         return _timer(self.rounds, blocks)
@@ -106,6 +113,11 @@ class Bench:
 
     def _pages(self, number: int) -> range:
         return range(number * self._own_pages, (number + 1) * self._own_pages)
+
+
+def _slots(number: int) -> tuple[int, int]:
+    """Of recurrent state. A timed round leaves the one that it reads as it was."""
+    return 1 + 2 * number, 2 + 2 * number
 
 
 def _timer(rounds: Rounds, blocks: list[Block]) -> Timer:
@@ -135,12 +147,12 @@ def _milliseconds(seconds: list[float]) -> str:
     return spread([1e3 * each for each in seconds])
 
 
-def one_sequence(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
+def one_sequence(sizes: Sizes, names: Recipes, folder: Path, device: str, repeats: int) -> None:
     rows, table = sizes.block, []
     sampled = SamplingParams(temperature=0.7, top_k=20, top_p=0.8)
     with closing(Bench(sizes, folder / "bf16", device)) as base:
         data = torch.ones(base.weight_bytes["plain"] // 4, device=device)
-        for name in RECIPES:
+        for name in names:
             with closing(Bench(sizes, folder / name, device)) as bench:
                 timers = {
                     "reading": _torch_timer(data.sum),
@@ -170,9 +182,9 @@ def one_sequence(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
     print_table([*header, "A DFlash round", "With top-k, top-p and a tree"], table)
 
 
-def batches(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
+def batches(sizes: Sizes, names: Recipes, folder: Path, device: str, repeats: int) -> None:
     most, table, lengths = sizes.batch.sequences, [], (sizes.block, sizes.block // 2)
-    for name in ("bf16", "int4"):
+    for name in names:
         with closing(Bench(sizes, folder / name, device, most)) as bench:
             for count in sorted({max(most // 16, 1), max(most // 4, 1), most}):
                 timers = {1: bench.round(count, 1)} | {
@@ -187,7 +199,7 @@ def batches(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
     )
 
 
-def prefill(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
+def prefill(sizes: Sizes, names: Recipes, folder: Path, device: str, repeats: int) -> None:
     """The peer's layers are compiled one by one, which spares minutes of compiling."""
     with torch.device(device):
         config = transformers.Qwen3Config(**sizes.target)
@@ -198,7 +210,7 @@ def prefill(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
     peer = _torch_timer(
         torch.no_grad()(lambda: model(ids, use_cache=False, logits_to_keep=1).logits.argmax())
     )
-    for name in ("bf16", "int4", "fp8"):
+    for name in names:
         with closing(Bench(sizes, folder / name, device)) as bench:
             theirs, ours = in_turns({"peer": peer, name: bench.prefill(sizes.batch.rows)}, repeats).values()
         table.append([name, _milliseconds(ours), _milliseconds(theirs), spread(ratios(theirs, ours))])
@@ -208,10 +220,10 @@ def prefill(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
     )
 
 
-def profile(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
+def profile(sizes: Sizes, names: Recipes, folder: Path, device: str, repeats: int) -> None:
     """A kernel is charged the time from the previous one's end to its own, since they overlap."""
     rows, most = sizes.block, sizes.batch.sequences
-    for name in ("bf16", "int4"):
+    for name in names:
         with closing(Bench(sizes, folder / name, device, most)) as bench:
             timers = {"plain": bench.round(1, 1), "round": bench.round(1, rows, rows - 1)}
             timers |= {
@@ -238,10 +250,10 @@ def profile(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
                 print_table([f"{name}, {case}: {spent.total():.0f} µs", "Launches", "µs", "Each"], table)
 
 
-def sweep(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
-    """Every hash in a precision's rows should be the same."""
+def sweep(sizes: Sizes, names: Recipes, folder: Path, device: str, repeats: int) -> None:
+    """Every hash in a precision's rows should be the same: a choice that changes one cannot be used."""
     counts, table = [each for each in (1, 16, 64, 128, 256, 512, 2048) if each <= sizes.batch.rows], []
-    for name in SWEEP:
+    for name in names:
         with closing(Bench(sizes, folder / name, device)) as bench:
             seconds = in_turns({rows: bench.prefill(rows) for rows in counts}, repeats).values()
             hashes = sorted({bench.bits(rows) for rows in counts[1:]})
@@ -249,31 +261,53 @@ def sweep(sizes: Sizes, folder: Path, device: str, repeats: int) -> None:
     print_table(["Milliseconds for so many rows", *map(str, counts), "Hashes of the logits"], table)
 
 
-SECTIONS = {each.__name__: each for each in (one_sequence, batches, prefill, profile, sweep)}
+def mtp(sizes: Sizes, names: Recipes, folder: Path, device: str, repeats: int) -> None:
+    """Every draft is accepted."""
+    rows, table = sizes.block, []
+    for name in names:
+        with closing(Bench(sizes, folder / name, device)) as bench:
+            timers = {"plain": bench.round(1, 1), "verify": bench.round(1, rows)}
+            timers |= {"round": bench.round(1, rows, rows - 1), "prefill": bench.prefill(sizes.batch.rows, 0)}
+            plain, verifying, whole, reading = in_turns(timers, repeats).values()
+        costs = (spread(ratios(each, plain)) for each in (verifying, whole))
+        table.append([name, _milliseconds(plain), *costs, _milliseconds(reading)])
+    header = ["", "Plain step, ms", f"Verifying {rows} rows, in plain steps", "An MTP round"]
+    print_table([*header, f"Prefill of {sizes.batch.rows} tokens, ms"], table)
+
+
+# Each compiles only its own few programs, so that it stays short.
+_BF16, _FORMATS = _both("bf16"), ("bf16", "int4", "int8", "fp8", "Q4_K", "NVFP4", "AWQ", "block-FP8")
+_OTHER_ROUNDS = {"bf16-drafter": Recipe(draft_weights="bf16"), "separate": Recipe(fusion="separate")}
+SECTIONS: dict[str, tuple[Callable[..., None], Sizes, Recipes]] = {
+    "one_sequence": (one_sequence, QWEN3_8B, _BF16 | _both("int4") | _OTHER_ROUNDS),
+    "formats": (one_sequence, QWEN3_8B, {name: Recipe(name) for name in _FORMATS}),
+    "batches": (batches, QWEN3_8B, _BF16 | _both("int4")),
+    "prefill": (prefill, QWEN3_8B, _BF16 | _both("int4") | _both("fp8")),
+    "profile": (profile, QWEN3_8B, _BF16 | _both("int4")),
+    "sweep": (sweep, QWEN3_8B, _tuned("bf16", TUNINGS)),
+    "sweep_int4": (sweep, QWEN3_8B, _tuned("int4", TUNINGS)),
+    "wgmma": (sweep, QWEN3_8B, _tuned("bf16", WGMMA) | _tuned("int4", WGMMA)),
+    "mtp": (mtp, QWEN38_27B, _both("int4")),
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; by default, all")
+    parser.add_argument("section", choices=SECTIONS)
     parser.add_argument("--programs", type=Path, help="a folder that keeps the compiled programs")
     parser.add_argument("--arch", help="only compile, for such a GPU")
     parser.add_argument("--repeats", type=int, default=9)
     given = parser.parse_args()
     if not (given.arch or torch.cuda.is_available()):
         raise SystemExit("this benchmark needs a GPU, and a torch that was built for CUDA")
-    sections, architecture = (
-        given.sections or [*SECTIONS],
-        given.arch or "sm_{}{}".format(*torch.cuda.get_device_capability()),
-    )
-    recipes = (SWEEP if "sweep" in sections else {}) | (RECIPES if sections != ["sweep"] else {})
+    measure, sizes, recipes = SECTIONS[given.section]
+    architecture = given.arch or "sm_{}{}".format(*torch.cuda.get_device_capability())
     with tempfile.TemporaryDirectory() as temporary:
-        compile_all(QWEN3_8B, recipes, architecture, folder := given.programs or Path(temporary))
+        compile_all(sizes, recipes, architecture, folder := given.programs or Path(temporary))
         if not given.arch:
-            print(
-                f"{torch.cuda.get_device_name()}. Random weights; a forced {TOKENS_A_ROUND} tokens a round.\n"
-            )
-            for name in sections:
-                SECTIONS[name](QWEN3_8B, folder, "cuda", given.repeats)
+            forced = min(TOKENS_A_ROUND, sizes.block)
+            print(f"{torch.cuda.get_device_name()}. Random weights; a forced {forced} tokens a round.\n")
+            measure(sizes, recipes, folder, "cuda", given.repeats)
 
 
 if __name__ == "__main__":

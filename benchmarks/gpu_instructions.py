@@ -10,32 +10,24 @@ from pathlib import Path
 
 import torch
 import triton
+from gpu_formats import FORMATS
 from report import print_table
 from torch.fx import Graph
 
 from specc.codegen.triton.lower import lower
 from specc.codegen.weights import fragments
 from specc.codegen.weights.file import WeightFile
-from specc.frontend.sources.gguf.blocks import BLOCK_TYPES
 from specc.ir import ops
 from specc.ir.formulas import operand
 from specc.ir.graph import add_input, add_weight, call
 from specc.ir.program import Program
-from specc.ir.schemes import E2M1, OWN_SCHEMES, WHOLE_ROW, Field, Scheme
+from specc.ir.schemes import Scheme
 from specc.ir.types import Type
 from specc.ir.weights import Weight
 from specc.runtime.artifact.plan import GpuPlan
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 WIDTH = 4096
-_GGUF = "Q8_0", "Q6_K", "Q5_K", "Q4_K", "IQ4_XS", "Q2_K", "MXFP4"
-FORMATS = OWN_SCHEMES | {name: BLOCK_TYPES[name].scheme for name in _GGUF}
-FORMATS |= {
-    "NVFP4": Scheme(4, (Field("e4m3", 16), Field("f32", WHOLE_ROW)), table=E2M1, shift=1),
-    "AWQ": Scheme(4, (Field("f16", 128),), Field("u4", 128)),
-    "block-FP8": Scheme(8, (Field("f32", 128),), is_float=True),
-    "channel-int8": Scheme(8, (Field("bf16", WHOLE_ROW),), 128),
-}
 
 
 @dataclass(frozen=True)

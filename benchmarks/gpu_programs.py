@@ -1,4 +1,4 @@
-"""Programs at Qwen3-8B's sizes. They compile without a GPU, and get random weights on one."""
+"""Programs at real models' sizes. They compile without a GPU, and get random weights on one."""
 
 import json
 from collections.abc import Mapping
@@ -8,18 +8,24 @@ from typing import Any
 
 import torch
 import transformers
+from gpu_formats import FORMATS, SPREAD, quantize_layers, random_rows
 from programs import random_drafter
 
+from specc.codegen.plan.layout import PANEL, round_up
 from specc.codegen.plan.lowered import streamed_bytes
 from specc.codegen.triton.lower import lower
 from specc.codegen.triton.tiles import CONSERVATIVE, Tuning
+from specc.codegen.weights import fragments
 from specc.codegen.weights.file import WeightFile, encoded
 from specc.compiler.compilation import SharedWork
 from specc.compiler.pipeline import build_program
-from specc.compiler.settings import Settings
+from specc.compiler.settings import PRECISIONS, Settings
+from specc.drafters.formats.mtp_head import stand_in_head
 from specc.frontend.sources.load import load_source
+from specc.frontend.sources.source import Source
 from specc.frontend.sources.stand_ins import stand_in
 from specc.ir.limits import BatchLimits
+from specc.ir.schemes import is_quantized, scheme_of
 from specc.ir.types import Type
 from specc.runtime.artifact.plan import PLAN_FILE, plan_from_json
 from specc.runtime.artifact.records import to_json
@@ -27,15 +33,17 @@ from specc.runtime.engine.rounds import Rounds
 from specc.runtime.executors.gpu.executor import GpuExecutor
 
 _CHUNK_ROWS = 8192
+_TABLES_FILE = "tables.pt"
 
 
 @dataclass(frozen=True)
 class Sizes:
     target: dict[str, Any]
-    drafter: dict[str, Any]
+    drafter: dict[str, Any] | None  # DFlash, or else an MTP head
     batch: BatchLimits
     cached: int  # positions before a timed round
-    block: int  # rows of a DFlash round
+    block: int  # rows of a round
+    model_type: str = "qwen3"
 
 
 QWEN3_8B = Sizes(
@@ -53,11 +61,29 @@ QWEN3_8B = Sizes(
     cached=256,
     block=16,
 )
+QWEN38_27B = Sizes(
+    {
+        "vocab_size": 248320,
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+    },
+    None,
+    BatchLimits(32, 2048),
+    cached=256,
+    block=4,
+    model_type="qwen3_5_text",
+)
 
 
 @dataclass(frozen=True)
 class Recipe:
-    weights: str = "bf16"
+    weights: str = "bf16"  # a precision, or one of `FORMATS`
     draft_weights: str = "int4"
     fusion: str = "fused"
     tuning: Tuning = CONSERVATIVE
@@ -67,12 +93,21 @@ def compile_all(sizes: Sizes, recipes: Mapping[str, Recipe], architecture: str, 
     """Each goes in a folder of its name, unless it is there already."""
     if not (missing := {name: x for name, x in recipes.items() if not (folder / name / PLAN_FILE).exists()}):
         return
-    source = load_source(stand_in(transformers.Qwen3ForCausalLM, transformers.Qwen3Config(**sizes.target)))
-    drafter, shared = random_drafter("DFlash", sizes.target | sizes.drafter), SharedWork()
+    config = transformers.AutoConfig.for_model(sizes.model_type, **sizes.target)
+    made: dict[str | None, tuple[Source, SharedWork]] = {}
     for name, recipe in missing.items():
+        if (published := None if recipe.weights in PRECISIONS else recipe.weights) not in made:
+            model = stand_in(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
+            if published:
+                quantize_layers(model, FORMATS[published])
+            made[published] = load_source(model), SharedWork()
+        source, shared = made[published]
+        drafter = (
+            random_drafter("DFlash", sizes.target | sizes.drafter) if sizes.drafter else stand_in_head(source)
+        )
         settings = Settings(
             device="cuda",
-            weights=recipe.weights,
+            weights=None if published else recipe.weights,
             draft_weights=recipe.draft_weights,
             fusion=recipe.fusion,
             context=4 * sizes.batch.rows,
@@ -86,22 +121,36 @@ def compile_all(sizes: Sizes, recipes: Mapping[str, Recipe], architecture: str, 
             lower(program, architecture, folder / name, file := WeightFile(), recipe.tuning).plan
         ).copy()
         plan["weight_bytes"] = {entry: streamed_bytes(graph) for entry, graph in program.entries.items()}
-        plan["matrices"] = [(at, asdict(x.type), is_tiled) for (x, is_tiled), at in file.offsets.items()]
+        # Gains, angles and decays keep their values, since random ones could overflow.
+        tables = {
+            key: at
+            for key, at in file.offsets.items()
+            if key[0].dtype == "float32" or key[0].type.capacity == 1
+        }
+        kept = {at: encoded(x.exact(), x.type, is_tiled) for (x, is_tiled), at in tables.items()}
+        torch.save(kept, folder / name / _TABLES_FILE)
+        plan["matrices"] = [(at, asdict(x.type)) for (x, _), at in file.offsets.items() if at not in kept]
         (folder / name / PLAN_FILE).write_text(to_json(plan | {"weights_end": file.size}))
+
+
+def _random_bytes(type_: Type, rows: int, generator: torch.Generator) -> torch.Tensor:
+    if is_quantized(type_.dtype):
+        drawn = random_rows(scheme_of(type_.dtype), round_up(rows, PANEL), type_.width, generator)
+        return fragments.packed(drawn).flatten()
+    values = torch.randn(rows, type_.width, generator=generator, device=generator.device)
+    return encoded(SPREAD * values, type_, is_tiled=False)
 
 
 class _RandomWeights(GpuExecutor):
     def __init__(self, folder: Path, plan: dict[str, Any], pages: int, device: str) -> None:
         self._weights = torch.empty(plan["weights_end"] + 4096, dtype=torch.uint8, device=device)
         generator = torch.Generator(device).manual_seed(0)
-        for at, fields, is_tiled in plan["matrices"]:
+        for at, stored in torch.load(folder / _TABLES_FILE).items():
+            self._weights[at : at + len(stored)] = stored
+        for at, fields in plan["matrices"]:
             type_ = Type(**fields)
             for start in range(0, type_.capacity, _CHUNK_ROWS):
-                shape = min(type_.capacity - start, _CHUNK_ROWS), type_.width
-                # A float32 matrix holds RoPE's angles, and one row is a norm's gain.
-                values = torch.randn(shape, generator=generator, device=device)
-                values = values * (0.5 if type_.dtype == "float32" else 0.02) + (type_.capacity == 1)
-                stored = encoded(values, type_, is_tiled)
+                stored = _random_bytes(type_, min(type_.capacity - start, _CHUNK_ROWS), generator)
                 self._weights[at : (at := at + len(stored))] = stored
         self._weights[0].item()  # torch's stream is not ours
         super().__init__(folder, plan_from_json(plan), pages)
