@@ -25,8 +25,9 @@ class Conversation:
         if system is not None and not self._remembers:
             raise SpeccError("--system needs a chat template, and none is in use; put the text in the prompt")
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        self._history: list[dict[str, str]] = []
-        model.encode([0], **options)  # a bad option should fail before anyone types a turn
+        self._history: list[dict[str, Any]] = []
+        # A bad option should fail before anyone types a turn.
+        model.encode("." if options["tools"] else [0], **options)
 
     def answer(self, prompt: str | list[int]) -> None:
         if not (self._remembers and prompt and isinstance(prompt, str)):
@@ -37,7 +38,8 @@ class Conversation:
         if len(history) < len(self._history):
             note("The context is full, so the earliest turns are forgotten.")
         result = self._generate([*self._system, *history, turn])
-        self._history = [*history, turn, {"role": "assistant", "content": result.content or ""}]
+        answer = {"role": "assistant", "content": result.content or "", "tool_calls": result.tool_calls}
+        self._history = [*history, turn, answer]
 
     def converse(self) -> None:
         if sys.stdin is not None and sys.stdin.isatty():
@@ -69,7 +71,7 @@ class Conversation:
             self.answer(line if has_tokenizer else parse_ids(line, "without a tokenizer, each line"))
         return bool(line)
 
-    def _fit(self, turn: dict[str, str]) -> list[dict[str, str]]:
+    def _fit(self, turn: dict[str, str]) -> list[dict[str, Any]]:
         """The latest exchanges that leave room for an answer."""
         context = self._model.artifact.metadata.options.context
         room = min(self._options["max_tokens"] or context, context // 4)

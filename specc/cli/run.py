@@ -1,6 +1,7 @@
 """`specc run`."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from specc.cli import arguments
 from specc.cli.chat import Conversation
 from specc.cli.models import DraftName, ModelName, artifact_for, compiles_models
 from specc.cli.piped import with_piped_text
+from specc.cli.terminal import note
 from specc.runtime.errors import SpeccError
 from specc.runtime.options import DEFAULT_MAX_TOKENS
 from specc.runtime.text.constraints import MAX_SCHEMA_BYTES
@@ -45,6 +47,12 @@ def run(
     json_schema: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Answer with JSON that fits this JSON Schema.")
     ] = None,
+    tools: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A JSON list of functions that the answer may call.")
+    ] = None,
+    tool_choice: Annotated[
+        str, typer.Option(metavar="auto|required|none|NAME", help="Whether it must call one, or which.")
+    ] = "auto",
     ignore_eos: arguments.IgnoreEos = False,
     temperature: arguments.Temperature = None,
     top_k: Annotated[
@@ -98,7 +106,9 @@ def run(
         "max_tokens": max_tokens,
         "min_tokens": min_tokens,
         "stop": stop,
-        "json_schema": json_schema and _read_schema(json_schema),
+        "json_schema": json_schema and _read_json(json_schema, "--json-schema", dict),
+        "tools": tools and _read_json(tools, "--tools", list),
+        "tool_choice": tool_choice if tool_choice in ("auto", "required", "none") else {"name": tool_choice},
         "ignore_eos": ignore_eos,
         "temperature": temperature,
         "top_k": top_k,
@@ -116,7 +126,8 @@ def run(
     }
     api.check_resources(threads, cache_gb)
     artifact = artifact_for(name, draft, compile_options, options)
-    with api.open_model(artifact, threads, cache_gb=cache_gb, gpu=gpu) as model:
+    with api.open_model(artifact, threads, cache_gb=cache_gb, gpu=gpu) as model, warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_: note(f"specc: warning: {message}")
         chat = Conversation(model, options, system=system, as_json=as_json)
         if first is None:
             chat.converse()
@@ -126,12 +137,13 @@ def run(
             chat.answer(first)
 
 
-def _read_schema(path: Path) -> Any:
+def _read_json(path: Path, flag: str, kind: type) -> Any:
+    way_out = f"give {flag} a file with one JSON {'list' if kind is list else 'object'}"
     try:
         with path.open("rb") as file:
-            schema = json.loads(file.read(8 * MAX_SCHEMA_BYTES))  # room for its indentation
+            value = json.loads(file.read(8 * MAX_SCHEMA_BYTES))  # room for its indentation
     except (OSError, ValueError, RecursionError) as error:
-        raise SpeccError(f"cannot read {path} as JSON: {error}; give --json-schema a schema's file") from None
-    if not isinstance(schema, dict):
-        raise SpeccError(f"{path} is not a JSON Schema; give --json-schema a file with one JSON object")
-    return schema
+        raise SpeccError(f"cannot read {path} as JSON: {error}; {way_out}") from None
+    if not isinstance(value, kind):
+        raise SpeccError(f"{path} is not {'a list of tools' if kind is list else 'a JSON Schema'}; {way_out}")
+    return value

@@ -54,6 +54,18 @@ def test_run_prints_the_answer_and_its_speed_apart(specc):
     assert err.endswith("seed 3, cut at the length limit]\n")
 
 
+def test_run_with_tools(specc, engine):
+    write_artifact("roomy", context=4096)
+    Path("tools.json").write_text('[{"name": "go"}]')
+    engine.script = [*ids_of('<tool_call>\n{"name": "go", "arguments": {}}\n</tool_call>'), EOS]
+    out, err = specc("run roomy --tools tools.json --tool-choice go --json", stdin=b"Go\nAgain")
+    assert [json.loads(line)["tool_calls"][0]["name"] for line in out.splitlines()] == ["go", "go"]
+    assert err.startswith("specc: warning: The chat template shows no format")
+    assert prompts_seen(engine)[1].endswith("</tool_call>;u:Again;a:")
+    assert "not among the tools" in specc("run roomy Go --tools tools.json --tool-choice x", status=1).err
+    assert "not a JSON Schema" in specc("run roomy Go --json-schema tools.json", status=1).err
+
+
 def test_run_as_json(specc):
     result = json.loads(specc("run chat Hi --json --stop ll --top-logprobs 1").out)
     assert (result["text"], result["token_ids"], result["finish_reason"]) == ("He", ids_of("Hell"), "stop")
