@@ -1,4 +1,4 @@
-"""Opening an artifact. It holds native code, so no byte is used before all are checked."""
+"""Opening an artifact. It holds native code, so no byte of that is used before it is checked."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from typing import Any
 
 from specc.runtime.artifact.checksums import chunk_checksums
 from specc.runtime.artifact.consistency import check_plan, files_used_by
-from specc.runtime.artifact.manifest import MANIFEST, FileRecord, Manifest
+from specc.runtime.artifact.manifest import MANIFEST, WEIGHTS_FILE, FileRecord, Manifest
 from specc.runtime.artifact.plan import PLAN_FILE, AnyPlan, plan_from_json
 from specc.runtime.artifact.records import RecordError, from_json, to_json
 from specc.runtime.artifact.sealing import damaged, is_artifact, read_manifest, short_line
@@ -34,15 +34,18 @@ class Artifact:
         return cls(folder, metadata, plan_from_json(plan), json.loads(to_json(metadata)))
 
 
-def open_artifact(path: str | os.PathLike[str]) -> Artifact:
-    """Check every file against the manifest. The result's path is absolute."""
+def open_artifact(path: str | os.PathLike[str], *, is_cached: bool = False) -> Artifact:
+    """Check every file against the manifest. The result's path is absolute.
+
+    A cached one was sealed where it lies, so its weights are read only if they have been touched since.
+    """
     folder = Path(path).expanduser()
     try:
         _require_artifact(folder)
         manifest = stored = read_manifest(folder)
         with _reading(folder, MANIFEST):
             for name, record in stored["files"].items():
-                _check_file(folder, name, record)
+                _check_file(folder, name, record, is_cached and name == WEIGHTS_FILE)
         with _reading(folder, PLAN_FILE):
             plan = json.loads((folder / PLAN_FILE).read_bytes())
             if stored["format_version"] == 1:
@@ -83,7 +86,7 @@ def _require_artifact(folder: Path) -> None:
     raise SpeccError(f"{folder} is not a specc artifact: it has no {MANIFEST}; make one with `specc compile`")
 
 
-def _check_file(folder: Path, name: str, record: dict[str, Any]) -> None:
+def _check_file(folder: Path, name: str, record: dict[str, Any], trusts_time: bool) -> None:
     if Path(name).is_absolute() or ".." in Path(name).parts:
         raise damaged(folder, f"{name} is outside its folder")
     path = folder / name
@@ -91,5 +94,6 @@ def _check_file(folder: Path, name: str, record: dict[str, Any]) -> None:
         raise damaged(folder, f"{name} is missing")
     if (size := path.stat().st_size) != record["size"]:
         raise damaged(folder, f"{name} has {size} bytes instead of {record['size']}")
-    if chunk_checksums(path) != record["xxh3"]:
+    is_untouched = trusts_time and path.stat().st_ctime_ns < (folder / MANIFEST).stat().st_mtime_ns
+    if not is_untouched and chunk_checksums(path) != record["xxh3"]:
         raise damaged(folder, f"{name} does not match its checksum")

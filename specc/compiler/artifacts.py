@@ -46,15 +46,14 @@ def cached_artifact(model: str, draft: str | None, settings: Settings, progress:
         raise ValueError("these settings always compile, so their artifact cannot be cached")
     if folder := cache.find("artifacts", key):
         with suppress(SpeccError):
-            return open_artifact(folder)
+            return open_artifact(folder, is_cached=True)
         cache.discard("artifacts", key)
     details = [draft and f"draft {public_name(draft)}", settings.weights, settings.device]
     label = ", ".join(filter(None, [public_name(model), *details]))
-    return open_artifact(
-        cache.get_or_build(
-            "artifacts", key, label, lambda folder: _compile(model, draft, folder, settings, progress, key)
-        )
+    built = cache.get_or_build(
+        "artifacts", key, label, lambda folder: _compile(model, draft, folder, settings, progress, key)
     )
+    return open_artifact(built, is_cached=True)
 
 
 def _compile(

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from scripted import seal_as
 
-from specc.runtime.artifact import checksums, open_artifact, staged, staging
+from specc.runtime.artifact import checksums, open_artifact, opening, staged, staging
 from specc.runtime.errors import SpeccError
 
 
@@ -219,3 +219,21 @@ def test_a_killed_writer_leaves_a_whole_artifact(artifact, moment, survivor):
     write(artifact, "new")
     assert (artifact / "notes.txt").read_text() == "mine"
     assert names(artifact.parent) == ["model"]
+
+
+def test_cached_weights_are_hashed_only_once_they_have_been_touched(tmp_path, monkeypatch):
+    write(folder := tmp_path / "cached")
+    hashed = []
+    weights, sealed = folder / "weights.bin", folder / "manifest.json"
+    monkeypatch.setattr(
+        opening, "chunk_checksums", lambda x: (hashed.append(x), checksums.chunk_checksums(x))[1]
+    )
+    os.utime(sealed, ns=(0, weights.stat().st_ctime_ns + 1))
+    open_artifact(folder, is_cached=True)
+    assert hashed and weights not in hashed
+    open_artifact(folder)
+    assert weights in hashed
+    while weights.stat().st_ctime_ns < sealed.stat().st_mtime_ns:  # the clock of files moves in steps
+        weights.write_bytes(b"?" * weights.stat().st_size)
+    with pytest.raises(SpeccError, match=r"weights\.bin does not match"):
+        open_artifact(folder, is_cached=True)
