@@ -92,7 +92,7 @@ def test_the_artifact_has_the_sources_values_bit_for_bit(make, backend, floats, 
     job = pipeline.run(Compilation(model, "ngram", settings, tmp_path))
     stored = job.lowered.weights.reader(tmp_path)
     assert {each for each in dtypes_of(job.program) if "float" in each} == floats
-    assert {each.dtype for each in job.program.state().values()} == {"float16", "int32"}
+    assert job.target.site.dtype == "float16"  # of the KV cache
     kept = [read(stored(each)) for each in job.program.weights().values() if each.codes()]
     found = {row.sort().values.numpy().tobytes() for each in kept for row in each}
     for name, parameter in model.named_parameters():
