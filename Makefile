@@ -16,7 +16,7 @@ ARTIFACT := build/demo.specc
 # Compiling every dependency to bytecode takes minutes, so Python compiles and keeps only what it imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-all test-gpu sanitize-gpu bench-gpu try-gpu census fuzz lint install
+.PHONY: demo test test-slow test-all test-arm test-gpu sanitize-gpu bench-gpu try-gpu census fuzz lint install
 
 demo: install
 	$(BIN)/specc compile "$(MODEL)" --draft "$(DRAFT)" -o $(ARTIFACT)
@@ -31,6 +31,10 @@ test-slow: install
 
 test-all: install
 	SPECC_TEST_ALL=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+
+# Under QEMU, unless this CPU has the instructions. On Debian: qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+test-arm: install
+	SPECC_TEST_ALL=1 SPECC_TEST_ARM=1 $(BIN)/python -m pytest --numprocesses 2 -k neon tests/codegen tests/engine
 
 # These use the Python and torch that are installed, and need no network.
 GPU_TESTS = SPECC_TEST_GPU=1 SPECC_TEST_TUNING=$(TUNING) $(1) $(PYTHON) -m pytest --numprocesses logical --maxprocesses 16 -m gpu

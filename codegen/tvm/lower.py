@@ -38,7 +38,7 @@ def lower(program: Program, isa: Isa, folder: Path, weights: WeightFile) -> Lowe
         **vars(placement.describe()),
         entries=entries,
         library=LIBRARY_FILE,
-        machine=machine_name(),
+        machine=f"Linux {isa.architecture}" if isa.is_foreign else machine_name(),
         cpu_features=tuple(isa.features),
         private_bytes=max(each.private_bytes for each in kernels.values()),
         shared_bytes=max(each.shared_bytes for each in kernels.values()),

@@ -44,11 +44,11 @@ def _require(module: str, package: str) -> None:
 
 def _for_cpu(name: str | None) -> Toolchain:
     _require("tvm", "apache-tvm")
-    from specc.codegen.tvm.link import c_compiler
+    from specc.codegen.tvm.link import require_compiler_for
     from specc.codegen.tvm.lower import lower
 
-    c_compiler()
     isa = ISAS[name] if name else best_isa(cpu_features())
+    require_compiler_for(isa)
 
     def lower_here(program: Program, folder: Path, weights: WeightFile) -> Lowered:
         return lower(program, isa, folder, weights)

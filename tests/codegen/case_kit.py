@@ -14,7 +14,7 @@ from specc.ir.graph import is_weight, outputs, remove_dead_nodes, type_of, verif
 from specc.ir.op import Op
 
 CASES, TWINS = {}, {}
-_CPU_REPEATS = 5  # an emulated GPU is too slow for more than one
+_CPU_REPEATS = 5  # emulation is too slow for more than one
 
 
 @dataclass
@@ -78,7 +78,7 @@ def by_definition(made, given):
 def assert_as_defined(made, kind):
     run = Runner(made.graph, None if kind == "torch" else kind, threads=3, pages=made.pages)
     tolerance = made.tolerances.get(kind, made.tolerance)
-    for _ in range(_CPU_REPEATS if kind in ISAS else 1):
+    for _ in range(_CPU_REPEATS if kind in ISAS and not ISAS[kind].is_foreign else 1):
         for sequences, drawn in batches(made).items():
             for given in drawn:
                 found, (expected, _) = run(**given), by_definition(made, given)

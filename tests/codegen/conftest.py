@@ -1,8 +1,10 @@
+from contextlib import nullcontext
+
 import pytest
+from arm import running
 from back_ends import GPU_BACKENDS
 
 from specc.codegen.tvm.isa import ISAS
-from specc.runtime.executors.machine import cpu_features
 
 
 @pytest.fixture
@@ -11,6 +13,5 @@ def kind(request):
     if request.param in GPU_BACKENDS:
         pytest.importorskip(request.param)
         request.getfixturevalue("gpu")
-    elif request.param in ISAS and not cpu_features().issuperset(ISAS[request.param].features):
-        pytest.skip(f"this CPU lacks {request.param}")
-    return request.param
+    with running(request.param) if request.param in ISAS else nullcontext():
+        yield request.param

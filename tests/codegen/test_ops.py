@@ -31,8 +31,8 @@ def test_an_op_without_a_case_is_found():
     [
         on(kind, name, slow=kind != OWN_ISA and (kind != "torch" or name in TWINS))
         for name in CASES | TWINS
-        # AVX-512's variants differ only in matmuls, which test_matmuls.py runs on each.
-        for kind in dict.fromkeys(("torch", OWN_ISA, "avx2", "portable", *GPU_BACKENDS))
+        # The variants of AVX-512 and of NEON differ only in matmuls, which test_matmuls.py runs on each.
+        for kind in dict.fromkeys(("torch", OWN_ISA, "avx2", "neon", "portable", *GPU_BACKENDS))
     ],
     indirect=["kind"],
 )

@@ -4,13 +4,12 @@ import random
 
 import numpy as np
 import pytest
+from arm import running
 from kit import block, logits_through, rounds_of, tiny, tokens
 
 import specc
-from specc.codegen.tvm.isa import ISAS
 from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import Block
-from specc.runtime.executors.machine import cpu_features
 
 TEXT = tokens(128)
 PAGES = (0, 1, 2, 3, 4)
@@ -18,17 +17,16 @@ PAGES = (0, 1, 2, 3, 4)
 QUICK = [("avx2", "bf16"), ("avx2", "int4")]
 OTHERS = [("avx512_bf16", "bf16"), ("avx512_vnni", "int8"), ("avx512_vnni", "int4")]
 OTHERS += [("avx512", "int8"), ("avx2", "f16"), ("portable", "f32")]
+OTHERS += [("neon_bf16", "bf16"), ("neon_i8mm", "int4"), ("neon_dot", "int8"), ("neon", "f16")]
 BUILDS = [*QUICK, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHERS)]
 
 
 @pytest.fixture(scope="module", params=BUILDS, ids="-".join)
 def model(request):
     isa, weights = request.param
-    if not cpu_features().issuperset(ISAS[isa].features):
-        pytest.skip(f"this CPU lacks {isa}")
     # One layer sees everything, and the other a window.
     source = tiny("Qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1)
-    with specc.compile(source, isa=isa, weights=weights) as compiled:
+    with running(isa), specc.compile(source, isa=isa, weights=weights) as compiled:
         yield compiled
 
 

@@ -56,6 +56,8 @@ def test_a_file_is_read_at_once_only_if_it_fits_in_memory(tmp_path, monkeypatch,
     (path := tmp_path / "weights.bin").write_bytes(bytes(1 << 20))
     with path.open("rb") as file:
         mapped = mapped_file.MappedFile(file)
-    found = re.search(rf"{re.escape(str(path))}\n.*?Rss: +(\d+) kB", Path("/proc/self/smaps").read_text(), re.S)
+    found = re.search(
+        rf"{re.escape(str(path))}\n.*?Rss: +(\d+) kB", Path("/proc/self/smaps").read_text(), re.S
+    )
     mapped.close()
     assert int(found[1]) == resident

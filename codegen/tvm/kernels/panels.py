@@ -27,7 +27,8 @@ from specc.codegen.tvm.builder import (
 )
 from specc.codegen.tvm.isa import Isa
 from specc.codegen.tvm.kernel import Library
-from specc.codegen.tvm.maths import floats, multiply_add
+from specc.codegen.tvm.kernels.dots import neon
+from specc.codegen.tvm.maths import floats, multiply_add, widened
 from specc.ir.types import ITEM_BYTES
 
 LINE = 64
@@ -49,6 +50,15 @@ define linkonce_odr <16 x i32> @specc_narrow(<16 x float> %low, <16 x float> %hi
   %words = bitcast <32 x bfloat> %halves to <16 x i32>
   ret <16 x i32> %words
 }
+"""
+_NEON_BF16_SHIMS = f"""
+define linkonce_odr <16 x i32> @specc_narrow(<16 x float> %low, <16 x float> %high) alwaysinline {{
+  %all = shufflevector <16 x float> %low, <16 x float> %high,
+      <32 x i32> <{", ".join(f"i32 {lane}" for lane in range(32))}>
+  %halves = fptrunc <32 x float> %all to <32 x bfloat>
+  %words = bitcast <32 x bfloat> %halves to <16 x i32>
+  ret <16 x i32> %words
+}}
 """
 
 
@@ -111,7 +121,7 @@ class Panels:
                     select(lanes_below(at, width), source.vector(row * pitch + at), 0.0) for at in columns
                 ]
                 line = (
-                    _shim(f, "int32x16", "specc_narrow", *parts)
+                    self._shim(f, "int32x16", "specc_narrow", *parts)
                     if self._uses_dot
                     else bits_as(parts[0], "int32")
                 )
@@ -125,6 +135,7 @@ class Panels:
         sweeps = f.let(tiles * halves)
         stride = f.let(ceil_div(self._block_bytes, sweeps))
         ahead = f.let(panel + select(equal(sweeps, 1), PREFETCH_DISTANCE, panel_bytes))
+        sweep = self._sweep_by_element if self._isa.has_neon else self._sweep
         with f.loop(0, tiles) as tile, f.loop(0, halves) as half:
             first, end = (f.let(div((tile + i) * rows, tiles)) for i in (0, 1))
             fetch = ahead + (tile * halves + half) * stride * blocks
@@ -140,7 +151,7 @@ class Panels:
             for count, height in ((1, self._wide_rows), (2, self._tile_rows))[:most_halves]:
                 for tile_rows in range(1, height + 1):
                     with f.when(tirx.all(equal(end - first, tile_rows), equal(halves, count))):
-                        write = partial(self._sweep, tile_rows, 2 // count)
+                        write = partial(sweep, tile_rows, 2 // count)
                         f.call(
                             self.library.routine(f"tile_{self.dtype}_{tile_rows}_{count}", 7, write),
                             *arguments,
@@ -170,6 +181,36 @@ class Panels:
             for vector, total in enumerate(sums[row]):
                 result.set_vector(row * PANEL + vector * LANES, total.peek())
 
+    def _sweep_by_element(self, rows: int, vectors: int, f: Function, *parameters: Expr) -> None:
+        """For NEON, a register at a time."""
+        packed, panel, half, blocks, out, fetch, stride = parameters
+        x, instruction = f.pointer(packed, "int32"), "bfdot" if self._uses_dot else "fmla"
+        weights = f.pointer(panel, "uint32" if self.dtype == "bfloat16" else self.dtype) + half * LANES
+        lanes, word_bytes = range(0, vectors * LANES, neon.WORDS), self._block_bytes // LANES
+        cells = {(row, lane): f.cell(neon.zeros("float32")) for row in range(rows) for lane in lanes}
+        with f.loop(0, blocks) as block:
+            fetched, sums = f.let(fetch + block * stride), {key: cell.get() for key, cell in cells.items()}
+            activations = [x + (block * rows + row) * LANES for row in range(rows)]
+            for first in range(0, LANES, neon.WORDS):
+                words = range(first, first + neon.WORDS)
+                for line in range(words.start * word_bytes, words.stop * word_bytes, LINE):
+                    f.prefetch(fetched + line)
+                operand = partial(self._register, weights, block)
+                sums = neon.add_products(f, instruction, sums, activations, words, operand)
+            for key, cell in cells.items():
+                cell.set(sums[key])
+        result = f.pointer(out, "float32") + half * LANES
+        for (row, lane), cell in cells.items():
+            result.set_vector(row * PANEL + lane, cell.peek())
+
+    def _register(self, weights: Pointer, block: Expr, word: int, lane: int) -> Expr:
+        """Of the weights that meet a word of x."""
+        words = 2 if self.dtype == "bfloat16" and not self._uses_dot else 1  # that a row of the panel meets
+        stored = weights.vector((block * (LANES // words) + word // words) * PANEL + lane, neon.WORDS)
+        if words == 2:
+            return stored & like(stored, 0xFFFF0000) if word % 2 else stored << like(stored, 16)
+        return stored if self._uses_dot else widened(stored)
+
     def _operands(self, weights: Pointer, vectors: int, step: int) -> list[tuple[int, list[Expr]]]:
         """For one row of the panel: each word of x that it meets, and the vectors that multiply it."""
         if self.dtype != "bfloat16":
@@ -183,10 +224,9 @@ class Panels:
 
     def _accumulated(self, f: Function, total: Expr, value: Expr, column: Expr) -> Expr:
         if self._uses_dot:
-            return _shim(f, "float32x16", "specc_dot", total, value, column)
+            return self._shim(f, "float32x16", "specc_dot", total, value, column)
         return multiply_add(self._isa, value, column, total)
 
-
-def _shim(f: Function, dtype: str, name: str, *operands: Expr) -> Expr:
-    f.link(_BF16_SHIMS)
-    return tirx.call_pure_extern(dtype, name, *operands)
+    def _shim(self, f: Function, dtype: str, name: str, *operands: Expr) -> Expr:
+        f.link(_NEON_BF16_SHIMS if self._isa.has_neon else _BF16_SHIMS)
+        return tirx.call_pure_extern(dtype, name, *operands)

@@ -10,10 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, cached_property, partial, reduce
-from itertools import product
-from operator import add, itemgetter
-
-from tvm import tirx
+from operator import add
 
 from specc.codegen.tvm.builder import (
     LANES,
@@ -30,7 +27,7 @@ from specc.codegen.tvm.builder import (
 )
 from specc.codegen.tvm.kernel import Library
 from specc.codegen.tvm.kernels.activations import Activations
-from specc.codegen.tvm.kernels.dots import dot_for
+from specc.codegen.tvm.kernels.dots import Sums, dot_for
 from specc.codegen.tvm.kernels.panels import PREFETCH_DISTANCE, Panels
 from specc.codegen.tvm.kernels.stored_blocks import StoredPanel
 from specc.codegen.tvm.kernels.unpacked_blocks import BlockInScratch, UnpackedBlock, Unpacking
@@ -40,7 +37,6 @@ from specc.codegen.weights.packing import BLOCK, LINE, PANEL
 from specc.ir.schemes import Scheme, is_quantized, scheme_of
 
 _TYPICAL_WIDTH = 2048
-_Dots = dict[tuple[int, int], Expr]  # of one group, by row and lane
 
 
 def panels_for(library: Library, dtype: str) -> "Panels | QuantizedPanels":
@@ -98,7 +94,9 @@ class _Sweep:
                 f.loop(first, end) as block,
             ):
                 self._fetch(self._stride, self._stride)
-                self._add_block(0, count, first, block, Unpacking(f, self._dot, self._panel, block))
+                self._add_block(
+                    0, count, first, block, Unpacking(f, self._dot.for_lone_tile, self._panel, block)
+                )
         with f.when(self._rows > most):
             self._many_tiles(self._dot.tile_rows)
 
@@ -147,27 +145,18 @@ class _Sweep:
                 dots = self._dots(rows, lanes, group, weights)
                 self._add_group(self._sums + row * PANEL, rows, group, weights, dots)
 
-    def _dots(self, rows: list[Pointer], lanes: range, group: int, weights: UnpackedBlock) -> _Dots:
-        f, dot, chains = self._f, self._dot, []
+    def _dots(self, rows: list[Pointer], lanes: range, group: int, weights: UnpackedBlock) -> Sums:
+        f, dot, chains = self._f, weights.dot, []
         columns = BLOCK // dot.groups
-        # Whichever operands are fewer stay in registers while the others pass.
-        order = list(product(range(len(rows)), lanes))
-        order.sort(key=itemgetter(len(rows) <= len(lanes)))
         for column in range(group * columns, (group + 1) * columns, dot.chain):
             starts = [self._word(each, self._x.start_at(column)) if dot.centre else None for each in rows]
-            sums = {(i, lane): starts[i] for i, lane in order}
-            for word in range(column * dot.words // BLOCK, (column + dot.chain) * dot.words // BLOCK):
-                x, operand = (
-                    cache(lambda i, at=word: self._word(rows[i], at)),
-                    cache(partial(weights.operand, word)),
-                )
-                for i, lane in order:
-                    sums[i, lane] = dot.add(f, sums[i, lane], operand(lane), x(i))
+            words = range(column * dot.words // BLOCK, (column + dot.chain) * dot.words // BLOCK)
+            sums = dot.chain_sums(f, rows, starts, words, lanes, weights.operand)
             chains.append({key: f.let(dot.finish(each)) for key, each in sums.items()})
-        return {key: reduce(add, (each[key] for each in chains)) for key in order}
+        return {key: reduce(add, (each[key] for each in chains)) for key in chains[0]}
 
     def _add_group(
-        self, sums: Pointer, rows: list[Pointer], group: int, weights: UnpackedBlock, dots: _Dots
+        self, sums: Pointer, rows: list[Pointer], group: int, weights: UnpackedBlock, dots: Sums
     ) -> None:
         x, dot = self._x, self._dot
         word, factors = cache(lambda i, at: self._word(rows[i], at)), cache(partial(weights.factors, group))
@@ -181,4 +170,4 @@ class _Sweep:
             totals.set_vector(0, multiply_add(dot.isa, products, scale, total))
 
     def _word(self, row: Pointer, at: int) -> Expr:
-        return self._f.let(tirx.Broadcast(cast(row[at], "int32"), self._dot.lanes))
+        return self._dot.in_every_lane(self._f, row, at)

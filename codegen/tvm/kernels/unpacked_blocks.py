@@ -14,6 +14,9 @@ from specc.codegen.weights.packing import BLOCK, PANEL
 class UnpackedBlock(Protocol):
     """Each vector is for the outputs from `lane` on."""
 
+    @property
+    def dot(self) -> Dot: ...
+
     def operand(self, word: int, lane: int) -> Expr:
         """The words that meet that word of activations."""
 
@@ -25,11 +28,11 @@ class Unpacking:
     """Unpacks each vector when it is first asked for."""
 
     def __init__(self, f: Function, dot: Dot, panel: StoredPanel, block: Expr) -> None:
-        self._f, self._dot, self._panel, self._block = f, dot, panel, block
+        self._f, self.dot, self._panel, self._block = f, dot, panel, block
         self._made: dict[tuple[int, int], Expr] = {}
 
     def operand(self, word: int, lane: int) -> Expr:
-        dot = self._dot
+        dot = self.dot
         if (word, lane) not in self._made and dot.is_whole:
             codes = self._panel.codes(self._block, word * BLOCK // 4 // dot.words, self._load(lane))
             self._made |= {(word + i, lane): each for i, each in enumerate(dot.operands(self._f, codes))}
@@ -40,7 +43,7 @@ class Unpacking:
         return self._made[word, lane]
 
     def factors(self, group: int, lane: int) -> list[Expr]:
-        f, dot = self._f, self._dot
+        f, dot = self._f, self.dot
         scale, zero, offset = self._panel.factors(self._block, group * BLOCK // dot.groups, self._load(lane))
         if not dot.has_offset:
             return [scale if dot.is_whole else f.let(scale * like(scale, E4M3_UNIT))]
@@ -52,7 +55,7 @@ class Unpacking:
         return [scale, f.let(sum(terms[1:], terms[0]))]
 
     def _load(self, lane: int) -> Load:
-        return lambda start: start.vector(lane, self._dot.lanes)
+        return lambda start: start.vector(lane, self.dot.lanes)
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class BlockInScratch:
         lanes = range(0, PANEL, self.dot.lanes)
         for word in range(self.dot.words):
             for lane in lanes:
-                self.words.set_vector(word * PANEL + lane, source.operand(word, lane))
+                self.words.set_vector(word * PANEL + lane, self.dot.for_scratch(source.operand, word, lane))
         for group in range(self.dot.groups):
             for lane in lanes:
                 for at, factor in zip(self._factors_at(group), source.factors(group, lane), strict=True):

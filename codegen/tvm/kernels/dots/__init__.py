@@ -4,14 +4,18 @@ A lane is one output. It holds a word of levels, and meets the same word of acti
 """
 
 from specc.codegen.tvm.isa import Isa
-from specc.codegen.tvm.kernels.dots.portable import Dot, FloatDot, IntegerDot
+from specc.codegen.tvm.kernels.dots.neon import MatrixDot, NeonDot, NeonFloatDot, WideningDot
+from specc.codegen.tvm.kernels.dots.portable import Dot, FloatDot, IntegerDot, Sums
 from specc.codegen.tvm.kernels.dots.x86 import ShortDot, VnniDot, X86Dot, X86FloatDot
 from specc.ir.schemes import Scheme
 
-__all__ = ["Dot", "IntegerDot", "dot_for"]
+__all__ = ["Dot", "IntegerDot", "Sums", "dot_for"]
 
 
 def dot_for(isa: Isa, scheme: Scheme) -> Dot:
+    if isa.has_neon:
+        whole = MatrixDot if "i8mm" in isa.features else NeonDot if "asimddp" in isa.features else WideningDot
+        return (NeonFloatDot if scheme.is_float else whole)(isa, scheme)
     if "avx2" not in isa.features:
         return (FloatDot if scheme.is_float else IntegerDot)(isa, scheme)
     if scheme.is_float:

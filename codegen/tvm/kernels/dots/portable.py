@@ -1,17 +1,23 @@
 """Dot products for any machine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+from operator import itemgetter
 
 from tvm import tirx
 
-from specc.codegen.tvm.builder import Expr, Function, bits_as, cast, larger, like
+from specc.codegen.tvm.builder import Expr, Function, Pointer, bits_as, cast, larger, like
 from specc.codegen.tvm.isa import Isa
 from specc.codegen.tvm.kernels.stored_blocks import chosen_from
 from specc.codegen.tvm.maths import across_lanes, lane_sum, multiply_add
 from specc.codegen.weights.packing import BLOCK
 from specc.ir.schemes import Field, Scheme
+
+Operand = Callable[[int, int], Expr]  # the weights that meet a word of activations, from a lane on
+Sums = dict[tuple[int, int], Expr]  # by row and lane
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,38 @@ class Dot(ABC):
     def operands(self, f: Function, codes: Expr) -> list[Expr]:
         """From the codes of four columns, a vector for each word of activations that they meet."""
         return [codes]
+
+    @property
+    def for_lone_tile(self) -> "Dot":
+        """One with the same sums, for operands as they are unpacked."""
+        return self
+
+    def for_scratch(self, operand: Operand, word: int, lane: int) -> Expr:
+        """What many tiles read in an operand's place."""
+        return operand(word, lane)
+
+    def in_every_lane(self, f: Function, row: Pointer, word: int) -> Expr:
+        return f.let(tirx.Broadcast(cast(row[word], "int32"), self.lanes))
+
+    def chain_sums(
+        self,
+        f: Function,
+        rows: list[Pointer],
+        starts: list[Expr],
+        words: range,
+        lanes: range,
+        operand: Operand,
+    ) -> Sums:
+        """Each row's start is None unless there is a centre."""
+        # Whichever operands are fewer stay in registers while the others pass.
+        order = list(product(range(len(rows)), lanes))
+        sums = {(i, lane): starts[i] for i, lane in sorted(order, key=itemgetter(len(rows) <= len(lanes)))}
+        for word in words:
+            x = cache(lambda i, at=word: self.in_every_lane(f, rows[i], at))
+            weights = cache(partial(operand, word))
+            for i, lane in sums:
+                sums[i, lane] = self.add(f, sums[i, lane], weights(lane), x(i))
+        return sums
 
     @abstractmethod
     def add(self, f: Function, total: Expr | None, operand: Expr, x: Expr) -> Expr: ...
