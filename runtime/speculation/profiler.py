@@ -18,7 +18,7 @@ from specc.runtime.speculation.costs import Costs, SmallModelCosts, Table
 
 FORMAT_VERSION = 3
 SEQUENCES = 4  # that are timed together
-_ROWS, _LONG_ROWS, _LONG_CONTEXT = (1, 2, 4, 6, 8, 10, 12, 16, 24, 32, 64), (1, 8), 2048
+_ROWS, _LONG_ROWS, _LONG_CONTEXT = (1, 2, 3, 4, 6, 8, 10, 12, 16, 24, 32, 64), (1, 8), 2048
 _LEAST_ROWS_TO_EXTEND = 512  # on a device that holds so many, 64 rows may still cost as little as one
 _LEAST_SWEEPS, _MOST_SWEEPS, _SECONDS = 3, 15, 2.0
 
