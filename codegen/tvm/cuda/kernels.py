@@ -16,7 +16,6 @@ from specc.codegen.tvm.builder import (
     cast,
     div,
     equal,
-    index,
     larger,
     mod,
     select,
@@ -26,6 +25,7 @@ from specc.codegen.tvm.builder import (
 from specc.codegen.tvm.cuda.kernel import THREADS, WARP, CudaKernel
 from specc.codegen.tvm.formulas import emit_formula
 from specc.codegen.tvm.kernel import Matrix
+from specc.codegen.tvm.kernels.attention_softmax import seen_positions
 from specc.codegen.tvm.kernels.cache import off_the_trunk
 from specc.ir import ops
 from specc.ir.attention import Attention, KvHeads, Reach
@@ -216,10 +216,5 @@ def _visible(k: CudaKernel, rows: Matrix, row: Expr, reach: Reach) -> tuple[Expr
         ):
             first.set(smaller(first.peek(), rows[other][Row.POSITION]))
             last.set(larger(last.peek(), rows[other][Row.POSITION]))
-    start, end = index(0), (position if reach.causal else last.get()) + 1
-    if window := reach.window:
-        start = larger(first.get() - window if reach.anchored else position - window + 1, 0)
-        end = end if reach.anchored else smaller(end, position + window)
-    if reach.chunk:
-        start = larger(start, div(position, reach.chunk) * reach.chunk)
+    start, end = seen_positions(position, first.get(), last.get(), reach)
     return k.let(start), k.let(end - start)
