@@ -210,8 +210,8 @@ class _Attention:
         k, pitch, tiles = self._k, self._softmax.partial_pitch, self._k.let(ceil_div(count, self._height))
         table = self._page_table[self._rows[sequence.first_row][Row.SEQUENCE]]
         pages, last = pages_of(k, self._cache, table, self._heads, head), k.cell(0)
-        starts = (table, pages.keys(self._cache.data), pages.values(self._cache.data))
-        places = *(k.let(each.address()) for each in starts), self._page_bytes
+        keys, values = (k.let(part(self._cache.data).address()) for part in (pages.keys, pages.values))
+        run_of = partial(PageRun, table.address(), keys, values, self._page_bytes)
         with k.loop(0, count) as place:
             last.set(larger(last.peek(), div(self._block[place].high - 1, PAGE_SIZE)))
         start = k.let(sequence.first_segment + part)
@@ -227,9 +227,7 @@ class _Attention:
                 low.set(smaller(low.peek(), div(query.low, PAGE_SIZE)))
                 high.set(larger(high.peek(), ceil_div(self._softmax.end_slot(query), PAGE_SIZE)))
             with k.when(low.peek() < high.peek()):
-                self._tile(
-                    top, bottom, segment, PageRun(*places, low.get(), high.get(), last.get()), partials
-                )
+                self._tile(top, bottom, segment, run_of(low.get(), high.get(), last.get()), partials)
             with k.when(tirx.Not(is_split)), self._seeing(top, bottom, segment) as (place, _):
                 self._softmax.fold(self._results + place * pitch, partials + (place - top) * pitch)
         with k.when(tirx.Not(is_split)), k.loop(0, count) as place:
