@@ -83,8 +83,30 @@ static void wait_a_little(unsigned spins) {
     if (spins > SPINS_BEFORE_YIELD) sched_yield();
 #ifdef __x86_64__
     else _mm_pause();
+#elif defined(__aarch64__)
+    else __asm__ volatile("isb"); /* `yield` does nothing on most cores */
 #endif
 }
+
+/* Every thread rounds to the nearest, and has no slow subnormals. Setting a mode returns the one before. */
+#ifdef __x86_64__
+enum { KERNELS_MODE = 0x9FC0 };
+static uint64_t set_float_mode(uint64_t mode) {
+    uint64_t before = _mm_getcsr();
+    _mm_setcsr(mode);
+    return before;
+}
+#elif defined(__aarch64__)
+enum { KERNELS_MODE = 1 << 24 };
+static uint64_t set_float_mode(uint64_t mode) {
+    uint64_t before;
+    __asm__ volatile("mrs %0, fpcr; msr fpcr, %1" : "=&r"(before) : "r"(mode) : "memory");
+    return before;
+}
+#else
+enum { KERNELS_MODE };
+static uint64_t set_float_mode(uint64_t mode) { return mode; }
+#endif
 
 static struct worker *neighbour(struct worker *self, int64_t distance) {
     return self + (self->thread + distance < self->threads ? distance : distance - self->threads);
@@ -137,11 +159,7 @@ static const struct launch *walk(struct worker *self) {
     self->threads = team->size;
     self->shared_scratch = team->scratch + team->size * team->private_bytes;
     self->steps = team->steps_before;
-#ifdef __x86_64__
-    /* One rounding mode on every thread, and no slow subnormals. */
-    unsigned callers_mode = _mm_getcsr();
-    _mm_setcsr(0x9FC0);
-#endif
+    uint64_t callers_mode = set_float_mode(KERNELS_MODE);
     for (; launch < end; launch++) {
         if (!self->thread && launch->drafting && !team->drafting_began) team->drafting_began = now();
         if (!*launch->gate) continue;
@@ -150,9 +168,7 @@ static const struct launch *walk(struct worker *self) {
         specc_barrier(self);
         if (team->last == launch) end = launch + 1;
     }
-#ifdef __x86_64__
-    _mm_setcsr(callers_mode);
-#endif
+    set_float_mode(callers_mode);
     self->ran += seconds_of(CLOCK_THREAD_CPUTIME_ID) - began;
     specc_barrier(self); /* nobody is still reading the call or the gates when they are rewritten */
     return launch;

@@ -7,20 +7,21 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-_PROCESS, _CPUS = Path("/proc/self"), Path("/sys/devices/system/cpu")
+_PROCESS, _CPUS, _CPU_INFO = Path("/proc/self"), Path("/sys/devices/system/cpu"), Path("/proc/cpuinfo")
+_NAMES = ("model", "cpu family", "CPU implementer", "CPU part")
 
 
 def cpu_features() -> frozenset[str]:
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+    with suppress(OSError), _CPU_INFO.open() as lines:
         for line in lines:
-            if line.startswith("flags"):
+            if line.startswith(("flags", "Features")):  # on x86, and on ARM
                 return frozenset(line.partition(":")[2].split())
     return frozenset()
 
 
 def cpu_name() -> str:
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        return " ".join(sorted({line for line in lines if line.startswith(("model", "cpu family"))}))
+    with suppress(OSError), _CPU_INFO.open() as lines:
+        return " ".join(sorted({line for line in lines if line.startswith(_NAMES)}))
     return platform.processor()
 
 
