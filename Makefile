@@ -32,7 +32,7 @@ test-slow: install
 test-all: install
 	SPECC_TEST_ALL=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-# Under QEMU, unless this CPU has the instructions. On Debian: qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
+# Under QEMU, unless this CPU has the instructions.
 test-arm: install
 	SPECC_TEST_ALL=1 SPECC_TEST_ARM=1 $(BIN)/python -m pytest --numprocesses 2 -k neon tests/codegen tests/engine
 
