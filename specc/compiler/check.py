@@ -27,7 +27,7 @@ from specc.runtime.engine.rounds import Block, Rounds
 from specc.runtime.executors.memory import Memory
 
 _CHUNKS = (13, 1, 16, 1, 4)  # the last crosses into a second page
-_REFERENCE_CHUNKS = (13, 1, 21)  # each reads all the weights, and a definition has no tiles to cover
+_REFERENCE_CHUNKS = (14, 21)  # each reads all the weights, and a definition has no tiles to cover
 # On a row's error as a share of its logits' spread. Rounding to 16 bits alone moves logits by a few percent.
 EXACT_TOLERANCE, ROUNDED_TOLERANCE = 2e-3, 0.3
 _PROMPT, _ANSWER = 3, 4  # for speculation; in so short a text, one wrong KV cache entry shows
