@@ -2,22 +2,24 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef uint64_t line __attribute__((vector_size(64)));
+/* A vector wider than a register would go through the stack, and that would be the limit. */
+typedef uint64_t words __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+enum { LINE = 64, STEP = 2 * LINE };
 
 /* Takes `streams` equal parts of the bytes in turns, fetching `distance` bytes ahead of each. */
 uint64_t read_all(const char *start, size_t size, size_t streams, size_t distance) {
-    size_t part = size / streams / (2 * sizeof(line)) * 2 * sizeof(line);
-    line total = {0};
-    for (size_t at = 0; at < part; at += 2 * sizeof(line))
+    size_t part = size / streams / STEP * STEP;
+    words total = {0};
+    for (size_t at = 0; at < part; at += STEP)
         for (size_t stream = 0; stream < streams; stream++) {
             const char *next = start + stream * part + at;
             if (distance) {
                 __builtin_prefetch(next + distance, 0, 2);
-                __builtin_prefetch(next + distance + sizeof(line), 0, 2);
+                __builtin_prefetch(next + distance + LINE, 0, 2);
             }
-            total += ((const line *)next)[0] ^ ((const line *)next)[1];
+            for (size_t i = 0; i < STEP / sizeof(words); i++) total ^= ((const words *)next)[i];
         }
     uint64_t sum = 0;
-    for (size_t lane = 0; lane < 8; lane++) sum += total[lane];
+    for (size_t lane = 0; lane < sizeof(words) / 8; lane++) sum += total[lane];
     return sum;
 }
