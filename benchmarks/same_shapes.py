@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from report import print_table, ratios, spread
 from roofline import PATTERNS, bandwidth_meter
@@ -50,12 +51,14 @@ def main() -> None:
     field: dict[str, Callable[[int, int], Rates]] = {"specc": partial(ours, model, random.Random(0))}
     field |= {name: partial(theirs, command) for name, command in arguments.peer}
     meter = bandwidth_meter(arguments.artifact / WEIGHTS_FILE, usable_cores())
-    meter(*PATTERNS[0])  # maps every expert
+    executor: Any = model._engine.rounds.executor
+    readers = [executor.bandwidth, *(partial(meter, *pattern) for pattern in PATTERNS)]
+    meter(*PATTERNS[0])  # maps the file
     field["specc"](8, 2)
 
     readings, runs = [], {name: list[Rates]() for name in field}
     for _ in range(arguments.turns):
-        readings.append([meter(*pattern) for pattern in PATTERNS])
+        readings.append([reader() for reader in readers])
         for name, run in field.items():
             runs[name].append(run(arguments.prompt_tokens, arguments.max_tokens))
 
