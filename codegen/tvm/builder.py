@@ -259,7 +259,7 @@ class Function:
         self.emit(tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.prefetch", pointer, 0, 4 - level, 1)))
 
     @contextmanager
-    def loop(self, start: Expr, stop: Expr, step: int = 1) -> Iterator[Expr]:
+    def loop(self, start: Expr, stop: Expr, step: Expr = 1) -> Iterator[Expr]:
         counter = tirx.Var("i", "int64")
         start = self.let(index(start))
         trips = self.let(ceil_div(index(stop) - start, step))

@@ -26,9 +26,10 @@ def test_matmul_at_every_row_count(kind):
         results[f"gated_{dtype}"] = g(ops.linear, x, [gate, up], gated, [residual])
         results[f"one_{dtype}"] = g(ops.linear, x, [g.weight(torch.randn(1, 75), dtype)], X, [])
         results[f"tied_{dtype}"] = g(ops.lookup, gate, g.input("ids", 1, "int32"), 0)
+    tall = 430 if kind in ISAS else 70  # which a CPU's thread takes as several streams
     long = g(ops.concat, [x] * 15)  # which a GPU splits between blocks
     results["long"] = g(
-        ops.linear, long, [g.weight(torch.randn(70, 1125) / 30, "bfloat16")] * 2, ("mul", X, Y), []
+        ops.linear, long, [g.weight(torch.randn(tall, 1125) / 30, "bfloat16")] * 2, ("mul", X, Y), []
     )
     results["mixed"] = g(ops.linear, x, [gate, g.weight(torch.randn(97, 75), "bfloat16")], ("sub", X, Y), [])
     # Inputs that bfloat16 holds exactly, since some kernels round them to it.
@@ -59,13 +60,13 @@ def test_quantized_matmul_lookup_and_experts(kind, dtype):
     gate, up = (g.weight(torch.randn(97, 75) / 8, dtype) for _ in range(2))
     other = g.weight(torch.randn(97, 75) / 8, "int8" if dtype == "int4" else "float16")
     long, experts = (
-        g.weight(torch.randn(rows, width) / 30, dtype) for rows, width in ((70, 1125), (192, 75))
+        g.weight(torch.randn(rows, width) / 30, dtype) for rows, width in ((70, 1125), (480, 75))
     )
     results = {
         "gated": g(ops.linear, x, [gate, up], ("add", ("mul", ("sigmoid", X), Y), Z), [residual]),
         "mixed": g(ops.linear, x, [gate, other], ("sub", X, Y), []),
         "long": g(ops.linear, g(ops.concat, [x] * 15), [long], X, []),
-        "routed": g(ops.routed_linear, x, experts, g(ops.top_k, g(ops.slice_columns, x, 1, 3), 2)[1], 45),
+        "routed": g(ops.routed_linear, x, experts, g(ops.top_k, g(ops.slice_columns, x, 1, 3), 2)[1], 141),
         "looked_up": g(ops.lookup, gate, ids, 0),
     }
 

@@ -28,7 +28,7 @@ SCHEMES = {
     "floats": Scheme(8, (Field("f32", 128),), is_float=True),
 }
 _FLOATS = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32, "e4m3": torch.float8_e4m3fn}
-ROWS, WIDTH = 64, 600
+ROWS, WIDTH = 448, 600  # enough panels for threads to take two or three side by side
 
 
 def drawn(scheme):
@@ -54,7 +54,7 @@ def test_a_scheme_survives_its_name_and_its_layout(scheme):
     rows = drawn(scheme)
     stored = packing.packed(rows).flatten()
     assert scheme_of(scheme.name) == scheme
-    assert len(stored) == 2 * packing.panel_bytes(WIDTH, scheme)
+    assert len(stored) == ROWS // 32 * packing.panel_bytes(WIDTH, scheme)
     assert packing.unpacked(stored, 50, WIDTH, scheme).values().equal(rows.values()[:50])
     assert packing.panel_bytes(4096, scheme) * 8 / (32 * 4096) < 1.05 * scheme.bits_a_weight
 

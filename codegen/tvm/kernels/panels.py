@@ -1,7 +1,7 @@
 """The inner loops of the matmul, which all shapes share.
 
-Reads   activations packed in tiles of a few rows, and one panel of 32 outputs (see `WeightFile`)
-Writes  `[rows][32]` sums. Each is one chain of multiply-adds in order of column, whatever its tile
+Reads   activations packed in tiles of a few rows, and a few panels of 32 outputs (see `WeightFile`)
+Writes  `[panel][row][32]` sums. Each is one chain of multiply-adds in order of column, whatever its tile
 Why     a tile's sums stay in registers while the panel streams past once, so extra rows are nearly free
 """
 
@@ -62,6 +62,16 @@ define linkonce_odr <16 x i32> @specc_narrow(<16 x float> %low, <16 x float> %hi
 """
 
 
+def fetch_distance(streams: Expr) -> Expr:
+    """In bytes. Several streams did best with a short one, on Zen 3."""
+    return select(streams > 1, 1024, PREFETCH_DISTANCE)
+
+
+def clear(f: Function, sums: Pointer, rows: Expr) -> None:
+    with f.loop(0, rows * PANEL, LANES) as at:
+        sums.set_vector(at, splat(0.0))
+
+
 @dataclass(frozen=True)
 class Panels:
     """Packed activations are `[tile][block][row][16 words]`; a word is a float or two bfloat16."""
@@ -97,16 +107,16 @@ class Panels:
     def row_bytes(self, blocks: int) -> int:
         return blocks * LINE
 
-    def panel_elements(self, pitch: int) -> int:
-        return PANEL * pitch
+    def panel_bytes(self, pitch: int) -> int:
+        return PANEL * pitch * ITEM_BYTES[self.dtype]
 
     def packer(self) -> str:
         """(x, pitch, width, rows, packed, first row, end row, blocks)"""
         return self.library.routine("pack_pairs" if self._uses_dot else "pack_floats", 8, self._pack)
 
     def multiplier(self) -> str:
-        """(packed, rows, blocks, panel, sums)"""
-        return self.library.routine(f"panel_{self.dtype}", 5, self._multiply)
+        """(packed, rows, blocks, panel, bytes to the next panel, panels, sums)"""
+        return self.library.routine(f"panel_{self.dtype}", 7, self._multiply)
 
     def _pack(self, f: Function, *parameters: Expr) -> None:
         x, pitch, width, rows, packed, first_row, end_row, blocks = parameters
@@ -127,35 +137,39 @@ class Panels:
                 )
                 words.set_vector((first * blocks + block * (end - first) + row - first) * LANES, line)
 
-    def _multiply(self, f: Function, packed: Expr, rows: Expr, blocks: Expr, panel: Expr, sums: Expr) -> None:
-        tiles, panel_bytes = f.let(ceil_div(rows, self._tile_rows)), f.let(blocks * self._block_bytes)
-        most_halves = 1 if self._tile_rows == self._wide_rows else 2
+    def _multiply(self, f: Function, *parameters: Expr) -> None:
+        packed, rows, blocks, panel, gap, streams, sums = parameters
+        clear(f, f.pointer(sums, "float32"), streams * rows)
+        tiles, most_halves = f.let(ceil_div(rows, self._tile_rows)), 1 + (self._tile_rows > self._wide_rows)
         halves = f.let(select(rows > self._wide_rows, most_halves, 1))
-        # One sweep fetches just ahead of itself. Several fetch the next panel between them, a share each.
-        sweeps = f.let(tiles * halves)
+        # Panels take turns a block at a time, and fetch just ahead. So does a lone sweep over one panel.
+        # Several sweeps fetch the next panel between them, a share each.
+        turn, sweeps = f.let(select(streams > 1, 1, blocks)), f.let(select(streams > 1, 1, tiles * halves))
         stride = f.let(ceil_div(self._block_bytes, sweeps))
-        ahead = f.let(panel + select(equal(sweeps, 1), PREFETCH_DISTANCE, panel_bytes))
+        ahead = f.let(select(equal(sweeps, 1), fetch_distance(streams), blocks * self._block_bytes))
+        share = f.let(select(equal(sweeps, 1), 0, stride * blocks))
         sweep = self._sweep_by_element if self._isa.has_neon else self._sweep
-        with f.loop(0, tiles) as tile, f.loop(0, halves) as half:
+
+        def take_turns(tile_rows: int, count: int) -> None:
+            write = partial(sweep, tile_rows, 2 // count)
+            name = self.library.routine(f"tile_{self.dtype}_{tile_rows}_{count}", 7, write)
+            with f.loop(0, blocks, turn) as block, f.loop(0, streams) as stream, f.loop(0, count) as half:
+                x, start = (
+                    packed + (first * blocks + block * tile_rows) * LINE,
+                    panel + stream * gap + block * self._block_bytes,
+                )
+                out, fetch = (
+                    sums + (stream * rows + first) * PANEL * 4,
+                    start + ahead + (tile * count + half) * share,
+                )
+                f.call(name, x, start, half, turn, out, fetch, stride)
+
+        with f.loop(0, tiles) as tile:
             first, end = (f.let(div((tile + i) * rows, tiles)) for i in (0, 1))
-            fetch = ahead + (tile * halves + half) * stride * blocks
-            arguments = (
-                packed + first * blocks * LINE,
-                panel,
-                half,
-                blocks,
-                sums + first * PANEL * 4,
-                fetch,
-                stride,
-            )
             for count, height in ((1, self._wide_rows), (2, self._tile_rows))[:most_halves]:
                 for tile_rows in range(1, height + 1):
                     with f.when(tirx.all(equal(end - first, tile_rows), equal(halves, count))):
-                        write = partial(sweep, tile_rows, 2 // count)
-                        f.call(
-                            self.library.routine(f"tile_{self.dtype}_{tile_rows}_{count}", 7, write),
-                            *arguments,
-                        )
+                        take_turns(tile_rows, count)
 
     def _sweep(self, rows: int, vectors: int, f: Function, *parameters: Expr) -> None:
         packed, panel, half, blocks, out, fetch, stride = parameters
@@ -164,7 +178,10 @@ class Panels:
         weights = f.pointer(panel, "uint32" if in_pairs else self.dtype) + half * LANES
         steps = self.block_columns // (2 if in_pairs else 1)  # rows of the panel in a block
         lines = self._block_bytes // LINE // steps
-        sums = [[f.cell(splat(0.0)) for _ in range(vectors)] for _ in range(rows)]
+        result = f.pointer(out, "float32") + half * LANES
+        sums = [
+            [f.cell(result.vector(row * PANEL + i * LANES)) for i in range(vectors)] for row in range(rows)
+        ]
         with f.loop(0, blocks) as block:
             fetched = f.let(fetch + block * stride)
             for step in range(steps):
@@ -176,7 +193,6 @@ class Panels:
                         value = f.let(splat(x[(block * rows + row) * LANES + word]))
                         for total, column in zip(sums[row], columns, strict=True):
                             total.set(self._accumulated(f, total.peek(), value, column))
-        result = f.pointer(out, "float32") + half * LANES
         for row in range(rows):
             for vector, total in enumerate(sums[row]):
                 result.set_vector(row * PANEL + vector * LANES, total.peek())
@@ -187,7 +203,12 @@ class Panels:
         x, instruction = f.pointer(packed, "int32"), "bfdot" if self._uses_dot else "fmla"
         weights = f.pointer(panel, "uint32" if self.dtype == "bfloat16" else self.dtype) + half * LANES
         lanes, word_bytes = range(0, vectors * LANES, neon.WORDS), self._block_bytes // LANES
-        cells = {(row, lane): f.cell(neon.zeros("float32")) for row in range(rows) for lane in lanes}
+        result = f.pointer(out, "float32") + half * LANES
+        cells = {
+            (row, lane): f.cell(result.vector(row * PANEL + lane, neon.WORDS))
+            for row in range(rows)
+            for lane in lanes
+        }
         with f.loop(0, blocks) as block:
             fetched, sums = f.let(fetch + block * stride), {key: cell.get() for key, cell in cells.items()}
             activations = [x + (block * rows + row) * LANES for row in range(rows)]
@@ -199,7 +220,6 @@ class Panels:
                 sums = neon.add_products(f, instruction, sums, activations, words, operand)
             for key, cell in cells.items():
                 cell.set(sums[key])
-        result = f.pointer(out, "float32") + half * LANES
         for (row, lane), cell in cells.items():
             result.set_vector(row * PANEL + lane, cell.peek())
 

@@ -7,8 +7,9 @@ Why     an expert is read once however many rows chose it, and not at all if non
 import math
 
 from specc.codegen.plan.layout import PANEL
-from specc.codegen.tvm.builder import Pointer, both, cast, div, equal, larger, mod, smaller, splat
+from specc.codegen.tvm.builder import Pointer, both, cast, ceil_div, div, equal, larger, mod, smaller, splat
 from specc.codegen.tvm.kernel import Kernel, Matrix, kernel
+from specc.codegen.tvm.kernels.matmul import item_count, panels_at, room_for_sums
 from specc.codegen.tvm.kernels.quantized_panels import panels_for
 from specc.codegen.tvm.kernels.rowwise import copy
 from specc.codegen.tvm.kernels.scores import RowScores
@@ -97,23 +98,18 @@ def routed_linear(k: Kernel, out: Matrix, x: Matrix, experts: Matrix, ids: Matri
             routines.packer(), source.address(), 0, shape.width, sizes[expert], tiles, rank, rank + 1, blocks
         )
 
-    sums = k.private(most * PANEL)
-    with k.meet_and_balance(in_use.get() * panels) as item:
-        expert, panel = used[div(item, panels)], k.let(mod(item, panels))
-        first, size = starts[expert], sizes[expert]
-        weights = experts.data + (expert * panels + panel) * routines.panel_elements(shape.pitch)
+    sums, items = k.private(room_for_sums(ids.shape.capacity, ids.width)), item_count(k, ids.count, panels, 1)
+    with k.meet_and_balance(in_use.get() * items) as item:
+        expert, lowest = used[div(item, items)], k.let(mod(item, items))
+        first, size, streams = starts[expert], sizes[expert], k.let(ceil_div(panels - lowest, items))
+        weights = panels_at(routines, experts, expert * panels + lowest, items)
         k.call(
-            routines.multiplier(),
-            packed + first * row_bytes,
-            size,
-            blocks,
-            weights.address(),
-            sums.address(),
+            routines.multiplier(), packed + first * row_bytes, size, blocks, *weights, streams, sums.address()
         )
-        with k.loop(0, size) as i:
-            choice = order[first + i]
+        with k.loop(0, streams) as stream, k.loop(0, size) as i:
+            choice, panel = order[first + i], k.let(lowest + stream * items)
             result = out[div(choice, ids.width)] + mod(choice, ids.width) * outputs + panel * PANEL
             with k.when(panel < outputs // PANEL):
-                copy(k, result, sums + i * PANEL, PANEL)
+                copy(k, result, sums + (stream * size + i) * PANEL, PANEL)
             with k.when(equal(panel, outputs // PANEL)):
-                copy(k, result, sums + i * PANEL, outputs % PANEL)
+                copy(k, result, sums + (stream * size + i) * PANEL, outputs % PANEL)
