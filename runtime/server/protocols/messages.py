@@ -90,7 +90,7 @@ class ToolChoice(BodyPart):
 
 class ThinkingConfig(BodyPart):
     type: Literal["enabled", "adaptive", "disabled"] = "disabled"
-    budget_tokens: int | None = Field(None, ge=0)
+    budget_tokens: int | None = Field(default=None, ge=0)
     display: Literal["summarized", "omitted"] = "summarized"
 
 
