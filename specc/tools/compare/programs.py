@@ -84,7 +84,8 @@ def compile_all(model: Any, options: CompareOptions, folder: Path, progress: Pro
         (own := folder / str(number)).mkdir()
         job = Compilation(source, drafter, wanted[number].settings, own, shared)
         job.tools = each
-        artifact.lower(pipeline.run(job, pipeline.TO_A_PROGRAM))
+        artifact.choose_kv_cache(pipeline.run(job, pipeline.TO_A_PROGRAM))
+        artifact.lower(job)
         jobs.append(job)
     shared.weights.write(folder, lambda done: progress("Packing the weights", 0.9 + 0.1 * done))
     compiled = []
