@@ -15,8 +15,8 @@ from specc.ir.codes import joined, zero_rows
 from specc.ir.errors import CompileError
 from specc.ir.lazy import lazy
 from specc.ir.mapping import map_file
-from specc.ir.quantization import in_scheme, quantize_fp8
-from specc.ir.schemes import is_quantized, scheme_of
+from specc.ir.quantization import quantize_fp8
+from specc.ir.schemes import Quantized, is_quantized, scheme_of
 from specc.ir.types import ITEM_BYTES, Type
 from specc.ir.weights import Weight, chunk_rows, row_chunks
 from specc.runtime.artifact import WEIGHTS_FILE
@@ -137,8 +137,7 @@ def encoded(exact: Tensor, type_: Type, is_tiled: bool) -> Tensor:
     padding = 0, pitch_of(type_) - type_.width, 0, -len(exact) % PANEL * (has_codes or is_tiled)
     padded = functional.pad(exact, padding) if any(padding) else exact
     if has_codes:
-        made = in_scheme(*_quantized(padded, type_.dtype), type_.dtype)
-        return (fragments if is_tiled else packing).packed(made).flatten()
+        return (fragments if is_tiled else packing).packed(_quantized(padded, type_.dtype)).flatten()
     rows = padded.to(getattr(torch, type_.dtype)).contiguous()
     if type_.dtype == "float16" and (rows.isinf() & padded.isfinite()).any():
         raise CompileError("some weights are too large for f16; compile with bf16 or f32 weights")
@@ -148,7 +147,7 @@ def encoded(exact: Tensor, type_: Type, is_tiled: bool) -> Tensor:
     return rows.flatten().contiguous().view(torch.uint8)
 
 
-def _quantized(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
+def _quantized(rows: Tensor, dtype: str) -> Quantized:
     if dtype == "fp8":
         return quantize_fp8(rows)
     from specc.codegen.weights.quantizer import quantize  # imports TVM, which reading the file does not need

@@ -38,19 +38,18 @@ from specc.ir.quantization import (
     BITS,
     GROUP,
     LEAST_SPAN,
-    LEAST_STEP,
     MOST_STEP,
     OVERSHOOTS,
-    STEP_SHIFT,
     ZERO_BITS,
     zero_unit,
 )
+from specc.ir.schemes import LEAST_STEP, STEP_SHIFT, Quantized
 
 _COMPILING = threading.Lock()
 
 
-def quantize(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
-    """Codes `[row, group, 32]` and grids `[row, group]`, for a multiple of 16 rows of whole groups."""
+def quantize(rows: Tensor, dtype: str) -> Quantized:
+    """For a multiple of 16 rows of whole groups."""
     if not rows.is_cpu:
         return quantization.quantize(rows, dtype)
     values = rows.float().contiguous().unflatten(1, (-1, GROUP))
@@ -67,7 +66,7 @@ def quantize(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
     kernel(*(each.data_ptr() for each in (values, codes, grids, tile)), grids.numel())
     if grids.min() < 0:
         raise quantization.out_of_range(dtype)
-    return codes, grids
+    return quantization.on_grids(codes, grids, dtype)
 
 
 @functools.cache

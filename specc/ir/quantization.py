@@ -1,4 +1,4 @@
-"""Weights in 8 or 4 bits. Each run of 32 columns of a row has a grid: value = step * (code - zero).
+"""Quantizes to specc's own schemes. In int8 and int4, each 32 columns have a grid: a step and a zero.
 
 A grid is 16 bits. The high 10 are the step, as a float with 5 bits of exponent and no sign, and the low 6
 are the zero, in 64ths of the range of codes. So a weight takes 8.5 or 4.5 bits.
@@ -12,7 +12,7 @@ from torch import Tensor
 from specc.ir.errors import CompileError
 from specc.ir.schemes import LEAST_STEP, OWN_SCHEMES, STEP_SHIFT, Quantized
 
-BITS = {"int8": 8, "int4": 4, "fp8": 8}
+BITS = {"int8": 8, "int4": 4}
 GROUP = 32
 ZERO_BITS = 6
 MOST_STEP = (1 << 16 - ZERO_BITS) - 1
@@ -21,8 +21,8 @@ LEAST_SPAN = 1e-30  # so that a group of zeros has a step
 OVERSHOOTS = ((-0.3, -0.3), (0.2, 0.2), (0.3, -0.3), (-0.3, 0.3))
 
 
-def quantize(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
-    """Codes `[row, group, 32]` and grids `[row, group]`, for rows of whole groups."""
+def quantize(rows: Tensor, dtype: str) -> Quantized:
+    """To int8 or int4, for rows of whole groups."""
     groups, top = rows.float().unflatten(1, (-1, GROUP)), (1 << BITS[dtype]) - 1
     low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
     if ((high - low) / top >= _steps(torch.tensor(MOST_STEP))).any() or (high - low).isnan().any():
@@ -39,34 +39,23 @@ def quantize(rows: Tensor, dtype: str) -> tuple[Tensor, Tensor]:
         zero = zeros * (top + 1 >> ZERO_BITS)
         grids = _step_numbers(torch.maximum(-low / zero, high / (top - zero)), 1.0) << ZERO_BITS | zeros.int()
     step, zero = _decoded(grids, dtype)
-    return _codes(groups, step, zero, top).to(torch.uint8), grids
+    return on_grids(_codes(groups, step, zero, top).to(torch.uint8), grids, dtype)
 
 
 def out_of_range(dtype: str) -> CompileError:
     return CompileError(f"some weights are too large for {dtype}, or not numbers; use bf16 or f32 weights")
 
 
-def dequantize(codes: Tensor, grids: Tensor, dtype: str) -> Tensor:
-    step, zero = _decoded(grids, dtype)
-    return codes.float().sub_(zero[..., None]).mul_(step[..., None]).flatten(1)
-
-
-def quantize_fp8(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes `[row, column]` and a scale for each row."""
+def quantize_fp8(rows: Tensor) -> Quantized:
     scales = (rows.float().abs().amax(1) / torch.finfo(torch.float8_e4m3fn).max).clamp(min=1e-30)
     if not scales.isfinite().all():
         raise CompileError("some weights are not numbers, which fp8 cannot hold; use bf16 or f32 weights")
-    return (rows / scales[:, None]).to(torch.float8_e4m3fn).view(torch.uint8), scales
+    codes = (rows / scales[:, None]).to(torch.float8_e4m3fn).view(torch.uint8)
+    return Quantized(OWN_SCHEMES["fp8"], codes, [scales[:, None]])
 
 
-def dequantize_fp8(codes: Tensor, scales: Tensor) -> Tensor:
-    return codes.view(torch.float8_e4m3fn).float() * scales[:, None]
-
-
-def in_scheme(codes: Tensor, grids: Tensor, dtype: str) -> Quantized:
-    """What `quantize` or `quantize_fp8` returned."""
-    numbers = [grids[:, None]] if dtype == "fp8" else [grids >> ZERO_BITS, grids]
-    return Quantized(OWN_SCHEMES[dtype], codes.flatten(1), numbers)
+def on_grids(codes: Tensor, grids: Tensor, dtype: str) -> Quantized:
+    return Quantized(OWN_SCHEMES[dtype], codes.flatten(1), [grids >> ZERO_BITS, grids & (1 << ZERO_BITS) - 1])
 
 
 def _decoded(grids: Tensor, dtype: str) -> tuple[Tensor, Tensor]:

@@ -206,9 +206,9 @@ def test_bad_arguments_are_refused_before_torch_is_imported(compiles):
 def test_the_settings_offer_what_the_compiler_has():
     from specc.codegen.portable.emit import FORMATS
     from specc.drafters.protocol import SLOT_LAYOUTS
-    from specc.ir.quantization import BITS
+    from specc.ir.schemes import OWN_SCHEMES
     from specc.passes.round.fuse_round import STRATEGIES
 
-    assert ({*settings.QUANTIZED}, {*settings.EMIT_FORMATS}) == ({*BITS}, {*FORMATS})
+    assert ({*settings.QUANTIZED}, {*settings.EMIT_FORMATS}) == ({*OWN_SCHEMES}, {*FORMATS})
     assert {*settings.OPTIONS["fusion"].choices} == {*STRATEGIES}
     assert {*settings.OPTIONS["slot_layout"].choices} == {*SLOT_LAYOUTS}

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from specc.ir.errors import CompileError
-from specc.ir.quantization import dequantize, quantize
+from specc.ir.quantization import quantize
 
 
 def squared_error(rows, dtype):
-    return (dequantize(*quantize(rows, dtype), dtype) - rows).square().sum()
+    return (quantize(rows, dtype).values() - rows).square().sum()
 
 
 def symmetric_error(rows, dtype):
@@ -32,7 +32,7 @@ def test_a_grid_is_closer_than_a_symmetric_scale_of_the_same_size(dtype, scale, 
 def test_groups_that_are_zero_constant_or_of_one_sign(dtype, share):
     ramp = torch.linspace(1, 2, 32)
     rows = torch.stack([0 * ramp, 0 * ramp + 3, 0 * ramp - 3, ramp, -ramp, torch.eye(32)[5]])
-    error = dequantize(*quantize(rows, dtype), dtype) - rows
+    error = quantize(rows, dtype).values() - rows
     assert (error.abs().amax(1) <= share * rows.abs().amax(1) + 1e-6).all()
 
 

@@ -10,7 +10,7 @@ from specc.compiler.pipeline import build_program
 from specc.compiler.settings import Settings
 from specc.ir.errors import CompileError
 from specc.ir.lazy import read
-from specc.ir.quantization import dequantize, dequantize_fp8, quantize, quantize_fp8
+from specc.ir.quantization import quantize, quantize_fp8
 from specc.ir.weights import WeightTable
 
 
@@ -22,9 +22,9 @@ def test_the_kernel_gives_the_codes_of_the_definition(dtype):
     rows[:6] = torch.stack([0 * ramp, 0 * ramp + 3, 0 * ramp - 3, ramp, -ramp, torch.eye(512)[5]])
     found, expected = quantizer.quantize(rows, dtype), quantize(rows, dtype)
     # Sums run in another order, which can tip a near tie between two equally good fits.
-    assert (found[1] != expected[1]).float().mean() < 1e-3
-    assert (found[0] != expected[0]).float().mean() < 1e-3
-    errors = [(dequantize(*each, dtype) - rows).norm(dim=1) for each in (found, expected)]
+    assert (torch.stack(found.numbers) != torch.stack(expected.numbers)).any(0).float().mean() < 1e-3
+    assert (found.codes != expected.codes).float().mean() < 1e-3
+    errors = [(each.values() - rows).norm(dim=1) for each in (found, expected)]
     torch.testing.assert_close(*errors, rtol=0.02, atol=1e-12)
 
 
@@ -47,10 +47,7 @@ def test_any_rows_of_a_written_matrix_can_be_read_alone(tmp_path, dtype, is_tile
     weight, file = WeightTable().add(*values.split([70, 266]), dtype=dtype), WeightFile()
     file.offset(weight, is_tiled)
     file.write(tmp_path, lambda done: None)
-    if dtype == "fp8":
-        expected = dequantize_fp8(*quantize_fp8(values))
-    else:
-        expected = dequantize(*quantizer.quantize(values, dtype), dtype)
+    expected = (quantize_fp8(values) if dtype == "fp8" else quantizer.quantize(values, dtype)).values()
     stored = file.reader(tmp_path)(weight)
     for rows in (slice(None), slice(33, 34), slice(15, 97), slice(320, 336)):
         assert read(stored[rows]).equal(expected[rows])
