@@ -1,10 +1,10 @@
-"""Perplexity, and KL divergence from the first model of each kind, beside llama.cpp on the same tokens."""
+"""Perplexity, and KL divergence from llama.cpp's run of the first GGUF, on the same tokens for all."""
 
 import argparse
 import re
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from specc.tools.prompts import read_prompts
 
 CHUNK, SCORED_FROM, ROWS = 512, 256, 32  # as llama-perplexity: the first half of a chunk is context
 _HEADER_WORDS = 5  # of its file of log-probabilities, before the tokens
+_LEAST_COUNTED = -16.0  # llama-perplexity leaves out less likely tokens
 
 
 def log_probabilities(model: specc.Model, chunk: list[int]) -> NDArray[np.float32]:
@@ -33,19 +34,29 @@ def log_probabilities(model: specc.Model, chunk: list[int]) -> NDArray[np.float3
     return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
-def ours(paths: Sequence[Path], chunks: list[list[int]]) -> list[list[str]]:
-    models, sums = [specc.load(each) for each in paths], np.zeros((len(paths), 2))
-    for chunk in chunks:
-        each = [log_probabilities(model, chunk) for model in models]
-        for total, own in zip(sums, each, strict=True):
-            surprise = -own[np.arange(len(own)), chunk[SCORED_FROM + 1 :]].mean()
-            total += surprise, (np.exp(each[0]) * (each[0] - own)).sum(1).mean()
-    rows = []
-    for model, (surprise, divergence) in zip(models, sums / len(chunks), strict=True):
+def read_base(path: Path, count: int) -> tuple[list[list[int]], Iterator[NDArray[np.float32]]]:
+    """Each chunk's tokens and log-probabilities. A row of them is a step, a minimum, and 16-bit codes."""
+    words = np.memmap(path, np.int32, "r")
+    vocabulary, end = words[3], _HEADER_WORDS + count * CHUNK
+    stored = words[end:].reshape(count, CHUNK - SCORED_FROM - 1, -1)
+    parts = ((x[:, :2].view(np.float32), x[:, 2:].view(np.uint16)[:, :vocabulary]) for x in stored)
+    return words[_HEADER_WORDS:end].reshape(-1, CHUNK).tolist(), (x[:, :1] * y + x[:, 1:] for x, y in parts)
+
+
+def ours(path: Path, base: Path, count: int) -> list[str]:
+    surprise = divergence = 0.0
+    with specc.load(path) as model:
+        for chunk, theirs in zip(*read_base(base, count), strict=True):
+            own = log_probabilities(model, chunk)
+            surprise -= own[np.arange(len(own)), chunk[SCORED_FROM + 1 :]].mean() / count
+            terms = np.exp(theirs) * (theirs - own) * (theirs > _LEAST_COUNTED)
+            divergence += terms.sum(1).mean() / count
         manifest = model.artifact.metadata
-        name, size = f"specc {manifest.options.weights}", manifest.entries["plain"].weight_bytes
-        rows.append([name, f"{size / 1e6:.0f}", f"{np.exp(surprise):.3f}", f"{divergence:.5f}"])
-    return rows
+    name, size = (
+        f"specc, {manifest.target.name}, {manifest.options.weights}",
+        manifest.entries["plain"].weight_bytes,
+    )
+    return [name, f"{size / 1e6:.0f}", f"{np.exp(surprise):.3f}", f"{divergence:.5f}"]
 
 
 def theirs(arguments: argparse.Namespace, text: Path, base: Path) -> list[list[str]]:
@@ -75,8 +86,7 @@ def main() -> None:
         prompts = (each.prompt for each in read_prompts(arguments.prompts))
         text.write_text("\n\n".join(x if isinstance(x, str) else x[-1]["content"] for x in prompts))
         rows = theirs(arguments, text, base)
-        tokens = np.fromfile(base, np.int32, _HEADER_WORDS + arguments.chunks * CHUNK)[_HEADER_WORDS:]
-    rows += ours(arguments.artifacts, tokens.reshape(-1, CHUNK).tolist())
+        rows += [ours(each, base, arguments.chunks) for each in arguments.artifacts]
     print_table(["", "MB", "Perplexity", "KL divergence"], rows)
 
 
