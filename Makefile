@@ -38,11 +38,13 @@ test-arm: install
 
 # These use the Python and torch that are installed, and need no network.
 GPU_TESTS = SPECC_TEST_GPU=1 SPECC_TEST_TUNING=$(TUNING) $(1) $(PYTHON) -m pytest --numprocesses logical --maxprocesses 16 -m gpu
+# Other files may need packages that a GPU's machine lacks.
+WITH_GPU_TESTS = tests/codegen $(shell grep -rlE "mark\.gpu|gpu_backend" tests --include "test_*.py" --exclude-dir codegen)
 SANITIZE = compute-sanitizer --tool $(SANITIZER) --target-processes all --error-exitcode 1
 KEEP = mkdir -p $(RESULTS) && bash -o pipefail -c '$(2) 2>&1 | tee $(RESULTS)/$(1).txt'
 
 test-gpu:
-	$(call KEEP,tests-$(TUNING),$(call GPU_TESTS) tests/gpu tests/codegen tests/released)
+	$(call KEEP,tests-$(TUNING),$(call GPU_TESTS) $(WITH_GPU_TESTS))
 
 sanitize-gpu:
 	$(call KEEP,$(SANITIZER)-$(TUNING),$(call GPU_TESTS,$(SANITIZE)) tests/codegen -k "not tvm")

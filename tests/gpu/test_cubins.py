@@ -9,10 +9,13 @@ import pytest
 import torch
 import transformers
 import triton
+from graphs import Builder
+from published_schemes import SCHEMES
 from tiers import beyond_ci
 
 from specc.codegen.plan.architectures import ARCHITECTURES
 from specc.codegen.triton.source import WRITERS
+from specc.codegen.triton.tiles import TUNINGS
 from specc.codegen.weights.file import WeightFile
 from specc.compiler.backends import toolchain
 from specc.compiler.compilation import SharedWork
@@ -24,18 +27,21 @@ from specc.drafters.ngram import Ngram
 from specc.frontend.sources.load import load_source
 from specc.frontend.sources.stand_ins import stand_in, with_stand_ins
 from specc.ir import ops
+from specc.ir.attention import Attention, KvHeads, Reach
+from specc.ir.formulas import operand
 from specc.ir.graph import add_input, add_weight, call, inputs, outputs, type_of
 from specc.ir.op import OPS
 from specc.ir.ops.round.drafting import Span
 from specc.ir.program import Program
 from specc.ir.recurrence import Recurrence, log_offsets
 from specc.ir.signature import Signature
-from specc.ir.types import slotted
-from specc.ir.weights import WeightTable
+from specc.ir.types import Type, paged, slotted
+from specc.ir.weights import Weight, WeightTable
 
 CUOBJDUMP = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "cuobjdump"
 LAYER = {"hidden_size": 4096, "intermediate_size": 12288, "num_attention_heads": 32, "num_key_value_heads": 8}
 LAYER |= {"head_dim": 128, "vocab_size": 151936}
+OTHER_GPUS = "sm_80", "sm_100", "sm_120"
 SIMPLE_OPS = {name for name, op in OPS.items() if not op.is_composite}
 
 
@@ -86,7 +92,7 @@ def with_other_ops(build, drafter, graph, quantized):
         half = add_weight(rest, table.add(drafter.fc.weight[:64, :4096], dtype="float16"))
         results["d"] = call(rest, ops.linear, x, [half], ("operand", 0), [])
         full = add_weight(rest, table.add(drafter.fc.weight[:, :4096]))
-        for dtype in ("int8", "int4", "fp8") * quantized:
+        for dtype in ["int4"] * quantized:
             few = add_weight(rest, table.add(drafter.fc.weight[:, :4096], dtype=dtype))
             results[dtype] = call(
                 rest, ops.linear, call(rest, ops.lookup, few, ids, 0), [few], ("operand", 0), []
@@ -133,20 +139,31 @@ def test_every_op_has_a_triton_kernel():
     assert WRITERS.keys() == SIMPLE_OPS | {"merged", "plan_attention"}
 
 
+def spills(plan, folder):
+    """The bytes of each kernel that has any."""
+    found = {}
+    for name, kernel in plan.kernels.items():
+        command = [CUOBJDUMP, "-res-usage", folder / kernel.file]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        found[name] = int(re.search(rf"Function {name}:\s+REG:\d+ STACK:(\d+)", usage)[1])
+    return {name: size for name, size in found.items() if size}
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("backend", "architecture"),
+    ("backend", "architecture", "tuning"),
     [
-        ("triton", "sm_90"),
-        ("tvm", "sm_90"),
-        *(pytest.param("triton", x, marks=beyond_ci) for x in ("sm_80", "sm_120")),
+        ("triton", "sm_90", "conservative"),
+        ("tvm", "sm_90", None),
+        pytest.param("triton", "sm_90", "aggressive", marks=beyond_ci),
+        *(pytest.param("triton", x, y, marks=beyond_ci) for x in OTHER_GPUS for y in TUNINGS),
     ],
 )
-def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, backend, architecture, tmp_path):
+def test_kernels_fit_shared_memory_and_registers(program, backend, architecture, tuning, tmp_path):
     if backend == "tvm" and not shutil.which("nvcc"):
         pytest.skip("nvcc is not installed")
     plan = (
-        toolchain(Settings(device="cuda", backend=backend, arch=architecture))
+        toolchain(Settings(device="cuda", backend=backend, arch=architecture, tuning=tuning))
         .lower(program[backend], tmp_path, WeightFile())
         .plan
     )
@@ -155,16 +172,66 @@ def test_kernels_fit_shared_memory_and_the_hot_ones_their_registers(program, bac
     assert kinds >= SIMPLE_OPS - absent - {"append_candidates"}
     assert max(kernel.shared for kernel in plan.kernels.values()) <= ARCHITECTURES[architecture]
     hot = [name for name in plan.kernels if re.match("linear|routed_linear|attention|scan|convolve", name)]
-    for name in hot:
-        cubin = tmp_path / plan.kernels[name].file
-        usage = subprocess.run(
-            [CUOBJDUMP, "-res-usage", cubin], capture_output=True, text=True, check=True
-        ).stdout
-        assert re.search(rf"Function {name}:\s+REG:\d+ STACK:(\d+)", usage)[1] == "0", name
+    assert {x: size for x, size in spills(plan, tmp_path).items() if backend == "triton" or x in hot} == {}
     if backend == "triton":
         for name in [each for each in hot if each.startswith("linear")][:4]:
             command = [CUOBJDUMP, "-sass", tmp_path / f"{name}.cubin"]
             code = subprocess.run(command, capture_output=True, text=True, cwd=CUOBJDUMP.parent).stdout
             assert re.search(r"\bHG?MMA\.\S+\.F32\.BF16", code)
         needed = {each.cuda for each in plan.kernels.values()}
-        assert needed == {12000} or architecture == "sm_120"
+        assert needed == {12000} or architecture in ("sm_100", "sm_120")
+
+
+def assert_no_spills(graph, architecture, folder):
+    lower = toolchain(
+        Settings(device="cuda", arch=architecture)
+    ).lower  # which refuses too much shared memory
+    assert spills(lower(Program({"main": graph}, {}), folder, WeightFile()).plan, folder) == {}
+
+
+def rows_input(g, name, width, dtype="float32"):
+    return add_input(g.graph, name, Type("rows", 2048, width, dtype))
+
+
+@beyond_ci
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_90", *OTHER_GPUS])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_scheme_s_gate_experts_and_lookup_do_not_spill(name, architecture, tmp_path):
+    g, (first, second) = Builder(), map(operand, range(2))
+    ids, values = rows_input(g, "ids", 4, "int32"), torch.zeros(()).expand(12288, 4096)
+    weight = add_weight(g.graph, Weight("weight", (values,), SCHEMES[name].name))
+    x = g(ops.pointwise, first, [g(ops.lookup, weight, ids, 0)])
+    gated = g(ops.linear, x, [weight] * 2, ("mul", ("mul", ("sigmoid", first), first), second), [])
+    graph = g.finish(gated=gated, routed=g(ops.routed_linear, x, weight, ids, 768))
+    assert_no_spills(graph, architecture, tmp_path)
+
+
+# With their query heads. They are as in gpt-oss, Qwen3.5, DeepSeek with and without its latent, and Llama 4.
+ATTENTIONS = {
+    "sinks": (64, Attention(KvHeads(8, 64, 64), 0.1, Reach(128), sinks=True)),
+    "wide heads": (24, Attention(KvHeads(4, 256, 256), 0.1)),
+    "latent": (128, Attention(KvHeads(1, 576, 512, values_in_keys=True), 0.1)),
+    "narrow values": (16, Attention(KvHeads(16, 192, 128), 0.1)),
+    "chunks and slopes": (40, Attention(KvHeads(8, 128, 128), 0.1, Reach(chunk=8192), alibi=True)),
+}
+
+
+@beyond_ci
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["sm_90", *OTHER_GPUS])
+@pytest.mark.parametrize("name", ATTENTIONS)
+def test_a_kind_of_attention_does_not_spill(name, architecture, tmp_path):
+    g, (count, spec) = Builder(), ATTENTIONS[name]
+    heads, tables = (
+        spec.heads,
+        (rows_input(g, "rows", 4, "int32"), g.input("pages", 1024, "int32", "sequences")),
+    )
+    keys = rows_input(g, "keys", heads.count * heads.key_width)
+    queries = rows_input(g, "queries", count * heads.key_width)
+    values = None if heads.values_in_keys else rows_input(g, "values", heads.count * heads.value_width)
+    cache = add_input(g.graph, "cache", paged(heads.slot_width, "bfloat16"))
+    cache = g(ops.write_cache, cache, keys, values, *tables, heads)
+    per_head = [g.weight(torch.ones(1, count))] * (spec.sinks + spec.alibi)
+    graph = g.finish(cache=cache, out=g(ops.attention, queries, cache, *tables, spec, per_head))
+    assert_no_spills(graph, architecture, tmp_path)

@@ -25,6 +25,16 @@ def first_draft(own: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rows_end(own: tl.tensor) -> tl.tensor:
+    return first_draft(own) + tl.load(own + _DRAFTS)
+
+
+@triton.jit
+def new_tail(tail: tl.tensor, own: tl.tensor, TAIL: tl.constexpr) -> tl.tensor:
+    return _slot(tail, own, _DESTINATION, TAIL)
+
+
+@triton.jit
 def new_entry(
     log: tl.tensor, own: tl.tensor, row: tl.tensor, LOG: tl.constexpr, ENTRY: tl.constexpr
 ) -> tl.tensor:
@@ -58,33 +68,6 @@ def earlier(
     stored = tl.where(place >= 0, logged, _slot(tail, own, _SOURCE, TAIL) + TAIL + place * ENTRY)
     exists = columns * 0 + tl.maximum(row, tl.load(own + _SOURCE)) >= 0
     return tl.load(tl.where(row >= 0, x + row * PITCH, stored) + columns, mask & exists, 0.0)
-
-
-@triton.jit
-def keep_inputs(
-    columns: tl.tensor,
-    mask: tl.tensor,
-    tail: tl.tensor,
-    log: tl.tensor,
-    x: tl.tensor,
-    rows: tl.tensor,
-    own: tl.tensor,
-    TAIL: tl.constexpr,
-    LOG: tl.constexpr,
-    ENTRY: tl.constexpr,
-    PITCH: tl.constexpr,
-) -> None:
-    """Moves the tail on, oldest first, and then logs the drafts."""
-    drafts = first_draft(own)
-    for place in range(TAIL // ENTRY):
-        back = TAIL // ENTRY - 1 - place
-        kept = earlier(drafts - 1, back, columns, mask, tail, log, x, rows, own, TAIL, LOG, ENTRY, PITCH)
-        tl.store(_slot(tail, own, _DESTINATION, TAIL) + place * ENTRY + columns, kept, mask)
-        tl.debug_barrier()
-    for row in range(drafts, drafts + tl.load(own + _DRAFTS)):
-        tl.store(
-            new_entry(log, own, row, LOG, ENTRY) + columns, tl.load(x + row * PITCH + columns, mask), mask
-        )
 
 
 @triton.jit
@@ -138,7 +121,7 @@ def scan(
     kept = tl.zeros_like(current)
     if BY_ELEMENT:
         powers = tl.load(exponents + channels[None, :] * EXPONENT_PITCH + value_at[:, None], mask, 0.0)
-    for row in range(first - accepted, drafts + tl.load(own + _DRAFTS)):
+    for row in range(first - accepted, rows_end(own)):
         is_logged, hops = row < first, first * 0 + 1
         number = tl.load(own + _PATH + accepted + row - first, is_logged, 0)
         entry = _slot(log, own, _SOURCE, LOG) + number * ENTRY

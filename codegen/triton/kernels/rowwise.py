@@ -46,49 +46,42 @@ def rotated(
 
 
 @triton.jit
+def slot_of(rows: tl.tensor, row: tl.tensor, page_table: tl.tensor, PAGES: tl.constexpr) -> tl.tensor:
+    return places(page_table + field(rows, row, SEQUENCE) * PAGES, field(rows, row, SLOT), row >= 0)
+
+
+@triton.jit
 def store_entries(
-    cache: tl.tensor,
+    entry: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    rows: tl.tensor,
-    row: tl.tensor,
-    page_table: tl.tensor,
     columns: tl.tensor,
     mask: tl.tensor,
     WIDTH: tl.constexpr,
-    PAGES: tl.constexpr,
 ) -> None:
-    """A slot holds every head's key, then every head's value."""
-    place = places(page_table + field(rows, row, SEQUENCE) * PAGES, field(rows, row, SLOT), row >= 0)
-    DTYPE: tl.constexpr = cache.dtype.element_ty
+    """A slot's `entry` holds every head's key, then every head's value."""
+    DTYPE: tl.constexpr = entry.dtype.element_ty
     keys, values = keys.to(tl.float32), values.to(tl.float32)
     is_finite = (tl.abs(keys) < _LARGEST_CACHED) & (tl.abs(values) < _LARGEST_CACHED)
     keys = tl.where(is_finite, narrowed(keys, DTYPE).to(tl.float32), float("nan"))  # narrowing drops a NaN
-    tl.store(cache + place * 2 * WIDTH + columns, keys.to(DTYPE), mask)
-    tl.store(
-        cache + (place * 2 + 1) * WIDTH + columns, narrowed(tl.where(is_finite, values, 0.0), DTYPE), mask
-    )
+    tl.store(entry + columns, keys.to(DTYPE), mask)
+    tl.store(entry + WIDTH + columns, narrowed(tl.where(is_finite, values, 0.0), DTYPE), mask)
 
 
 @triton.jit
 def store_head(
-    cache: tl.tensor,
+    entry: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    rows: tl.tensor,
-    row: tl.tensor,
-    page_table: tl.tensor,
     head: tl.tensor,
-    PAGES: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """As `store_entries`, for a key and a value of any widths. The key's last column is in no value."""
-    place = places(page_table + field(rows, row, SEQUENCE) * PAGES, field(rows, row, SLOT), row >= 0)
-    DTYPE: tl.constexpr = cache.dtype.element_ty
-    entry, columns = cache + place * (HEADS * (KEY_SIZE + VALUE_SIZE)), tl.arange(0, COLUMNS)
+    DTYPE: tl.constexpr = entry.dtype.element_ty
+    columns = tl.arange(0, COLUMNS)
     key = tl.load(keys + head * KEY_SIZE + columns, columns < KEY_SIZE, 0.0)
     value = tl.load(values + head * VALUE_SIZE + columns, columns < VALUE_SIZE, 0.0)
     is_finite = (tl.abs(key) < _LARGEST_CACHED) & (tl.abs(value) < _LARGEST_CACHED)

@@ -33,17 +33,18 @@ def write_cache(
     rotation: Sequence[Any] = (),
 ) -> None:
     """With the further arguments of a `rope`, it rotates the keys on their way."""
+    slot = f"rowwise.slot_of({rows}, row, {page_table}, {page_table.width})"
+    entry = f"{cache} + {slot} * {cache.width // PAGE_SIZE}"
     if values is None or heads.key_width != heads.value_width:
         s.each_row(rows, heads.count)
         widths = heads.key_width, heads.value_width if values else 0
-        given = cache, keys["row"], (values or keys)["row"], rows, "row", page_table, "tile", page_table.width
+        given = entry, keys["row"], (values or keys)["row"], "tile"
         s.call("rowwise.store_head", *given, heads.count, *widths, power_of_two(max(widths)))
         return
     if not rotation:
         each_element(s, rows, keys.width)
     entries = rotated(s, rows, keys, *rotation) if rotation else keys.load("row"), values.load("row")
-    place = rows, "row", page_table, "columns", "mask"
-    s.call("rowwise.store_entries", cache, *entries, *place, keys.width, page_table.width)
+    s.call("rowwise.store_entries", entry, *entries, "columns", "mask", keys.width)
 
 
 @writes("move_entries")
@@ -125,19 +126,10 @@ def attend(
 
 
 @writes("attention")
-def join(
-    s: KernelSource,
-    out: TritonMatrix,
-    queries: TritonMatrix,
-    cache: TritonMatrix,
-    rows: TritonMatrix,
-    page_table: TritonMatrix,
-    spec: Attention,
-    tiles: TritonMatrix,
-    per_head: Sequence[TritonMatrix] = (),
-) -> None:
+def join(s: KernelSource, *operands: Any) -> None:
+    out, queries, cache, rows, page_table, spec, tiles, *per_head = operands
     t, *scratch = _tiling(s, queries, cache, page_table, spec.heads)
-    heads, (sinks, *_) = t.groups * t.group, spec.operands(per_head)
+    heads, (sinks, *_) = t.groups * t.group, spec.operands(*per_head or [()])
     if t.parts > 1:
         s.kernel.grid = Grid(rows_per_block=_JOINED_HEADS, per_row=heads, most=2 * BLOCKS_TO_FILL_A_GPU)
         sizes = out.pitch, heads, spec.heads.value_width, _JOINED_HEADS, t.value_columns, t.parts

@@ -158,14 +158,8 @@ def _routes(s: KernelSource, experts: TritonMatrix, ids: TritonMatrix, outputs: 
 
 
 @writes("routed_linear", rounds_input=True)
-def route(
-    s: KernelSource,
-    out: TritonMatrix,
-    x: TritonMatrix,
-    experts: TritonMatrix,
-    ids: TritonMatrix,
-    outputs: int,
-) -> None:
+def route(s: KernelSource, *operands: Any) -> None:
+    _, _, experts, ids, outputs = operands
     routes, count, most = _routes(s, experts, ids, outputs)
     s.kernel.grid = Grid(count, most=1)
     s.call("matmul.route", routes, ids, ids.count, ids.width, count, most, power_of_two(most, most=1024))

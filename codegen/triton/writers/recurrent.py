@@ -52,11 +52,22 @@ def convolve(
 
 @writes("convolve")
 def keep_inputs(s: KernelSource, *operands: Any) -> None:
+    """Moves the tail on, oldest first, and then logs the drafts."""
     _, tail, log, x, _, rows, slot_table, _ = operands
     block = power_of_two(x.width, most=_COPIED_COLUMNS)
     _each_sequence(s, slot_table, blocks(x.width, block))
     s.write(f"columns = tl.program_id(1) * {block} + tl.arange(0, {block})\nmask = columns < {x.width}")
-    s.call("recurrent.keep_inputs", _history(tail, log, x, rows))
+    entry, length = padded(x.width), tail.width // padded(x.width)
+    s.write(f"""
+        drafts = recurrent.first_draft(own)
+        for place in range({length}):
+            kept = recurrent.earlier(drafts - 1, {length - 1} - place, {_history(tail, log, x, rows)})
+            tl.store(recurrent.new_tail({tail}, own, {tail.width}) + place * {entry} + columns, kept, mask)
+            tl.debug_barrier()
+        for row in range(drafts, recurrent.rows_end(own)):
+            logged = recurrent.new_entry({log}, own, row, {log.width}, {entry})
+            tl.store(logged + columns, {x.load("row")}, mask)
+    """)
 
 
 @writes("scan")
