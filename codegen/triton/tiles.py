@@ -117,16 +117,16 @@ def matmul_tiles(
     x: Shape, weights: Sequence[Shape], outputs: int, architecture: str, tuning: Tuning
 ) -> list[Tile]:
     """For ever more rows. Each has its outputs for one matrix, and fits in shared memory."""
-    groups, fitted = [group_size(scheme_of(x.dtype)) for x in weights if is_quantized(x.dtype)], []
+    schemes, fitted = [scheme_of(x.dtype) for x in weights if is_quantized(x.dtype)], []
     for tile in matmuls_for(weights, tuning).tiles:
         together = weights if tile.one_loop else weights[:1]
         depth = max(tile.depth // power_of_two(len(together)), min(tile.depth, 64))
-        depth = max(min(depth, power_of_two(weights[0].width)), BLOCK if groups else 32)
+        depth = max(min(depth, power_of_two(weights[0].width)), BLOCK if schemes else 32)
         # A warp has a slab of its own, or two would widen the same codes.
-        breadth = tile.warps * SLAB if groups else max(tile.outputs // power_of_two(len(weights)), 64)
+        breadth = tile.warps * SLAB if schemes else max(tile.outputs // power_of_two(len(weights)), 64)
         tile = replace(tile, outputs=power_of_two(outputs, RUN, breadth), depth=depth)
-        if groups:  # the sums of all a block's groups may be in registers at once
-            tile = replace(tile, rows=min(tile.rows, 2 * min(groups)))
+        if any(each.offsets or group_size(each) < 32 for each in schemes):
+            tile = replace(tile, rows=min(tile.rows, 32))  # or the sums of a block's groups would spill
         if architecture == "sm_90" and not tile.wgmma:
             tile = replace(tile, rows=min(tile.rows, 64))  # with more, `mma` spills its operands there
         while tile.stages > 2 and _shared_bytes(tile, x, together) > ARCHITECTURES[architecture]:
