@@ -24,7 +24,7 @@ SLAB, BLOCK, LANES, HALF = 16, 64, 32, 16
 
 
 @dataclass(frozen=True)
-class Codes:
+class CodeCells:
     bits: int
     kind: str  # of their levels: "integer", "table" or "float"
 
@@ -43,10 +43,10 @@ class Codes:
         return 0x80 if (self.bits, self.kind) == (8, "integer") else 0
 
 
-def codes_of(scheme: Scheme) -> Codes:
+def codes_of(scheme: Scheme) -> CodeCells:
     if scheme.is_float or (scheme.table, scheme.bits) == (E2M1, 4):
-        return Codes(scheme.bits, "float")
-    return Codes(min(scheme.bits, 4), "table") if scheme.table else Codes(scheme.bits, "integer")
+        return CodeCells(scheme.bits, "float")
+    return CodeCells(min(scheme.bits, 4), "table") if scheme.table else CodeCells(scheme.bits, "integer")
 
 
 def group_size(scheme: Scheme) -> int:
@@ -55,7 +55,7 @@ def group_size(scheme: Scheme) -> int:
 
 
 @dataclass(frozen=True)
-class Piece:
+class BitRange:
     """Up to 16 bits of a number, and where they are in a row's record."""
 
     half: int
@@ -71,7 +71,7 @@ class Records:
     count: int
     start: int  # in words from the slab's
     halves: int
-    pieces: dict[int, list[list[Piece]]]  # for each field by its number, each run's, low bits first
+    pieces: dict[int, list[list[BitRange]]]  # for each field by its number, each run's, low bits first
 
     @property
     def end(self) -> int:
@@ -84,7 +84,7 @@ def records_of(scheme: Scheme, width: int) -> list[Records]:
     periods = [BLOCK if each.span and BLOCK % each.span == 0 else each.span for each in scheme.fields]
     found, start = list[Records](), -(-width // BLOCK) * LANES * codes_of(scheme).bits
     for period in dict.fromkeys(periods):
-        used, pieces = list[int](), dict[int, list[list[Piece]]]()
+        used, pieces = list[int](), dict[int, list[list[BitRange]]]()
         for number, field in sorted(enumerate(scheme.fields), key=lambda each: -each[1].bits):
             if periods[number] == period:
                 sizes = [min(field.bits, HALF)] * -(-field.bits // HALF)
@@ -94,11 +94,11 @@ def records_of(scheme: Scheme, width: int) -> list[Records]:
     return found
 
 
-def _fitted(used: list[int], bits: int) -> Piece:
+def _fitted(used: list[int], bits: int) -> BitRange:
     half = next((i for i, each in enumerate(used) if each + bits <= HALF), len(used))
     used += [0] * (half == len(used))
     used[half] += bits
-    return Piece(half, used[half] - bits, bits)
+    return BitRange(half, used[half] - bits, bits)
 
 
 def slab_bytes(width: int, scheme: Scheme) -> int:
@@ -144,13 +144,13 @@ def unpacked(stored: Tensor, rows: int, width: int, scheme: Scheme) -> Quantized
 _CELL_SIZES = 2, 8, -1, 4, 4, 2, 2
 
 
-def _cell_axes(codes: Codes) -> tuple[int, ...]:
+def _cell_axes(codes: CodeCells) -> tuple[int, ...]:
     """A table turns half a word of cells into a word of bytes, so its cells are in the order of bytes."""
     is_nibbles = codes.cell == 4 and codes.kind != "table"
     return 0, 3, 2, 5, 4, *((7, 6) if is_nibbles else (6, 7)), 1
 
 
-def _plane_order(codes: Codes, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+def _plane_order(codes: CodeCells, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """A plane's word has a share of several words of cells, side by side in each cell.
 
     A lane loads at most 4 words at once, so the 8 words of whole bytes are two runs: the even and the odd.
@@ -198,7 +198,7 @@ def _unpacked_records(slabs: Tensor, records: Records) -> dict[int, Tensor]:
     words = slabs[:, 4 * records.start : 4 * records.end].contiguous().view(torch.int16).int()
     halves = words.unflatten(1, (records.count, SLAB // 2, -1, 2)).permute(0, 4, 2, 1, 3).flatten(0, 2)
 
-    def number(pieces: list[Piece]) -> Tensor:
+    def number(pieces: list[BitRange]) -> Tensor:
         parts = (halves[..., x.half] >> x.place & (1 << x.bits) - 1 for x in pieces)
         return functools.reduce(torch.bitwise_or, (part << HALF * i for i, part in enumerate(parts)))
 

@@ -7,7 +7,7 @@ from typing import Any
 from specc.codegen.plan.gpu import Grid
 from specc.codegen.triton.source import KernelSource, TritonMatrix, writes
 from specc.codegen.triton.tiles import RUN, Tile, blocks, matmul_tiles, part_length, power_of_two
-from specc.codegen.triton.writers.products import Floats, readers_of, write_loop
+from specc.codegen.triton.writers.products import WeightTile, readers_of, write_loop
 from specc.ir.formulas import Formula
 from specc.ir.ops.model.routing import expert_rows
 
@@ -80,7 +80,7 @@ def _write_linear(
 
 
 def _products(
-    s: KernelSource, tile: Tile, out: TritonMatrix, x: TritonMatrix, readers: Sequence[Floats]
+    s: KernelSource, tile: Tile, out: TritonMatrix, x: TritonMatrix, readers: Sequence[WeightTile]
 ) -> list[str]:
     """The lines after this know `rows`, `is_row`, `columns` and `mask`, and have this block's sums."""
     length = min(
@@ -97,7 +97,7 @@ def _products(
     s.write(f"inputs, is_row = {x['rows']}, rows < count")
     sums = {f"sum{i}": reader for i, reader in enumerate(readers)}
 
-    def one_part(part: str, totals: dict[str, Floats]) -> None:
+    def one_part(part: str, totals: dict[str, WeightTile]) -> None:
         end = length if x.width % length == 0 else f"tl.minimum({length}, {x.width} - {part} * {length})"
         write_loop(s, tile, totals, f"{part} * {length}", end)
 
@@ -129,7 +129,7 @@ def _add_parts(s: KernelSource, sums: Sequence[str], rows: int, out: TritonMatri
         s.call(f"{name} = matmul.sum_parts", f"places + {i * parts * stride}", "mask", parts, stride)
 
 
-def _prefetch(s: KernelSource, readers: Sequence[Floats], length: int, shortest: int) -> None:
+def _prefetch(s: KernelSource, readers: Sequence[WeightTile], length: int, shortest: int) -> None:
     """Weights wait for no kernel, so memory need not idle between two.
 
     Each part has at least `shortest` columns.

@@ -11,7 +11,7 @@ from specc.ir.schemes import is_quantized, scheme_of
 from specc.ir.types import ITEM_BYTES
 
 
-class Floats:
+class WeightTile:
     """The text that multiplies by a block's tile of one matrix, whose outputs start at `first`."""
 
     together = 1  # rows that are stored as one run
@@ -52,7 +52,7 @@ class Floats:
         return self._s.let(f"matmul.inputs(inputs, is_row, start + {column}, {sizes})")
 
 
-class Codes(Floats):
+class QuantizedTile(WeightTile):
     """Tensor cores get the levels, which are exact. Scales and offsets stay in float32.
 
     A group's scale multiplies its sum, and its offset the sum of its inputs.
@@ -102,12 +102,15 @@ class Codes(Floats):
         return QuantizedRows(self.matrix, self._s.let(self.pointers()), "start", self._tile.depth)
 
 
-def readers_of(s: KernelSource, weights: Sequence[TritonMatrix], tile: Tile, first: str) -> list[Floats]:
+def readers_of(s: KernelSource, weights: Sequence[TritonMatrix], tile: Tile, first: str) -> list[WeightTile]:
     is_left = matmuls_for([each.shape for each in weights], s.tuning).weights_left
-    return [(Codes if is_quantized(x.shape.dtype) else Floats)(x, tile, first, is_left) for x in weights]
+    return [
+        (QuantizedTile if is_quantized(x.shape.dtype) else WeightTile)(x, tile, first, is_left)
+        for x in weights
+    ]
 
 
-def write_loop(s: KernelSource, tile: Tile, sums: dict[str, Floats], first: str, length: object) -> None:
+def write_loop(s: KernelSource, tile: Tile, sums: dict[str, WeightTile], first: str, length: object) -> None:
     """Sums over `length` columns from `first`. The lines before have the pointers `inputs`, and `is_row`."""
     s.write("\n".join(f"{name} = {reader.zeros}" for name, reader in sums.items()))
     with s.block(f"for step in tl.range(0, {length}, {tile.depth}, num_stages={tile.stages}):"):

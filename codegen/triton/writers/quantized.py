@@ -11,7 +11,7 @@ from specc.codegen.weights.fragments import (
     BLOCK,
     LANES,
     SLAB,
-    Piece,
+    BitRange,
     codes_of,
     group_size,
     records_of,
@@ -153,7 +153,7 @@ class QuantizedRows:
         values = torch.cat([levels.flatten(), self._bias + zeros, torch.tensor([128 * unit - self._bias])])
         return torch.equal(values.bfloat16().float(), values)
 
-    def _pieces(self, number: int, column: int) -> list[tuple[str, Piece]]:
+    def _pieces(self, number: int, column: int) -> list[tuple[str, BitRange]]:
         """Of a field's number for that column, each with the `[slab, g]` words that hold it."""
         records = next(each for each in self._records if number in each.pieces)
         runs, halves = records.pieces[number], records.halves
