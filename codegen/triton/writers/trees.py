@@ -90,7 +90,6 @@ def grow_tree(
 ) -> None:
     nodes = power_of_two(candidates.width + most * (2 + RECALLED))
     s.each_row(outcome, warps=power_of_two(nodes // 64, 4, 16))
-    s.registers = 255 if s.warps <= 8 else 128  # or ptxas spills a little to fit more blocks
     tables = (drafts, parents, confidences, origins, outcome, candidates, chances, page_table, sampling)
     size = f"tl.load({sequences['row']} + {SequenceField.TREE_SIZE.value})"
     sizes = entries_of(table), candidates.width, most, nodes, match_block(page_table)
