@@ -63,12 +63,17 @@ def _built(theirs: Any, head: StoredHead, subject: str) -> Mtp:
 
 
 def stand_in_head(target: Source) -> Mtp:
-    """With random weights, and the layers that its config lists, or else the target's last with attention."""
+    """With random weights, and the kinds of layer that its config lists, or else one with attention.
+
+    Each is like the target's largest of its kind, which has the experts and an indexer of its own.
+    """
     theirs = _decoder_of(target)
     kinds = getattr(theirs.config, "layer_types", None) or [""] * len(theirs.layers)
-    last = {kind: number for number, kind in enumerate(kinds) if kind != "linear_attention"}
-    listed = getattr(theirs.config, "mtp_layers_block_type", None)
-    like = [last[kind] for kind in listed] if listed else [max(last.values())]
+    sizes = [sum(each.numel() for each in layer.parameters()) for layer in theirs.layers]
+    ranked = sorted(range(len(sizes)), key=sizes.__getitem__)
+    attending = [number for number in ranked if kinds[number] != "linear_attention"]
+    listed = getattr(theirs.config, "mtp_layers_block_type", None) or [kinds[attending[-1]]]
+    like = [[number for number in ranked if kinds[number] == kind][-1] for kind in listed]
     config = type(theirs.config).from_dict(_with_layers(theirs.config, like))
     # Seeded under other names than the target's layers, so it shares no weight with them.
     return _assembled(with_stand_ins(_join(theirs)), stand_in(type(theirs), config))

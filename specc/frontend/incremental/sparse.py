@@ -126,7 +126,7 @@ class SparseExperts:
         return replace(x, places=places, chosen=products)
 
     def _sum(self, node: Node, x: _Sparse) -> None:
-        axes = named_arguments(node).get("dim") or ()
+        axes = named_arguments(node).get("dim") or []
         if len(axes) == 1 and (terms := x.parts(x.places.movedim(axes[0], 0))) is not None:
             total = terms if len(terms) == 1 else self._t.emit.reduce(terms, "sum", [0])
             self._t.values[node] = total.reshape(self._t.shape(node))
