@@ -86,13 +86,14 @@ def best_setting(arguments: argparse.Namespace, peer: str, prompts: Sequence[lis
     return max(runs, key=lambda name: rate(runs[name]))
 
 
-def measure(arguments: argparse.Namespace) -> dict[str, Any]:
+def measure(arguments: argparse.Namespace, settings: Mapping[str, str] | None) -> dict[str, Any]:
     """For prefill, plain decoding and the best decoding: each engine's rate, and its rate in each turn."""
     model = specc.load(arguments.artifact, prefix_cache=False)
     every = [model.encode(each.prompt) for each in read_prompts(arguments.prompts)]
     prompts = [each for each in every if len(each) <= arguments.prompt_tokens][: arguments.limit]
     text = list(islice(cycle(chain(*every)), arguments.prefill_tokens))
-    settings = {peer: best_setting(arguments, peer, prompts) for peer in PEERS if vars(arguments)[peer]}
+    peers = [peer for peer in PEERS if vars(arguments)[peer]]
+    settings = settings or {peer: best_setting(arguments, peer, prompts) for peer in peers}
     with ExitStack() as servers:
         plain = {OURS: contenders.ours(model, 0)}
         plain |= {peer: servers.enter_context(served(arguments, peer)) for peer in settings}
@@ -163,6 +164,7 @@ def main() -> None:
     )
     parser.add_argument("--limit", type=int, help="use only the first prompts")
     parser.add_argument("--sweep", type=int, default=4, help="prompts on which to choose a peer's setting")
+    parser.add_argument("--like", metavar="ROW", help="take the peers' settings from that earlier row")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--prompt-tokens", type=int, default=1024, help="leave out longer prompts")
     parser.add_argument("--prefill-tokens", type=int, default=512)
@@ -170,7 +172,9 @@ def main() -> None:
     arguments = parser.parse_args()
     saved = arguments.output / "peers.json"
     results = json.loads(saved.read_text()) if saved.exists() else {}
-    results[arguments.gguf.stem] = measure(arguments)
+    results[arguments.gguf.stem] = measure(
+        arguments, results[arguments.like]["settings"] if arguments.like else None
+    )
     arguments.output.mkdir(parents=True, exist_ok=True)
     saved.write_text(json.dumps(results))
     print_tables(results)
