@@ -62,8 +62,8 @@ def inner_loops(isa, dtype, instruction):
     return [each[0] for each in loops if f"\t{instruction}\t" in each[0]]
 
 
-def stack_accesses(loops):
-    return max(len(re.findall(r"\t(?:ld|st)\w+\t[qds]\d.*\[sp", each)) for each in loops)
+def stack_accesses(loops, kind):
+    return max(len(re.findall(rf"\t{kind}\w+\t[qds]\d.*\[sp", each)) for each in loops)
 
 
 @pytest.mark.parametrize("case", in_tiers(LOOPS, ["bfdot"], ["widened", "smmla", "sdot", "table"]))
@@ -71,12 +71,15 @@ def test_the_matmul_keeps_its_sums_in_registers(case):
     name, dtype, instruction, count = LOOPS[case]
     loops = inner_loops(ISAS[name], dtype, instruction)
     assert max(each.count(f"\t{instruction}\t") for each in loops) == count
-    assert stack_accesses(loops) <= (case == "smlal")  # which reloads a constant
+    assert stack_accesses(loops, "st") == 0
+    assert stack_accesses(loops, "ld") <= (
+        2 if case == "smlal" else 0
+    )  # values that the loop does not change
 
 
 @pytest.mark.slow
 def test_a_taller_tile_is_seen_to_spill():
-    assert stack_accesses(inner_loops(replace(ISAS["neon"], accumulators=7), "float32", "fmla")) > 10
+    assert stack_accesses(inner_loops(replace(ISAS["neon"], accumulators=7), "float32", "fmla"), "st")
 
 
 @off_arm

@@ -119,7 +119,7 @@ class WideningDot(NeonDot):
     instruction, activations = "smlal", "int16"
 
     def operands(self, f: Function, codes: Expr) -> list[Expr]:
-        levels = self.seen_as(*super().operands(f, codes), "int8")
+        levels = self.seen_as(super().operands(f, codes)[0], "int8")
         by_column = f.let(
             tirx.Shuffle([levels], [4 * lane + column for column in range(4) for lane in range(4)])
         )
