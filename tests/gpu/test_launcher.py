@@ -159,6 +159,7 @@ def test_a_model_that_does_not_fit_is_told_so_before_anything_is_loaded(emulator
             (512 << 20)
             + plan.arena_bytes
             + plan.scratch_bytes
+            + plan.unit_bytes("table")
             + (tmp_path / "out/weights.bin").stat().st_size
         )
     emulator.free_memory.value = fixed + 5 * plan.page_bytes

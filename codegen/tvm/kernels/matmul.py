@@ -50,10 +50,8 @@ def products(
     with k.meet_and_balance(items) as item:
         streams = k.let(ceil_div(panels - item, items))
         for each, weight, total in zip(routines, weights, sums, strict=True):
-            source = packed[each.packer()], rows, columns // each.block_columns
-            k.call(
-                each.multiplier(), *source, *panels_at(each, weight, item, items), streams, total.address()
-            )
+            blocks, place = columns // each.block_columns, panels_at(each, weight, item, items)
+            k.call(each.multiplier(), packed[each.packer()], rows, blocks, *place, streams, total.address())
         with k.loop(0, streams) as stream, k.loop(0, rows) as row, k.loop(0, PANEL, LANES) as lane:
             column = (item + stream * items) * PANEL + lane
             operands = [total.vector((stream * rows + row) * PANEL + lane) for total in sums]
