@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from specc.runtime.engine.request import Mask, Request, TokenLogprobs
-from specc.runtime.speculation.drafts import EVEN_ODDS, Drafts
+from specc.runtime.speculation.drafts import EVEN_ODDS, NO_DRAFTS, Drafts
 
 SPARE_SLOT = 0  # of recurrent state. No sequence owns it, so checks and timings may write on it.
 SPARE_PAGE = 0  # likewise, of the pages of sliding-window layers
@@ -39,7 +39,7 @@ class Block:
         return [ring[page] for page in self.pages]
 
 
-@dataclass(frozen=True)
+@dataclass
 class BlockResult:
     """`committed` stops short of a row that gave no valid token, so it is empty if the anchor's gave none.
 
@@ -58,5 +58,5 @@ class BlockResult:
         if count == len(self.committed):
             return self
         return replace(
-            self, committed=self.committed[:count], logprobs=self.logprobs[:count], drafts=Drafts()
+            self, committed=self.committed[:count], logprobs=self.logprobs[:count], drafts=NO_DRAFTS
         )

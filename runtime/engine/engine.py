@@ -11,11 +11,12 @@ from specc.runtime.engine.rounds import Block, BlockResult, Rounds
 from specc.runtime.engine.sequences import Sequence
 from specc.runtime.engine.state import require
 from specc.runtime.errors import SpeccError
-from specc.runtime.speculation.drafts import RECYCLED, Drafts
+from specc.runtime.speculation.drafts import NO_DRAFTS, RECYCLED
 from specc.runtime.speculation.policy import Batch, DraftPolicy
 from specc.runtime.speculation.profiler import SEQUENCES, Profiler
 
 _PREFILL_SHARE = 3  # beside decoding, prefill gets one row in this many: more would stall the others
+_NOTHING_DRAFTED = Verification([], 0)
 _NOT_FINITE = "the model's logits at position {} are not finite; check its weights, or try --weights f32"
 
 
@@ -85,7 +86,7 @@ class Engine:
         """One round, or several where the artifact can loop. Returns the first one's blocks, in order."""
         self._make_room()
         self._admit()
-        batch = [each for each in self._batch() if self._with_masks(each[1])]
+        batch = [each for each in self._batch() if not each[1].request.grammar or self._with_masks(each[1])]
         if not batch:
             return []
         blocks = [block for _, block in batch]
@@ -129,11 +130,13 @@ class Engine:
 
     def _make_room(self) -> None:
         """For every decoding sequence's next block. The newest requests give way, and are computed again."""
-        for request, sequence in list(self.running.items()):
-            while sequence.is_decoding and request in self.running:
-                reach = self._reach(sequence, self.rounds.max_drafts + 1)
+        rows, page = self.rounds.max_drafts + 1, self.rounds.page_size
+        for sequence in [each for each in self.running.values() if each.cached + 2 * rows > each.reserved]:
+            while sequence.is_decoding and sequence.request in self.running:
+                reach = self._reach(sequence, rows)
                 if self.state.can_reserve({sequence: reach}):
                     self.state.reserve(sequence, reach)
+                    sequence.reserved = -(-reach // page) * page
                     break
                 self.cancel(newest := next(reversed(self.running)))
                 self.waiting.appendleft(newest)
@@ -173,17 +176,19 @@ class Engine:
         """Anchors and drafts of a fixed length get their rows first, then prefill, then adaptive drafts."""
         running, most = self.running.values(), self.rounds.max_rows
         self._policy.begin_round(running)
-        adaptive = [each for each in running if each.is_decoding and each.request.draft_tokens is None]
-        batch, room = Batch(), most - len(adaptive)
+        prefilling, adaptive, fixed = list[Sequence](), list[Sequence](), list[Sequence]()
         for each in running:
-            count = len(each.drafts.tokens)
-            if each.is_decoding and each.request.draft_tokens is not None and count < room:
+            kind = adaptive if each.request.draft_tokens is None else fixed
+            (kind if each.is_decoding else prefilling).append(each)
+        batch, room = Batch(), most - len(adaptive)
+        for each in fixed:
+            if (count := len(each.drafts.tokens)) < room:
                 batch.append((each, self._verify_block(each, count)))
                 room -= count + 1
         left = min(room, most // _PREFILL_SHARE) if batch or adaptive else room
         scoring = 0
-        for each in running:
-            count = min(left, each.prefill_left and self.state.prefill_stop(each) - each.cached)
+        for each in prefilling:
+            count = min(left, self.state.prefill_stop(each) - each.cached)
             if each.request.unscored:
                 count = min(count, self._scorable_rows() - scoring)
                 scoring += count
@@ -269,29 +274,28 @@ class Engine:
 
     def _commit(self, sequence: Sequence, block: Block, outcome: BlockResult) -> None:
         request, committed, totals = sequence.request, outcome.committed, self.totals
-        request.prompt_logprobs += outcome.prompt_logprobs
-        if len(outcome.prompt_logprobs) < len(block.watched):
-            self._fail(request, _NOT_FINITE.format(request.unscored.start))
-            return
+        if block.watched:
+            request.prompt_logprobs += outcome.prompt_logprobs
+            if len(outcome.prompt_logprobs) < len(block.watched):
+                self._fail(request, _NOT_FINITE.format(request.unscored.start))
+                return
         if not request.max_tokens:
             outcome, committed = outcome.first(0), []
         elif block.scored and not committed:
             self._fail(request, _NOT_FINITE.format(block.start + len(block.tokens) - block.scored))
             return
         origins: list[int] = []
-        if sequence.is_decoding:
-            request.verifications.append(done := Verification.of(block.tokens[1:], block.parents, committed))
-            if done.accepted:
-                right = [i for i, is_right in sequence.drafts.judged(committed) if is_right]
-                origins = [sequence.drafts.origins[i] for i in right[: done.accepted]]
-                totals.accepted_from_table += sum(bool(each & RECYCLED) for each in origins)
-            if done.drafted:
-                totals.drafted += len(done.drafted)
-                totals.by_accepted[done.accepted] += 1
-        elif committed and request.token_ids:  # after a pre-emption
-            request.verifications.append(Verification([], 0))
-        sequence.cached += len(committed) if sequence.is_decoding else len(block.tokens)
-        sequence.absorbed, sequence.drafts = outcome.absorbed, outcome.drafts if committed else Drafts()
+        if not sequence.is_decoding:
+            sequence.cached += len(block.tokens)
+            if committed and request.token_ids:  # after a pre-emption
+                request.verifications.append(_NOTHING_DRAFTED)
+        else:
+            sequence.cached += len(committed)
+            if len(block.tokens) > 1:
+                origins = self._note_drafts(sequence, block, committed)
+            else:
+                request.verifications.append(_NOTHING_DRAFTED)
+        sequence.absorbed, sequence.drafts = outcome.absorbed, outcome.drafts if committed else NO_DRAFTS
         if request.origins is not None:
             request.origins[len(request.token_ids) :] = origins + [0] * (len(committed) - len(origins))
         request.token_ids += committed
@@ -304,5 +308,19 @@ class Engine:
             request.finish_reason = "length"
         if request.finish_reason:
             self.cancel(request)
-        elif committed:
+        elif committed and request.grammar:
             self._policy.follow_grammar(sequence)
+
+    def _note_drafts(self, sequence: Sequence, block: Block, committed: list[int]) -> list[int]:
+        """Records a verification. Returns the origins of the drafts that it accepted."""
+        done, drafts = Verification.of(block.tokens[1:], block.parents, committed), sequence.drafts
+        sequence.request.verifications.append(done)
+        self.totals.drafted += len(done.drafted)
+        self.totals.by_accepted[done.accepted] += 1
+        if not done.accepted:
+            return []
+        origins = [drafts.origins[i] for i, is_right in drafts.judged(committed) if is_right][: done.accepted]
+        for origin in origins:
+            if origin & RECYCLED:
+                self.totals.accepted_from_table += 1
+        return origins

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import eq
 from typing import Literal, Protocol
 
 import numpy as np
@@ -36,7 +37,7 @@ class TokenLogprobs:
     top: list[tuple[int, float]]
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Verification:
     """One pass of the target over an anchor and its drafts."""
 
@@ -48,7 +49,7 @@ class Verification:
     def of(cls, drafts: Sequence[int], rows: Sequence[int] | None, committed: list[int]) -> "Verification":
         """`rows` gives each row's parent, the anchor being row 0. The accepted path is listed first."""
         if rows is None:
-            return cls(list(drafts), sum(x == y for x, y in zip(drafts, committed, strict=False)))
+            return cls(list(drafts), sum(map(eq, drafts, committed)))
         path = [0]
         for row, token in enumerate(drafts, 1):
             if rows[row] == path[-1] and committed[len(path) - 1 : len(path)] == [token]:

@@ -2,7 +2,7 @@
 
 from specc.runtime.engine.request import Request
 from specc.runtime.speculation.backoff import Backoff
-from specc.runtime.speculation.drafts import Drafts
+from specc.runtime.speculation.drafts import NO_DRAFTS
 
 
 class Sequence:
@@ -16,7 +16,8 @@ class Sequence:
         self.prefill_length = len(request.prompt) + len(request.token_ids)
         self.cached = 0  # positions in the target's cache
         self.absorbed = 0  # and in the drafter's
-        self.drafts = Drafts()
+        self.reserved = 0  # positions that it is known to have room for
+        self.drafts = NO_DRAFTS
         # These two belong to the drafting policy.
         self.has_drafter, self.backoff = False, Backoff()
 

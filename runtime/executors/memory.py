@@ -55,6 +55,7 @@ class Memory:
         self.counts = {name: self.arena[at : at + 4].view(np.int32) for name, at in plan.counts.items()}
         self.buffers: dict[str, NDArray[Any]] = {}
         self._flat: dict[str, tuple[Any, int]] = {}
+        self._updated: dict[str, dict[int, Sequence[float]]] = {name: {} for name in plan.buffers}
         self._counts = {name: each.data for name, each in self.counts.items()}
         for name, entry in plan.buffers.items():
             flat = self.arena[entry.offset :][: entry.capacity * entry.pitch * 4]
@@ -80,9 +81,31 @@ class Memory:
         flat, pitch = self._flat[name]
         flat[row * pitch : row * pitch + len(values)] = array(flat.format, values)
 
+    def put_column(self, name: str, column: int, values: Sequence[float]) -> None:
+        flat, pitch = self._flat[name]
+        flat[column : len(values) * pitch : pitch] = array(flat.format, values)
+
+    def update(self, name: str, rows: Sequence[Sequence[float]]) -> None:
+        """Puts the rows that differ from last time. Nothing else may write to this buffer."""
+        known = self._updated[name]
+        for row, values in enumerate(rows):
+            if values != known.get(row):
+                known.pop(row, None)  # in case of an interrupt
+                self.put(name, row, values)
+                known[row] = values[:]
+
     def get(self, name: str, row: int, count: int) -> list[Any]:
         flat, pitch = self._flat[name]
         return flat[row * pitch : row * pitch + count].tolist()
+
+    def get_column(self, name: str, column: int, count: int) -> list[Any]:
+        flat, pitch = self._flat[name]
+        return flat[column : count * pitch : pitch].tolist()
+
+    def get_rows(self, name: str, counts: Sequence[int]) -> list[list[Any]]:
+        """That many values from the start of each row."""
+        flat, pitch = self._flat[name]
+        return [flat[row * pitch : row * pitch + count].tolist() for row, count in enumerate(counts)]
 
     def set_count(self, extent: str, count: int) -> None:
         self._counts[extent][0] = count

@@ -19,7 +19,7 @@ _MEMORY, _LEAST_EVIDENCE = 0.995, 3.0
 _ODDS_RANGE = 1e-6, 20.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Drafts:
     """Likeliest first, so that a parent comes before its children."""
 
@@ -39,10 +39,13 @@ class Drafts:
 
         Row 0 is the anchor's. If all the drafts form one path, there are no parents.
         """
+        for origin in self.origins[:count]:
+            if not origin & CHAIN:
+                break
+        else:
+            return self.tokens[:count], None, count
         order = [i for i in range(count) if self.origins[i] & CHAIN]
         length = len(order)
-        if length == count:
-            return self.tokens[:count], None, count
         order += [i for i in range(count) if not self.origins[i] & CHAIN]
         rows = {draft: row for row, draft in enumerate([-1, *order])}
         parents = [-1, *(rows[self.parents[i]] for i in order)]
@@ -57,6 +60,9 @@ class Drafts:
                 if is_right:
                     depths[draft] = depth + 1
         return verdicts
+
+
+NO_DRAFTS = Drafts()
 
 
 class Calibration:
