@@ -1,8 +1,8 @@
 """Several kinds of state as one, for a model whose layers differ."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
+from specc.runtime.engine.blocks import Block
 from specc.runtime.engine.full_pages import FullPages
 from specc.runtime.engine.pages import PagePool
 from specc.runtime.engine.recurrent_slots import RecurrentSlots
@@ -64,8 +64,9 @@ class CombinedState:
     def prefill_stop(self, sequence: Sequence) -> int:
         return min(each.prefill_stop(sequence) for each in self.kinds)
 
-    def indices(self, sequence: Sequence) -> dict[str, Any]:
-        return {name: own for each in self.kinds for name, own in each.indices(sequence).items()}
+    def locate(self, sequence: Sequence, block: Block) -> None:
+        for each in self.kinds:
+            each.locate(sequence, block)
 
     def commit(self, sequence: Sequence) -> None:
         for each in self.kinds:

@@ -3,7 +3,9 @@
 from collections import Counter, deque
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from itertools import accumulate, islice
+from operator import or_
 
 from specc.runtime.engine.combined_state import state_for
 from specc.runtime.engine.request import Request, Verification
@@ -65,10 +67,11 @@ class Engine:
                 held.callback(state.release, scratch)
                 if state.can_reserve({scratch: 1}):
                     state.reserve(scratch, 1)
-                    places.append(state.indices(scratch))
+                    state.locate(scratch, block := Block(scratch.request, (), 0, [0], 1))
+                    places.append(block)
             if places:
-                slots = [each["slots"][1] for each in places if "slots" in each]
-                self._policy.learn_costs(self.rounds, places[0]["pages"][0], slots)
+                slots = [each.slots[1] for each in places]
+                self._policy.learn_costs(self.rounds, places[0].pages[0], slots)
 
     def submit(self, request: Request) -> None:
         if request.draft_tokens is None:
@@ -209,8 +212,8 @@ class Engine:
 
     def _prefill_block(self, sequence: Sequence, count: int) -> Block:
         request, start, scored = sequence.request, sequence.cached, int(count == sequence.prefill_left)
-        tokens = request.text(start, count)
-        block = Block(request, start=start, tokens=tokens, scored=scored, **self.state.indices(sequence))
+        block = Block(request, (), start, request.text(start, count), scored)
+        self.state.locate(sequence, block)
         block.absorbed = sequence.absorbed
         block.watched = range(
             max(request.unscored.start - start, 0), min(request.unscored.stop - start, count)
@@ -219,13 +222,14 @@ class Engine:
         return block
 
     def _verify_block(self, sequence: Sequence, count: int) -> Block:
-        request, (drafts, parents, chain) = sequence.request, sequence.drafts.laid_out(count)
-        tokens = [request.token_ids[-1], *drafts]
-        where = self.state.indices(sequence)
-        block = Block(
-            request, start=sequence.cached, tokens=tokens, scored=count + 1, parents=parents, **where
+        request, start, (drafts, parents, chain) = (
+            sequence.request,
+            sequence.cached,
+            sequence.drafts.laid_out(count),
         )
-        block.absorbed = min(sequence.absorbed, sequence.cached + 1 + chain)
+        block = Block(request, (), start, [request.token_ids[-1], *drafts], count + 1, parents)
+        self.state.locate(sequence, block)
+        block.absorbed = min(sequence.absorbed, start + 1 + chain)
         self._policy.instruct(sequence, block, chain)
         return block
 
@@ -312,12 +316,14 @@ class Engine:
             self._policy.follow_grammar(sequence)
 
     def _note_drafts(self, sequence: Sequence, block: Block, committed: list[int]) -> list[int]:
-        """Records a verification. Returns the origins of the drafts that it accepted."""
+        """Records a verification. Returns the origins of the accepted drafts, if anything needs them."""
         done, drafts = Verification.of(block.tokens[1:], block.parents, committed), sequence.drafts
         sequence.request.verifications.append(done)
         self.totals.drafted += len(done.drafted)
         self.totals.by_accepted[done.accepted] += 1
-        if not done.accepted:
+        if not done.accepted or (
+            sequence.request.origins is None and not reduce(or_, drafts.origins) & RECYCLED
+        ):
             return []
         origins = [drafts.origins[i] for i, is_right in drafts.judged(committed) if is_right][: done.accepted]
         for origin in origins:

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
-from typing import Any
 
+from specc.runtime.engine.blocks import Block
 from specc.runtime.engine.pages import PagePool
 from specc.runtime.engine.prefixes import prefix_keys
 from specc.runtime.engine.sequences import Sequence
@@ -55,14 +55,13 @@ class FullPages:
     def prefill_stop(self, sequence: Sequence) -> int:
         return sequence.prefill_length
 
-    def indices(self, sequence: Sequence) -> dict[str, Any]:
-        return {"pages": self._holdings[sequence].pages}
+    def locate(self, sequence: Sequence, block: Block) -> None:
+        block.pages = self._holdings[sequence].pages
 
     def commit(self, sequence: Sequence) -> None:
         holding, end = self._holdings[sequence], sequence.cached
-        if (
-            self._drafter_reads_states and holding.has_drafter
-        ):  # such a drafter could not fill a page in later
+        # Such a drafter could not fill a page in later.
+        if self._drafter_reads_states and holding.has_drafter:
             end = min(end, sequence.absorbed)
         while self.pool.most_idle and holding.published < end // self._size:
             page, holding.published = holding.pages[holding.published], holding.published + 1

@@ -55,11 +55,18 @@ class Inputs:
         for number, block in enumerate(blocks):
             request, start, first, count = block.request, block.start, len(tokens), len(block.tokens)
             tokens += block.tokens
-            for row, parent in enumerate(block.parents or range(-1, count - 1)):
-                sequences.append(number)
-                positions.append(start if parent < 0 else positions[first + parent] + 1)
-                slots.append(start + row)
-                parents.append(-1 if parent < 0 else first + parent)
+            sequences += [number] * count
+            slots += (span := range(start, start + count))
+            parents.append(-1)
+            if block.parents:
+                has_tree = True
+                positions.append(start)
+                for parent in block.parents[1:]:
+                    positions.append(positions[first + parent] + 1)
+                    parents.append(first + parent)
+            else:
+                positions += span
+                parents += range(first, first + count - 1)
             if block.watched:
                 first_watched[number] = len(scored)
                 scored += [first + row for row in block.watched]
@@ -97,8 +104,6 @@ class Inputs:
             pack(arena, offset + number * row_bytes, *self._sequence_order(fields))
             if block.draft_steps > 0:
                 unread += start + count + 1 - block.absorbed
-            if block.parents:
-                has_tree = True
             if ranked >= 0:
                 is_ranked = True
 

@@ -4,9 +4,8 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
-from specc.runtime.engine.blocks import SPARE_SLOT
+from specc.runtime.engine.blocks import SPARE_SLOT, Block
 from specc.runtime.engine.pages import PagePool
 from specc.runtime.engine.prefixes import HEADER_TOKENS, prefix_keys
 from specc.runtime.engine.sequences import Sequence
@@ -62,11 +61,11 @@ class RecurrentSlots:
         ahead = (each for each in self._tenancies[sequence].stops if each > sequence.cached)
         return min(ahead, default=sequence.prefill_length)
 
-    def indices(self, sequence: Sequence) -> dict[str, Any]:
+    def locate(self, sequence: Sequence, block: Block) -> None:
         own = self._tenancies[sequence]
         assert own.slot is not None
         source = own.slot if own.checkpoint is None else own.checkpoint
-        return {"slots": [SPARE_SLOT + 1 + each for each in (source, own.slot)]}
+        block.slots = SPARE_SLOT + 1 + source, SPARE_SLOT + 1 + own.slot
 
     def commit(self, sequence: Sequence) -> None:
         own, size = self._tenancies[sequence], self._size

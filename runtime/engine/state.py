@@ -1,8 +1,9 @@
 """What the engine asks of a model's state, whichever way that is stored."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
+from specc.runtime.engine.blocks import Block
 from specc.runtime.engine.sequences import Sequence
 
 
@@ -47,8 +48,8 @@ class StateCache(Protocol):
     def prefill_stop(self, sequence: Sequence) -> int:
         """The position that its next chunk of prefill must not pass."""
 
-    def indices(self, sequence: Sequence) -> dict[str, Any]:
-        """Where the next round finds its state, as fields of a `Block`. `reserve` may still extend them."""
+    def locate(self, sequence: Sequence, block: Block) -> None:
+        """Tells the block where its state is. `reserve` may still extend that."""
 
     def commit(self, sequence: Sequence) -> None:
         """The state before `sequence.cached` is now final. Only such state may be shared, never a draft's."""

@@ -4,9 +4,8 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
-from specc.runtime.engine.blocks import SPARE_PAGE
+from specc.runtime.engine.blocks import SPARE_PAGE, Block
 from specc.runtime.engine.pages import PagePool
 from specc.runtime.engine.prefixes import HEADER_TOKENS, prefix_keys
 from specc.runtime.engine.rounds import Rounds
@@ -90,8 +89,8 @@ class WindowPages:
     def prefill_stop(self, sequence: Sequence) -> int:
         return sequence.prefill_length
 
-    def indices(self, sequence: Sequence) -> dict[str, Any]:
-        return {"window_pages": self._holdings[sequence].table}
+    def locate(self, sequence: Sequence, block: Block) -> None:
+        block.window_pages = self._holdings[sequence].table
 
     def commit(self, sequence: Sequence) -> None:
         own = self._holdings[sequence]

@@ -22,13 +22,13 @@ class CatchUp:
     def pays(self, request: Request, behind: int, round_seconds: float, sequences: int) -> bool:
         """`round_seconds` is a plain round of all the `sequences`, each of which waits for the reading."""
         seconds = behind * self.costs.prefill
-        self._dearest = max(self._dearest, seconds)
         hoped = (1 - self.costs.step / round_seconds) / 2  # a step that is always right makes two tokens
+        if not seconds:
+            return hoped > 0
+        self._dearest = max(self._dearest, seconds)
         seen = (self._saved + _PRIOR_TOKENS * hoped) / (self._tokens + _PRIOR_TOKENS)
         saving = max(seen, hoped) if seconds <= self._allowance else seen
-        return hoped > 0 and (
-            not seconds or seconds * sequences <= saving * self._rest(request) * round_seconds
-        )
+        return hoped > 0 and seconds * sequences <= saving * self._rest(request) * round_seconds
 
     def note_round(self, seconds: float, positions_read: int) -> None:
         self._allowance += _TRIAL_SHARE * seconds - positions_read * self.costs.prefill

@@ -36,6 +36,7 @@ class DraftPolicy:
         self._calibration, self._backoffs = Calibration(), defaultdict[int, Backoff](Backoff)
         self._catch_up = CatchUp(self._pacer.costs.drafter)
         self._running, self._round_seconds, self._is_saturated = set[Request](), 1.0, False
+        self._shared, self._min_survival = Backoff(), 0.0  # this round's
         self._rests, self._is_resting = defaultdict[int, Rest](Rest), False
         self._clock, self._began = profiler.clock if profiler else lambda: 0.0, 0.0
         self._gained: float | None = None  # by this round's speculation, in plain rounds, if it was timed
@@ -55,11 +56,12 @@ class DraftPolicy:
 
     def begin_round(self, running: Collection[Sequence]) -> None:
         self._began, self._gained = self._clock(), None
-        requests, cached = {each.request for each in running}, sum(each.cached for each in running)
+        requests, cached = {each.request for each in running}, sum([each.cached for each in running])
         for request in self._running - requests:
             self._catch_up.note_answer(len(request.token_ids))
         self._running, self._round_seconds = requests, self._pacer.costs.plain(len(running), cached)
         self._is_saturated = self._pacer.is_saturated(len(running), cached)
+        self._shared, self._min_survival = self._backoff(len(running)), self._pacer.min_survival()
         self._is_resting = self._rest.is_on and not any(each.grammar for each in requests)
 
     def end_round(self, seconds: float) -> None:
@@ -81,8 +83,13 @@ class DraftPolicy:
         """How many drafts of each to verify. `taken` rows, their anchors among them, leave `room` more."""
         if self._is_resting:
             return [0] * len(adaptive)
-        offers = [(each.drafts.survivals()[: each.request.tokens_left - 1], each.cached) for each in adaptive]
-        return self._pacer.share(offers, taken, room)
+        offers = [
+            (x.drafts.survivals()[: x.request.tokens_left - 1] if x.drafts.tokens else [], x.cached)
+            for x in adaptive
+        ]
+        counts = self._pacer.share(offers, taken, room)
+        self._min_survival = self._pacer.min_survival()
+        return counts
 
     def instruct(self, sequence: Sequence, block: Block, chain: int | None = None) -> None:
         """Sets the block's fields for the drafter. `chain` is how much of its last chain is verified."""
@@ -91,7 +98,7 @@ class DraftPolicy:
             block.draft_steps = 0 if sequence.has_drafter and self._drafter.reads_states else -1
         elif request.draft_tokens is None:
             block.draft_steps = self._adaptive_steps(sequence, chain)
-            block.min_survival = self._pacer.min_survival()
+            block.min_survival = self._min_survival
             block.tree_size = self._max_drafts if request.tree and not self._is_saturated else 0
         elif request.draft_tokens:
             block.draft_steps = min(request.draft_tokens, self._drafter.max_steps)
@@ -111,7 +118,7 @@ class DraftPolicy:
         ]
         # Catching up is paid once for a prompt or a pause, and says nothing of the rounds to come.
         read = [result.absorbed - block.absorbed for (_, block), result in zip(batch, results, strict=True)]
-        caught_up = sum(filter(self._is_far, read))
+        caught_up = sum(filter(self._is_far, read)) if self._is_far(max(read)) else 0
         self._catch_up.note_round(seconds, caught_up)
         is_steady = not caught_up and all(x.is_decoding and x.request.draft_tokens is None for x, _ in batch)
         if is_steady and not self._is_saturated:
@@ -134,7 +141,7 @@ class DraftPolicy:
 
     def _adaptive_steps(self, sequence: Sequence, chain: int | None) -> int:
         """While drafting is paused at this size of batch, only a sequence with credit of its own drafts."""
-        drafter, shared = self._drafter, self._backoff(len(self._running))
+        drafter, shared = self._drafter, self._shared
         is_trusted = sequence.backoff.balance > 0 or not shared.paused_for
         if drafter.reads_states and shared.is_long_paused and not is_trusted:
             sequence.has_drafter = False
@@ -152,13 +159,17 @@ class DraftPolicy:
 
     def _judge(self, sequence: Sequence, block: Block, result: BlockResult) -> tuple[int, int]:
         """Counts the drafts accepted and verified, leaving out those that need no drafter."""
-        drafts, verdicts = sequence.drafts, sequence.drafts.judged(result.committed)
+        if not (drafts := sequence.drafts).tokens:
+            return 0, 0
+        verdicts = drafts.judged(result.committed)
         self._calibration.learn(drafts, verdicts)
+        own = [i for i, each in enumerate(drafts.origins[: block.scored - 1]) if not each & _FREE]
+        accepted = 0
         for draft, is_right in verdicts:
+            accepted += is_right and draft in own
             if drafts.origins[draft] & CHAIN:
                 self._pacer.note_first_choice(is_right)
-        own = [i for i, each in enumerate(drafts.origins[: block.scored - 1]) if not each & _FREE]
-        return sum(is_right for i, is_right in verdicts if i in own), len(own)
+        return accepted, len(own)
 
     def _settle(
         self,

@@ -130,7 +130,7 @@ def test_any_history_balances_the_books_and_reads_only_its_own_state(seed, slots
 
 
 def pages_of(engine, sequence):
-    return engine.state.indices(sequence)["pages"]
+    return engine.state._holdings[sequence].pages
 
 
 def swap_shared_pages(engine, sequence):
