@@ -43,7 +43,7 @@ def main() -> None:
         def milliseconds(sequences: int, drafts: int) -> str:
             engine.reset()
             for number in range(sequences):
-                engine.submit(Request([number % 64] * 4, 200, draft_tokens=drafts))
+                engine.submit(Request([number % 64] * (4 + number % 32), 200, draft_tokens=drafts))
             times = []
             for _ in range(WARM_UP + ROUNDS):
                 began = time.thread_time()

@@ -10,7 +10,7 @@ SPARE_SLOT = 0  # of recurrent state. No sequence owns it, so checks and timings
 SPARE_PAGE = 0  # likewise, of the pages of sliding-window layers
 
 
-@dataclass
+@dataclass(slots=True)
 class Block:
     """One sequence's rows. The last `scored` of them are its anchor and the drafts after it."""
 
@@ -20,7 +20,7 @@ class Block:
     tokens: Sequence[int]
     scored: int
     parents: Sequence[int] | None = None  # a row of this block for each, the first being -1; None for a chain
-    masks: dict[int, Mask] = field(default_factory=dict)  # by scored row
+    masks: dict[int, Mask] | None = None  # by scored row
     draft_steps: int = -1  # -1: leave the drafter alone; 0: absorb only
     min_survival: float = 0.0
     absorbed: int = 0  # positions in the drafter's cache
@@ -39,7 +39,7 @@ class Block:
         return [ring[page] for page in self.pages]
 
 
-@dataclass
+@dataclass(slots=True)
 class BlockResult:
     """`committed` stops short of a row that gave no valid token, so it is empty if the anchor's gave none.
 

@@ -222,11 +222,8 @@ class Engine:
         return block
 
     def _verify_block(self, sequence: Sequence, count: int) -> Block:
-        request, start, (drafts, parents, chain) = (
-            sequence.request,
-            sequence.cached,
-            sequence.drafts.laid_out(count),
-        )
+        request, start = sequence.request, sequence.cached
+        drafts, parents, chain = sequence.drafts.laid_out(count) if count else ([], None, 0)
         block = Block(request, (), start, [request.token_ids[-1], *drafts], count + 1, parents)
         self.state.locate(sequence, block)
         block.absorbed = min(sequence.absorbed, start + 1 + chain)

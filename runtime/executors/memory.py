@@ -82,10 +82,10 @@ class Memory:
         flat, pitch = self._flat[name]
         flat[row * pitch : row * pitch + len(values)] = array(flat.format, values)
 
-    def put_column(self, name: str, column: int, values: Sequence[int]) -> None:
+    def put_column(self, name: str, column: int, values: Sequence[float]) -> None:
         flat, pitch = self._flat[name]
-        packed = struct.pack(f"{len(values)}i", *values)  # twice as fast as `array`, for many
-        flat[column : len(values) * pitch : pitch] = memoryview(packed).cast("i")
+        packed = struct.pack(f"{len(values)}{flat.format}", *values)  # twice as fast as `array`, for many
+        flat[column : len(values) * pitch : pitch] = memoryview(packed).cast(flat.format)
 
     def update(self, name: str, rows: Sequence[Sequence[float]]) -> None:
         """Puts the rows that differ from last time. Nothing else may write to this buffer."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from specc.runtime.engine.engine import Engine
 from specc.runtime.engine.request import FinishReason, Request
 from specc.runtime.errors import SpeccError
+from specc.runtime.executors.gpu.executor import GpuExecutor
 from specc.runtime.server.errors import ApiError, queue_full
 from specc.runtime.server.jobs import Job
 from specc.runtime.server.metrics import Metrics
@@ -43,7 +44,8 @@ class _Progress(NamedTuple):
 class Scheduler:
     """`submit` and `cancel` are for the event loop. `failure` says why the engine has stopped for good.
 
-    The event loop detokenizes and matches stop strings while the engine runs its next round.
+    The event loop detokenizes and matches stop strings while the engine runs its next round. A GPU gets that
+    round first, so that the two threads do not compete for the GIL while it is idle.
     """
 
     def __init__(self, engine: Engine, metrics: Metrics, max_queue: int) -> None:
@@ -53,6 +55,9 @@ class Scheduler:
         self._open: dict[Request, _Choice] = {}  # and the event loop this
         self._loop: asyncio.AbstractEventLoop | None = None
         self.failure: str | None = None
+        self._has_news, self._overlaps = False, False
+        if isinstance(executor := engine.rounds.executor, GpuExecutor):
+            executor.meanwhile, self._overlaps = self._report, True
         self.thread = threading.Thread(target=self._run, name="specc engine", daemon=True)
         self.thread.start()
 
@@ -129,8 +134,17 @@ class Scheduler:
             self._drop([each for each in self._live.values() if each.is_closed])
             self._engine.step()
         except Exception as error:
+            self._report()
             waiting, live = set(self._engine.waiting), list(self._live.values())
             self._recover([each for each in live if each.request not in waiting] or live, error)
+        self._has_news = True
+        if not (self._overlaps and self._engine.running):
+            self._report()
+
+    def _report(self) -> None:
+        if not self._has_news:
+            return
+        self._has_news = False
         news = [each for each in map(self._progress, self._live.values()) if each]
         self._drop([each.choice for each in news if each.finish_reason or each.error])
         self._post(news)

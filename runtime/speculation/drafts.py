@@ -19,7 +19,7 @@ _MEMORY, _LEAST_EVIDENCE = 0.995, 3.0
 _ODDS_RANGE = 1e-6, 20.0
 
 
-@dataclass
+@dataclass(slots=True)
 class Drafts:
     """Likeliest first, so that a parent comes before its children."""
 

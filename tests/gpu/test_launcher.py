@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from decoders import Decoder
+from fastapi.testclient import TestClient
 from graphs import Builder, Runner
 from kit import block, rounds_of, tiny, tokens
 from tiers import in_tiers
@@ -22,6 +23,7 @@ from specc.ir.types import paged
 from specc.ir.weights import Weight
 from specc.runtime.engine.request import Request
 from specc.runtime.executors.gpu.driver import Device
+from specc.runtime.server.app import Server, ServerOptions
 
 UP, DOWN, REPLAY, WAIT = (
     "cuMemcpyHtoDAsync_v2",
@@ -48,6 +50,21 @@ def test_a_round_is_two_copies_and_a_graph_that_no_data_can_change(emulator, fus
         result = model.generate([8, 1, 5], max_tokens=4, draft_tokens=2, temperature=1.0, seed=0)
         assert emulator.calls == [UP, *middle, DOWN, WAIT] * (1 + len(result.stats.rounds))
     assert emulator.live_allocations.value == held_by_others
+
+
+def test_a_server_sends_a_round_s_tokens_while_the_gpu_runs_the_next(emulator, monkeypatch):
+    with compiled() as model:
+        expected = model.generate([8, 1, 5], max_tokens=3, draft_tokens=0).token_ids
+        monkeypatch.setattr(model._engine, "know_costs", lambda: None)
+        server = Server(model.artifact, model._engine, ServerOptions(draft_tokens=0))
+        post = server.scheduler._post
+        monkeypatch.setattr(server.scheduler, "_post", lambda x: (emulator.calls.append("send"), post(x)))
+        emulator.calls.clear()
+        body = {"prompt": [8, 1, 5], "max_tokens": 3, "temperature": 0}
+        reply = TestClient(server.app).post("/v1/completions", json=body).json()
+        server.scheduler.close()
+    assert reply["choices"][0]["text"] == ",".join(map(str, expected))
+    assert emulator.calls == [UP, REPLAY, DOWN, WAIT, *[UP, REPLAY, DOWN, "send", WAIT] * 2, "send"]
 
 
 @pytest.mark.parametrize(

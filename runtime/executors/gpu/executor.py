@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
 
@@ -41,6 +41,7 @@ class GpuExecutor:
         except NoGpuError as error:
             raise SpeccError(f"{folder} is for CUDA, but {error}; compile it with --device cpu") from error
         self._plan, self._keys = plan, dict[object, object]()
+        self.meanwhile: Callable[[], None] = lambda: None  # the host's work, once a round is queued
         self._graphs = OrderedDict[object, tuple[int, bool]]()  # the latest used is last
         try:
             with self.device.current():
@@ -65,6 +66,7 @@ class GpuExecutor:
                 device.replay(self.last_graph)
             first = extent.results_start
             device.download(host + first, self._arena + first, results_end - first)
+            self.meanwhile()
             device.wait()
             return rounds * device.timed_seconds() if drafts else 0.0, setup
 
@@ -196,10 +198,11 @@ def _bound(rule: GridBound, sizes: dict[str, int]) -> int:
 def _room_for_state(
     plan: GpuPlan, sizes: dict[str, int], free: int, pages: int | None, asked: int | None
 ) -> int:
-    left = free - _HEADROOM - sum(sizes.values())
-    one_context = pool_bytes(plan, divide_pool(plan, asked or 0, pages))
+    table = plan.unit_bytes("table")
+    workspace = sizes["arena"] + sizes["scratch"] + table + _HEADROOM
+    left = free - sizes["weights"] - workspace
+    one_context = pool_bytes(plan, divide_pool(plan, asked or 0, pages)) - table
     if left < one_context:
-        workspace = sizes["arena"] + sizes["scratch"] + _HEADROOM
         raise SpeccError(
             f"the model does not fit this GPU: it needs {sizes['weights'] / 2**30:.1f} GiB of weights, "
             f"{one_context / 2**30:.1f} of cache and {workspace / 2**30:.1f} of workspace, "
