@@ -22,7 +22,7 @@ THOUGHT, ANSWER, CITIES = "Let me see.", "It is 21 °C. Enjoy!", ["Zürich", "Os
 
 
 class Agent(ScriptedEngine):
-    rounds = types.SimpleNamespace(max_sequences=MANIFEST.options.max_sequences)
+    rounds = types.SimpleNamespace(max_sequences=MANIFEST.options.max_sequences, executor=None)
 
     def know_costs(self):
         pass
