@@ -57,6 +57,7 @@ class ChosenOptions:
     isa: str | None = None
     arch: str | None = None
     kv_cache: str = "float"
+    draft_vocabulary: int | None = None
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,7 @@ def summary_fields(artifact: Artifact) -> list[tuple[str, str]]:
                 f"taps {list(drafter.taps)}" if drafter.taps else None,
                 f"{drafter.slot_layout} slots" if drafter.slot_layout else None,
                 f"window of {options.draft_window}" if options.draft_window else None,
+                f"vocabulary of {options.draft_vocabulary}" if options.draft_vocabulary else None,
             ),
         ),
         *([("  note", drafter.note)] if drafter.note else []),

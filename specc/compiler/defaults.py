@@ -1,10 +1,13 @@
 """The settings that are left to the models."""
 
 import math
+import string
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import tokenizers
+import torch
 from torch import Tensor
 
 from specc.compiler.settings import PRECISIONS, QUANTIZED, STORED, Settings
@@ -88,6 +91,18 @@ def draft_count(drafter: Drafter, settings: Settings) -> int:
     if most is not None and not 1 <= drafts <= most:
         raise CompileError(f"the drafter proposes at most {most} tokens; lower --max-draft-tokens")
     return drafts
+
+
+def frequent_ids(source: Source, count: int, vocabulary: int) -> Tensor:
+    """BPE numbers its merges from the most frequent on, but SentencePiece puts single characters last."""
+    ids = set(range(count))
+    if source.text:
+        known = tokenizers.Tokenizer.from_str(source.text.tokenizer_json)
+        spelled = map(
+            known.token_to_id, [*string.printable, "\N{LOWER ONE EIGHTH BLOCK}"]
+        )  # which is its space
+        ids.update(each for each in spelled if each is not None)
+    return torch.tensor(sorted(each for each in ids if each < vocabulary))
 
 
 def _context(source: Source, exported: Exported, settings: Settings) -> int:

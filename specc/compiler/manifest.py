@@ -68,6 +68,7 @@ def describe(job: Compilation) -> Manifest:
             isa=job.tools.isa,
             arch=job.tools.arch,
             kv_cache=job.kv_cache,
+            draft_vocabulary=settings.draft_vocabulary,
         ),
         end_ids=tuple(choices.end_ids),
         special_tokens=source.text.special_tokens if source.text else {},

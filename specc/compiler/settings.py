@@ -61,6 +61,11 @@ class Settings:
         "For a drafter that borrows the target's head: that, or a cheaper copy.",
         choices=("shared", *QUANTIZED),
     )
+    draft_vocabulary: int | None = _option(
+        "Draft only the first N token ids, and ASCII characters, so that the drafter's head is cheaper.",
+        "N",
+        span=(1, MAX_CONTEXT),
+    )
     kv_cache: str | None = _option(
         "The KV cache's precision. By default, int16 on an x86 CPU unless the weights are f32.",
         choices=KV_CACHE_BITS,

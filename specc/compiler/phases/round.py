@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph
 
 from specc.compiler.compilation import Compilation
+from specc.compiler.defaults import frequent_ids
 from specc.compiler.phases.target import dtype_of, float_precision
 from specc.compiler.settings import QUANTIZED, STORED
 from specc.drafters.stage import Stage, TargetView
@@ -22,6 +23,7 @@ from specc.passes.model.quantize import quantize_drafter
 from specc.passes.observers.dumps import Dumps
 from specc.passes.round.fuse_round import STRATEGIES, Stages
 from specc.passes.round.stages import accept_stage, verify_stage
+from specc.passes.round.trim_vocabulary import trim_vocabulary
 from specc.passes.rules import DRAFT, MODEL, PLAIN, VERIFY, Pass
 
 
@@ -67,6 +69,11 @@ def build_draft(job: Compilation) -> None:
     if dtype in QUANTIZED or job.choices.draft_head in QUANTIZED:
         passes.append(quantize_drafter(dtype, job.view.head, job.choices.draft_head))
     draft = job.draft_stage = driver.run(passes, stage.finish(job.observed), "the draft stage")
+    if count := job.settings.draft_vocabulary:
+        trim = trim_vocabulary(frequent_ids(job.source, count, signature.vocabulary), signature.vocabulary)
+        driver.run([trim], draft, "the draft stage")
+        if not driver.matches[trim.name, trim.preserves_bits]:
+            raise CompileError("the drafter has no head over every token; leave --draft-vocabulary out")
     for node in draft.nodes:
         node.meta["drafting"] = True
 
