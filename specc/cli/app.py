@@ -59,6 +59,8 @@ def _specc(
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return the exit status."""
     gc.set_threshold(100_000)  # with torch and transformers loaded, each full collection is slow
+    # On a busy machine, torch's threads would spin for milliseconds after each small op.
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
     arguments = sys.argv[1:] if arguments is None else arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model can write what the locale cannot
