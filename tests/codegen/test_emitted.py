@@ -11,7 +11,7 @@ import torch
 from kit import VOCABULARY, drafted, tiny, tokens
 from random_drafters import RELEASED, drafter_of, small_target
 from safetensors.numpy import load_file
-from tiers import in_tiers
+from tiers import beyond_ci, in_tiers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import specc
@@ -124,7 +124,8 @@ def test_the_onnx_is_standard_with_its_weights_outside(emitted):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dialect", "input_type", "temperature"), [("torch", "torch", 0), ("linalg", "tm_tensor", 0.8)]
+    ("dialect", "input_type", "temperature"),
+    [("torch", "torch", 0), pytest.param("linalg", "tm_tensor", 0.8, marks=beyond_ci)],
 )
 def test_iree_gives_the_reference_s_ids_and_drafts(emitted, dialect, input_type, temperature):
     from iree import compiler, runtime

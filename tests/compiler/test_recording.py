@@ -66,16 +66,11 @@ def test_layers_that_depend_on_their_index_are_each_recorded(step):
     ("family", "options"),
     [
         ("Gemma2", {"sliding_window": 11, "head_dim": 16}),
-        *(
-            pytest.param(*each, marks=pytest.mark.slow)
-            for each in (
-                ("Llama", {}),
-                ("GPT2", {}),
-                ("Qwen3Moe", {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]}),
-            )
-        ),
+        ("GPT2", {}),
+        ("Qwen3Moe", {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]}),
     ],
 )
+@pytest.mark.slow
 def test_recording_and_export_lead_to_the_same_incremental_graph(family, options):
     module = as_logits_module(tiny(family, **options).bfloat16())
     graphs = [

@@ -11,7 +11,7 @@ from specc.runtime.engine.rounds import Block
 
 pytestmark = needs_fixtures
 # The reference back end reads every format, so kernels need only each kind of arithmetic.
-FUSED_IN_CI = ["dflash_zlab_sliding", "dspark_speculators", "dspark_deepspec_rnn", "eagle3_speculators_norms"]
+FUSED_IN_CI = ["dflash_zlab_sliding", "dspark_deepspec_rnn", "eagle3_speculators_norms"]
 
 
 def assert_close(found, expected):

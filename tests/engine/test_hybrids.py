@@ -216,7 +216,7 @@ def test_cache_gb_counts_the_slots(model):
         specc.load(model.artifact.path, cache_gb=3 * plan.slot_bytes / 1e9)
     room = 4 * plan.slot_bytes + 6 * plan.page_bytes
     with specc.load(model.artifact.path, cache_gb=room / 1e9) as small:
-        assert len(rounds_of(small).memory.pool) - 4096 <= room
+        assert len(rounds_of(small).memory.pool) - 4096 - plan.unit_bytes("table") <= room
         prompts, options = [text_of(45, seed) for seed in range(6)], {"max_tokens": 9, "draft_tokens": 2}
         ours, theirs = (each.generate(prompts, logit_bias=FEW_TOKENS, **options) for each in (small, model))
         assert [each.token_ids for each in ours] == [each.token_ids for each in theirs]

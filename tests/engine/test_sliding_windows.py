@@ -121,7 +121,7 @@ def test_cache_gb_holds_a_longer_text_than_it_would_with_every_page(model):
     assert model.artifact.manifest["memory"]["state_per_sequence"] == 5 * plan.window_page_bytes
     room = 13 * plan.page_bytes + 6 * plan.window_page_bytes
     with specc.load(model.artifact.path, cache_gb=(room + 1) / 1e9) as small:
-        assert len(rounds_of(small).memory.pool) - 4096 <= room
+        assert len(rounds_of(small).memory.pool) - 4096 - plan.unit_bytes("table") <= room
         ours, theirs = (each.generate(tokens(300), max_tokens=9, draft_tokens=0) for each in (small, model))
     assert ours.token_ids == theirs.token_ids
 

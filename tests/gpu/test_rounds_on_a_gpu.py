@@ -28,7 +28,8 @@ AGGRESSIVE = "peagle", "dspark", "small model"  # drafters that are tried with a
             *(("triton", each) for each in ("ngram", "small model", *RELEASED) if each != "peagle"),
             ("tvm", "small model"),
             ("tvm", "dspark"),
-        ]
+        ],
+        slow=[("triton", "small model"), ("triton", "dspark"), ("triton", "dflash2"), ("tvm", "small model")],
     ),
     indirect=["gpu_backend"],
 )

@@ -50,6 +50,7 @@ def test_cpu_artifacts_give_their_ids_at_any_draft_length(name, capsys):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["tvm", "triton"])
 def test_a_gpu_artifact_gives_its_ids_and_drafts(stored, backend, gpu):
     if gpu and backend == "triton":

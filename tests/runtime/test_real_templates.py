@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from format_kit import QUESTION, Chats, events_of, meaning
+from tiers import in_tiers
 
 from specc.runtime.artifact.chat_format import MAX_MARKUP
 from specc.runtime.errors import SpeccError
@@ -148,7 +149,7 @@ def check_second_turn(chats, options, thought, text, calls):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not FOLDER.is_dir(), reason="needs ../shared/templates")
-@pytest.mark.parametrize("are_tags_special", [True, False])
+@pytest.mark.parametrize("are_tags_special", in_tiers([True, False], slow=[]))
 def test_nine_in_ten_templates_make_the_round_trip(are_tags_special):
     passed, failed = [], {}
     for path in sorted(FOLDER.glob("*.jinja")):

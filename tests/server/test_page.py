@@ -53,7 +53,7 @@ def test_a_chat_with_a_key_and_a_race(artifact, local):
             expected.stats.tokens_per_round, abs=0.01
         )
         colour = "each => getComputedStyle(each).backgroundColor"
-        assert len({each.evaluate(colour) for each in page.locator(".legend span").all()}) == 3
+        assert len({each.evaluate(colour) for each in page.locator(".legend span").all()}) == 4
 
         # From here the server is made to write markup, and then something else when it is raced.
         def constrain(route):
