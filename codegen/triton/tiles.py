@@ -127,8 +127,8 @@ def matmul_tiles(
         tile = replace(tile, outputs=power_of_two(outputs, RUN, breadth), depth=depth)
         if any(each.offsets or group_size(each) < 32 for each in schemes):
             tile = replace(tile, rows=min(tile.rows, 32))  # or the sums of a block's groups would spill
-        if architecture == "sm_90" and not tile.wgmma:
-            tile = replace(tile, rows=min(tile.rows, 64))  # with more, `mma` spills its operands there
+        if not tile.wgmma:
+            tile = replace(tile, rows=min(tile.rows, 64))  # with more, `mma` spills its operands
         while tile.stages > 2 and _shared_bytes(tile, x, together) > ARCHITECTURES[architecture]:
             tile = replace(tile, stages=tile.stages - 1)
         fitted.append(tile)

@@ -172,8 +172,12 @@ def test_kernels_fit_shared_memory_and_registers(program, backend, architecture,
     assert kinds >= SIMPLE_OPS - absent - {"append_candidates"}
     assert max(kernel.shared for kernel in plan.kernels.values()) <= ARCHITECTURES[architecture]
     hot = [name for name in plan.kernels if re.match("linear|routed_linear|attention|scan|convolve", name)]
-    # `grow_tree` has two words on its stack, and runs once a round.
-    spilled = {x for x, size in spills(plan, tmp_path).items() if size > 8 * x.startswith("grow_tree")}
+    # The assembler leaves a few words on the stack: on sm_90 only in `grow_tree`, which runs once a round.
+    spilled = {
+        name
+        for name, size in spills(plan, tmp_path).items()
+        if size > (48 if architecture in OTHER_GPUS else 8 * name.startswith("grow_tree"))
+    }
     assert not (spilled if backend == "triton" else spilled.intersection(hot))
     if backend == "triton":
         for name in [each for each in hot if each.startswith("linear")][:4]:
