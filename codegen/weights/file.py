@@ -20,6 +20,7 @@ from specc.ir.schemes import Quantized, is_quantized, scheme_of
 from specc.ir.types import ITEM_BYTES, Type
 from specc.ir.weights import Weight, chunk_rows, row_chunks
 from specc.runtime.artifact import WEIGHTS_FILE
+from specc.runtime.artifact.huge_pages import cache_in_huge_pages
 
 _MOST_THREADS = 8  # more would wait for the GIL
 
@@ -54,6 +55,7 @@ class WeightFile:
             with path.open("r+b") as file:
                 file.seek(offset)
                 for chunk in _chunks(*key):
+                    cache_in_huge_pages(file, chunk.nbytes)
                     file.write(chunk.numpy().data)
             return offset
 

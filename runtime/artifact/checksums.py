@@ -6,8 +6,10 @@ from pathlib import Path
 
 import xxhash
 
+from specc.runtime.artifact.huge_pages import cache_in_huge_pages
+
 CHUNK_BYTES = 64 << 20
-# Small enough to stay in L2 between the read and the hash. Mapping the file would count it in RSS.
+# Small enough to stay in L2 between the read and the hash. Hashing a mapping would risk SIGBUS.
 _READ_BYTES = 256 << 10
 _MAX_THREADS = 16
 
@@ -25,6 +27,7 @@ def _checksum(path: Path, start: int) -> str:
     left = CHUNK_BYTES
     with path.open("rb", buffering=0) as file:
         file.seek(start)
+        cache_in_huge_pages(file, CHUNK_BYTES)
         while left and (count := file.readinto(buffer[:left])):
             digest.update(buffer[:count])
             left -= count

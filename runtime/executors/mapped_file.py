@@ -11,6 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from specc.runtime.artifact.huge_pages import cache_in_huge_pages
 from specc.runtime.errors import SpeccError
 from specc.runtime.executors.machine import memory_bytes
 
@@ -29,7 +30,8 @@ class MappedFile:
         self._close_descriptor = weakref.finalize(self, os.close, self._descriptor)
         self._version, flags = self._current_version(), mmap.MAP_SHARED
         # A larger file is read where it is used, which is little of a table of n-gram embeddings.
-        if os.fstat(self._descriptor).st_size <= memory_bytes():
+        if (size := os.fstat(self._descriptor).st_size) <= memory_bytes():
+            cache_in_huge_pages(file, size)
             flags |= getattr(mmap, "MAP_POPULATE", 0)
         self.data = np.frombuffer(mmap.mmap(self._descriptor, 0, flags=flags, prot=mmap.PROT_READ), np.uint8)
         self._rescued_threads: set[int] = set()
