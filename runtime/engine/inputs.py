@@ -54,7 +54,7 @@ class Inputs:
         first_scored, scored, is_masked = self._write_scored(blocks, firsts, counts)
         steps, sizes = [each.draft_steps for each in blocks], [each.tree_size for each in blocks]
         ranked = list(map(ranked_tokens, blocks))
-        columns = {
+        columns: dict[str, Sequence[int]] = {
             "first_row": firsts,
             "row_count": counts,
             "first_scored": first_scored,
