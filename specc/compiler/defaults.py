@@ -26,6 +26,7 @@ from specc.runtime.options import whole_number
 
 _LONGEST_DEFAULT_CONTEXT, _UNDECLARED_CONTEXT = 32768, 4096
 _LEAST_DEFAULT_TREE = 15
+_CHARACTERS = string.printable + "\N{LOWER ONE EIGHTH BLOCK}"  # SentencePiece's space
 _LEAST_QUANTIZED_DRAFTER = 2_000_000  # parameters; fewer stay in a CPU's caches
 
 
@@ -98,10 +99,7 @@ def frequent_ids(source: Source, count: int, vocabulary: int) -> Tensor:
     ids = set(range(count))
     if source.text:
         known = tokenizers.Tokenizer.from_str(source.text.tokenizer_json)
-        spelled = map(
-            known.token_to_id, [*string.printable, "\N{LOWER ONE EIGHTH BLOCK}"]
-        )  # which is its space
-        ids.update(each for each in spelled if each is not None)
+        ids.update(each for each in map(known.token_to_id, _CHARACTERS) if each is not None)
     return torch.tensor(sorted(each for each in ids if each < vocabulary))
 
 
