@@ -66,6 +66,7 @@ def test_layers_that_depend_on_their_index_are_each_recorded(step):
     ("family", "options"),
     [
         ("Gemma2", {"sliding_window": 11, "head_dim": 16}),
+        ("Llama", {}),
         ("GPT2", {}),
         ("Qwen3Moe", {"num_experts": 4, "num_experts_per_tok": 2, "mlp_only_layers": [0]}),
     ],
