@@ -82,21 +82,6 @@ def llama_cpp(server: Path, model: Path, threads: int, options: Sequence[object]
         tokens = reply.get("tokens", [])  # which ik_llama.cpp does not give
         return Run(tokens, timings["prompt_ms"] / 1e3, timings["predicted_n"] - 1, decode_seconds)
 
-    with running(
-        [
-            server,
-            "-m",
-            model,
-            "-t",
-            threads,
-            "-c",
-            2048,
-            "-np",
-            1,
-            "--cache-ram",
-            0,
-            "--log-disable",
-            *options,
-        ]
-    ) as url:
+    fixed = "-c", 2048, "-np", 1, "--cache-ram", 0, "--log-disable"
+    with running([server, "-m", model, "-t", threads, *fixed, *options]) as url:
         yield run

@@ -6,13 +6,13 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from specc.ir import ops
-from specc.ir.graph import arguments, calls, is_call, is_weight, results_of, weight_of
+from specc.ir.graph import arguments, calls, is_call, is_weight, weight_of
 from specc.ir.weights import WeightTable
 from specc.passes.rules import DRAFT, Builder, Pass, graph_pass
 
 
 def trim_vocabulary(ids: Tensor, vocabulary: int) -> Pass:
-    """pick(linear(x, head)) -> pick_among(linear(x, head[ids]), ids). The ids rise."""
+    """pick(linear(x, head)) -> pick(spread(linear(x, head[ids]), ids)), for `pick_among_few`."""
 
     @graph_pass(preserves_bits=False, on=[DRAFT])
     def trim_vocabulary(graph: Graph, weights: WeightTable) -> int:
@@ -36,12 +36,10 @@ def trim_vocabulary(ids: Tensor, vocabulary: int) -> Pass:
 
         picks = [each for each in calls(graph, ops.pick) if _is_from_heads(arguments(each)[0])]
         for pick in picks:
-            logits, *tables = arguments(pick)
+            logits = arguments(pick)[0]
             with graph.inserting_before(pick):
                 columns = g.weight(ids[None].int(), "int32")
-                results = g.call(ops.pick_among, trimmed(logits), columns, vocabulary, *tables)
-            for old, new in zip(results_of(pick), results, strict=True):
-                old.replace_all_uses_with(new)
+                pick.replace_input_with(logits, g.call(ops.spread, trimmed(logits), columns, vocabulary))
         return len(picks)
 
     return trim_vocabulary

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from operator import add
 
 import numpy as np
 
@@ -51,7 +50,7 @@ class Inputs:
         counts = [len(each.tokens) for each in blocks]
         *firsts, rows = accumulate(counts, initial=0)
         has_tree = self._write_rows(blocks, firsts, rows)
-        first_scored, scored, is_masked = self._write_scored(blocks, firsts, counts)
+        first_scored, scored, is_masked = self._write_scored(blocks, firsts)
         steps, sizes = [each.draft_steps for each in blocks], [each.tree_size for each in blocks]
         ranked = list(map(ranked_tokens, blocks))
         columns: dict[str, Sequence[int]] = {
@@ -107,15 +106,14 @@ class Inputs:
         self._memory.set_count("rows", rows)
         return has_tree
 
-    def _write_scored(
-        self, blocks: Sequence[Block], firsts: list[int], counts: list[int]
-    ) -> tuple[list[int], int, bool]:
+    def _write_scored(self, blocks: Sequence[Block], firsts: list[int]) -> tuple[list[int], int, bool]:
         """Returns where each block's anchor is among the scored rows, their number, and if any is masked."""
         rows, anchors, masked = list[int](), list[int](), list[int]()
-        for block, end in zip(blocks, map(add, firsts, counts), strict=True):
+        for block, first in zip(blocks, firsts, strict=True):
             if block.watched:
-                rows += [end - len(block.tokens) + row for row in block.watched]
+                rows += [first + row for row in block.watched]
             anchors.append(len(rows))
+            end = first + len(block.tokens)
             rows += range(end - block.scored, end)
             if block.masks:
                 for i, bits in block.masks.items():

@@ -21,6 +21,7 @@ from specc.passes.driver import Driver
 from specc.passes.model.order_columns import order_columns
 from specc.passes.model.quantize import quantize_drafter
 from specc.passes.observers.dumps import Dumps
+from specc.passes.round.fuse_picks import pick_among_few
 from specc.passes.round.fuse_round import STRATEGIES, Stages
 from specc.passes.round.stages import accept_stage, verify_stage
 from specc.passes.round.trim_vocabulary import trim_vocabulary
@@ -71,7 +72,7 @@ def build_draft(job: Compilation) -> None:
     draft = job.draft_stage = driver.run(passes, stage.finish(job.observed), "the draft stage")
     if count := job.settings.draft_vocabulary:
         trim = trim_vocabulary(frequent_ids(job.source, count, signature.vocabulary), signature.vocabulary)
-        driver.run([trim], draft, "the draft stage")
+        driver.run([trim, pick_among_few], draft, "the draft stage")
         if not driver.matches[trim.name, trim.preserves_bits]:
             raise CompileError("the drafter has no head over every token; leave --draft-vocabulary out")
     for node in draft.nodes:
