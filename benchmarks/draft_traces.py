@@ -38,8 +38,8 @@ class _Recorder(DraftPolicy):
     def admit(self, sequence, lengths) -> None:
         sequence.has_drafter = True
 
-    def share(self, adaptive, taken, room) -> list[int]:
-        return [0] * len(adaptive)
+    def share(self, offers, taken, room):
+        return 0 * offers.lengths
 
     def instruct(self, sequence, block, chain=None) -> None:
         block.draft_steps, block.tree_size = self._drafter.max_steps, self._max_drafts

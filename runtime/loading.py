@@ -10,6 +10,7 @@ from specc.runtime.artifact import PLAN_FILE, Artifact
 from specc.runtime.artifact.plan import AnyPlan, CpuPlan, GpuPlan, TorchPlan
 from specc.runtime.engine.draft_table import load_table
 from specc.runtime.engine.engine import Engine
+from specc.runtime.engine.overlapped import OverlappedEngine
 from specc.runtime.engine.rounds import Rounds
 from specc.runtime.errors import SpeccError
 from specc.runtime.executors.cpu import NativeExecutor
@@ -40,7 +41,9 @@ def open_engine(
         rounds.close()
         raise
     idle = (pages or max(_IDLE_BYTES // plan.page_bytes, 1)) * prefix_cache
-    return Engine(rounds, profiler(artifact, threads, rounds), idle)
+    return (OverlappedEngine if rounds.can_overlap else Engine)(
+        rounds, profiler(artifact, threads, rounds), idle
+    )
 
 
 def checked_gpu(artifact: Artifact, gpu: int | None) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from specc.runtime.artifact.tables import NO_TOKEN
 from specc.runtime.engine.request import Mask, Request, TokenLogprobs
 from specc.runtime.speculation.drafts import EVEN_ODDS, NO_DRAFTS, Drafts
 
@@ -20,7 +21,7 @@ class Block:
     tokens: Sequence[int]
     scored: int
     parents: Sequence[int] | None = None  # a row of this block for each, the first being -1; None for a chain
-    masks: dict[int, Mask] | None = None  # by scored row
+    masks: Mapping[int, Mask | None] | None = None  # by scored row; None for one that is yet to come
     draft_steps: int = -1  # -1: leave the drafter alone; 0: absorb only
     min_survival: float = 0.0
     absorbed: int = 0  # positions in the drafter's cache
@@ -30,6 +31,7 @@ class Block:
     slots: Sequence[int] = (SPARE_SLOT, SPARE_SLOT)  # of recurrent state: the one read, and the one written
     window_pages: Sequence[int] | None = None  # as `pages`, for sliding-window layers
     watched: Sequence[int] = ()  # rows of prefill that score the prompt's next token
+    offered: Drafts | None = None  # those that its drafts were chosen from; None in prefill
 
     def window_table(self, total: int) -> Sequence[int]:
         """By default one for each different page, in a ring from the spare on, which serves one sequence."""
@@ -52,6 +54,10 @@ class BlockResult:
     steps: int  # that the drafter took
     drafts: Drafts
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # fewer than the watched rows if one was not finite
+
+    def valid(self) -> "BlockResult":
+        """From what the program wrote, which goes on past such a row."""
+        return self.first(self.committed.index(NO_TOKEN)) if NO_TOKEN in self.committed else self
 
     def first(self, count: int) -> "BlockResult":
         """With only that many tokens committed. The drafts followed the last, and go with it."""

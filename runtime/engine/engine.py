@@ -1,6 +1,7 @@
 """Runs requests to their end, a round at a time, in one ragged batch."""
 
 from collections import Counter, deque
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -14,7 +15,7 @@ from specc.runtime.engine.sequences import Sequence
 from specc.runtime.engine.state import require
 from specc.runtime.errors import SpeccError
 from specc.runtime.speculation.drafts import NO_DRAFTS, RECYCLED
-from specc.runtime.speculation.policy import Batch, DraftPolicy
+from specc.runtime.speculation.policy import Batch, DraftPolicy, offers_of
 from specc.runtime.speculation.profiler import SEQUENCES, Profiler
 
 _PREFILL_SHARE = 3  # beside decoding, prefill gets one row in this many: more would stall the others
@@ -96,10 +97,7 @@ class Engine:
         if self._may_loop(batch):
             self._loop(batch)
             return blocks
-        outcomes = [
-            each.first(grammar.advance(each.committed)) if (grammar := block.request.grammar) else each
-            for block, each in zip(blocks, self.rounds.run(blocks), strict=True)
-        ]
+        outcomes = list(map(self._within_grammar, blocks, self.rounds.run(blocks)))
         self._policy.observe(batch, outcomes, self.rounds.seconds, self.rounds.drafting_seconds)
         for (sequence, block), outcome in zip(batch, outcomes, strict=True):
             self._commit(sequence, block, outcome)
@@ -131,10 +129,11 @@ class Engine:
         longest = len(sequence.request.prompt) + sequence.request.max_tokens
         return min(sequence.cached + rows, longest) + self.rounds.max_drafts + 1
 
-    def _make_room(self) -> None:
-        """For every decoding sequence's next block. The newest requests give way, and are computed again."""
-        rows, page = self.rounds.max_drafts + 1, self.rounds.page_size
-        for sequence in [each for each in self.running.values() if each.cached + 2 * rows > each.reserved]:
+    def _make_room(self, blocks: int = 1) -> None:
+        """For every decoding sequence's next blocks. The newest requests give way, and are computed again."""
+        rows, page = blocks * (self.rounds.max_drafts + 1), self.rounds.page_size
+        ahead = rows + self.rounds.max_drafts + 1
+        for sequence in [each for each in self.running.values() if each.cached + ahead > each.reserved]:
             while sequence.is_decoding and sequence.request in self.running:
                 reach = self._reach(sequence, rows)
                 if self.state.can_reserve({sequence: reach}):
@@ -177,18 +176,26 @@ class Engine:
 
     def _batch(self) -> Batch:
         """Anchors and drafts of a fixed length get their rows first, then prefill, then adaptive drafts."""
-        running, most = self.running.values(), self.rounds.max_rows
-        self._policy.begin_round(running)
+        self._policy.begin_round(self.running.values())
+        batch, adaptive, room = self._fixed_blocks(self.running.values(), 0)
+        if adaptive:
+            counts = self._policy.share(offers_of(adaptive), self.rounds.max_rows - room, room).tolist()
+            batch += [(x, self._verify_block(x, count)) for x, count in zip(adaptive, counts, strict=True)]
+        return batch
+
+    def _fixed_blocks(self, running: Iterable[Sequence], taken: int) -> tuple[Batch, list[Sequence], int]:
+        """Beside `taken` rows of decoding. Also the adaptive sequences, and the room for their drafts."""
+        most = self.rounds.max_rows
         prefilling, adaptive, fixed = list[Sequence](), list[Sequence](), list[Sequence]()
         for each in running:
             kind = adaptive if each.request.draft_tokens is None else fixed
             (kind if each.is_decoding else prefilling).append(each)
-        batch, room = Batch(), most - len(adaptive)
+        batch, room = Batch(), most - taken - len(adaptive)
         for each in fixed:
             if (count := len(each.drafts.tokens)) < room:
                 batch.append((each, self._verify_block(each, count)))
                 room -= count + 1
-        left = min(room, most // _PREFILL_SHARE) if batch or adaptive else room
+        left = min(room, most // _PREFILL_SHARE) if batch or adaptive or taken else room
         scoring = 0
         for each in prefilling:
             count = min(left, self.state.prefill_stop(each) - each.cached)
@@ -198,10 +205,7 @@ class Engine:
             if count:
                 batch.append((each, self._prefill_block(each, count)))
                 left, room = left - count, room - count
-        if adaptive:
-            counts = self._policy.share(adaptive, most - room, room)
-            batch += [(x, self._verify_block(x, count)) for x, count in zip(adaptive, counts, strict=True)]
-        return batch
+        return batch, adaptive, room
 
     def _scorable_rows(self) -> int:
         """The rows of logits that prompts may take, after a full block for every other sequence."""
@@ -225,6 +229,7 @@ class Engine:
         request, start = sequence.request, sequence.cached
         drafts, parents, chain = sequence.drafts.laid_out(count) if count else ([], None, 0)
         block = Block(request, (), start, [request.token_ids[-1], *drafts], count + 1, parents)
+        block.offered = sequence.drafts
         self.state.locate(sequence, block)
         block.absorbed = min(sequence.absorbed, start + 1 + chain)
         self._policy.instruct(sequence, block, chain)
@@ -240,6 +245,10 @@ class Engine:
                 self._fail(block.request, str(error))
                 return False
         return True
+
+    def _within_grammar(self, block: Block, outcome: BlockResult) -> BlockResult:
+        grammar = block.request.grammar
+        return outcome.first(grammar.advance(outcome.committed)) if grammar else outcome
 
     def _fail(self, request: Request, error: str) -> None:
         request.error = error

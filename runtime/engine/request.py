@@ -64,7 +64,10 @@ class Grammar(Protocol):
         """For the anchor's row and each draft's that may be reached. Raises SpeccError if it cannot go on."""
 
     def allows(self, path: tuple[int, ...], token: int) -> bool:
-        """Whether the token may follow the anchor and then `path`, each token of which was allowed."""
+        """Whether the token may follow the anchor and then `path`, each token of which was allowed.
+
+        It computes no mask, so it may also allow a spelling that the mask will not.
+        """
 
     def forced(self, path: tuple[int, ...]) -> tuple[int, float] | None:
         """If the text after such a path is fixed: its first token, and the chance that it is spelled so."""

@@ -82,10 +82,12 @@ class Memory:
         flat, pitch = self._flat[name]
         flat[row * pitch : row * pitch + len(values)] = array(flat.format, values)
 
-    def put_column(self, name: str, column: int, values: Sequence[float]) -> None:
+    def put_column(self, name: str, column: int, values: Sequence[float], first: int = 0) -> None:
         flat, pitch = self._flat[name]
         packed = struct.pack(f"{len(values)}{flat.format}", *values)  # twice as fast as `array`, for many
-        flat[column : len(values) * pitch : pitch] = memoryview(packed).cast(flat.format)
+        flat[first * pitch + column : (first + len(values)) * pitch : pitch] = memoryview(packed).cast(
+            flat.format
+        )
 
     def update(self, name: str, rows: Sequence[Sequence[float]]) -> None:
         """Puts the rows that differ from last time. Nothing else may write to this buffer."""
@@ -100,14 +102,14 @@ class Memory:
         flat, pitch = self._flat[name]
         return flat[row * pitch : row * pitch + count].tolist()
 
-    def get_column(self, name: str, column: int, count: int) -> list[Any]:
+    def get_column(self, name: str, column: int, count: int, first: int = 0) -> list[Any]:
         flat, pitch = self._flat[name]
-        return flat[column : count * pitch : pitch].tolist()
+        return flat[first * pitch + column : (first + count) * pitch : pitch].tolist()
 
-    def get_rows(self, name: str, counts: Sequence[int]) -> list[list[Any]]:
+    def get_rows(self, name: str, counts: Sequence[int], first: int = 0) -> list[list[Any]]:
         """That many values from the start of each row."""
         flat, pitch = self._flat[name]
-        return [flat[row * pitch : row * pitch + count].tolist() for row, count in enumerate(counts)]
+        return [flat[row * pitch : row * pitch + count].tolist() for row, count in enumerate(counts, first)]
 
     def set_count(self, extent: str, count: int) -> None:
         self._counts[extent][0] = count

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from specc.runtime.engine.engine import Engine
+from specc.runtime.engine.overlapped import OverlappedEngine
 from specc.runtime.engine.request import FinishReason, Request
 from specc.runtime.errors import SpeccError
-from specc.runtime.executors.gpu.executor import GpuExecutor
 from specc.runtime.server.errors import ApiError, queue_full
 from specc.runtime.server.jobs import Job
 from specc.runtime.server.metrics import Metrics
@@ -56,8 +56,8 @@ class Scheduler:
         self._loop: asyncio.AbstractEventLoop | None = None
         self.failure: str | None = None
         self._has_news, self._overlaps = False, False
-        if isinstance(executor := engine.rounds.executor, GpuExecutor):
-            executor.meanwhile, self._overlaps = self._report, True
+        if isinstance(engine, OverlappedEngine):
+            engine.meanwhile, self._overlaps = self._report, True
         self.thread = threading.Thread(target=self._run, name="specc engine", daemon=True)
         self.thread.start()
 

@@ -3,9 +3,13 @@
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
+import numpy as np
+from numpy.typing import NDArray
+
 Table = dict[int, dict[int, float]]  # seconds, by cached positions and then by rows
 GUESS: Table = {0: {1: 1.0, 2: 1.1}}  # only a table's ratios matter
 _NOISE = 0.06  # of a timing
+_FAR = 1 << 20  # rows, to which a curve goes straight on
 
 _Point = tuple[int, float]
 
@@ -47,6 +51,17 @@ class Costs:
         """The mean of the next `run` rows."""
         return self._curve.added(rows, stretch, run) + self._further * cached
 
+    def next_rows(self, rows: int, cached: NDArray[np.int64], stretch: float = 1.0) -> NDArray[np.float64]:
+        """The running total of one more row for each of those lengths."""
+        curve = self._curve.through(np.arange(rows, rows + len(cached) + 1), stretch)
+        return curve[1:] - curve[0] + self._further * cached.cumsum()
+
+    def verifying(self, sequences: list[tuple[int, int]], stretch: float = 1.0) -> float:
+        """What drafts add to a plain round, given each sequence's number of them and its length."""
+        seconds, rows = self._curve.seconds, len(sequences) + sum([drafts for drafts, _ in sequences])
+        attention = self._further * sum([drafts * cached for drafts, cached in sequences])
+        return seconds(rows, stretch) - seconds(len(sequences), stretch) + attention
+
     def usual_row(self, rows: int) -> float:
         """As `next_row`, but averaged over a bulge."""
         return self._smooth.added(rows)
@@ -59,11 +74,16 @@ class _Curve:
         rising = list(zip(dict(points), accumulate(dict(points).values(), max), strict=True))
         slopes = [_slope(a, b) for a, b in pairwise(rising) for _ in range(a[0], b[0])]
         self._steps = list(zip(accumulate(slopes, initial=points[0][1]), slopes, strict=False))
+        rising.append((_FAR, self.seconds(_FAR, 1.0)))
+        self._rows, self._seconds = np.array(rising).T.copy()
 
     def seconds(self, rows: int, stretch: float) -> float:
         further = max(rows - 1, 0) * stretch
         seconds, slope = self._steps[whole := min(int(further), len(self._steps) - 1)]
         return seconds + slope * (further - whole)
+
+    def through(self, rows: NDArray[np.int64], stretch: float) -> NDArray[np.float64]:
+        return np.interp(rows * stretch + (1 - stretch), self._rows, self._seconds)
 
     def added(self, rows: int, stretch: float = 1.0, run: int = 1) -> float:
         return (self.seconds(rows + run, stretch) - self.seconds(rows, stretch)) / run

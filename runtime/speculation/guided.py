@@ -20,7 +20,7 @@ class _Candidate(NamedTuple):
 def guided(drafts: Drafts, grammar: Grammar, most: int, is_tree: bool, least_chance: float) -> Drafts:
     """Drops the drafts that the grammar forbids, adds the tokens that it forces, and keeps the likeliest.
 
-    Looking past a draft costs a mask, so one whose chance is below `least_chance` stays a leaf.
+    Looking past a draft copies the matcher, so one whose chance is below `least_chance` stays a leaf.
     """
     kept, frontier = Drafts(), list[tuple[float, int, tuple[int, ...], _Candidate]]()
 
@@ -56,4 +56,4 @@ def _candidates(
         # If it is on the drafter's chain it stays so, because the drafter has cached that.
         yield _Candidate(token, max(chance, confidence), FORCED | origin & CHAIN, twin)
         left -= chance
-    yield from (each._replace(confidence=min(each.confidence, left)) for each in own.values())
+    yield from (each._replace(confidence=min(each.confidence, left)) for each in own.values() if left)

@@ -6,6 +6,10 @@ that the time it takes would have earned anyway. Time is counted in plain rounds
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from specc.runtime.speculation.costs import Costs
 
@@ -18,6 +22,25 @@ _STRETCH_RANGE, _STRETCH_STEP, _LARGEST_ERROR = (0.5, 2.0), 0.2, 0.3
 _CONTRADICTION = 1.4  # the factor by which real rounds may differ from the table
 # Faster rounds show that the table was measured on a busy machine. Slower ones may show only that it is now.
 _FASTER_ROUNDS, _OTHER_ROUNDS = 24, 16384
+
+
+class Offers(NamedTuple):
+    """A row for each sequence: its drafts' falling chances, padded with zeros, and its length."""
+
+    chances: NDArray[np.float64]
+    lengths: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, sequences: Sequence[tuple[list[float], int]]) -> "Offers":
+        width = max([len(each) for each, _ in sequences])
+        chances = [each + [0.0] * (width - len(each)) for each, _ in sequences]
+        return cls(np.array(chances), np.array([length for _, length in sequences]))
+
+    def then(self, others: "Offers") -> "Offers":
+        (count, width), (more, their_width) = self.chances.shape, others.chances.shape
+        chances = np.zeros((count + more, max(width, their_width)))
+        chances[:count, :width], chances[count:, :their_width] = self.chances, others.chances
+        return Offers(chances, np.concatenate([self.lengths, others.lengths]))
 
 
 class _Line:
@@ -65,14 +88,11 @@ class _Pace:
 
 
 class Pacer:
-    """`share` begins a round, and `time_round` ends it."""
-
     def __init__(self, costs: Costs) -> None:
         self.costs, self._step, self._pace = costs, _Line(), _Pace()
         self._tokens = self._time = 0.0  # for each sequence, lately
         self._gain, self._next_chance = 1.0, 0.5
-        self._sequences = self._rows = 1
-        self._plain, self._expected, self._edge = 1.0, 1.0, 0.0
+        self._plain, self._edge = 1.0, 0.0
         self._step.slope = costs.drafter.step / costs.plain(1, 0)
 
     @property
@@ -90,30 +110,23 @@ class Pacer:
         costs = self.costs
         return costs.usual_row(sequences) * sequences > _SATURATED * costs.plain(sequences, cached)
 
-    def share(self, offers: Sequence[tuple[list[float], int]], taken: int, room: int) -> list[int]:
-        """How many drafts to verify for each sequence, from their falling chances and its length.
+    def share(self, offers: Offers, taken: int, room: int) -> NDArray[np.int64]:
+        """How many drafts to verify for each sequence.
 
         `taken` rows are in the round already, the sequences' anchors among them, and `room` more would fit.
         """
-        costs, stretch, counts, rows = self.costs, self._pace.stretch, [0] * len(offers), taken
-        self._plain = self._expected = costs.plain(len(offers), sum(cached for _, cached in offers), stretch)
-        rate = self._gain * len(offers) / self._plain
-        ranked = sorted(((-x, i) for i, (chances, _) in enumerate(offers) for x in chances))[:room]
-        worth = best = added = 0.0
-        # Dear rows may be worth the cheap ones after them, as when they bring in experts.
-        for row, (chance, i) in enumerate(ranked, taken):
-            if -chance <= _LEAST_SURVIVAL:
-                break
-            cost = costs.next_row(row, offers[i][1], stretch)
-            worth, added = worth - chance - cost * rate, added + cost
-            if worth > best:
-                best, rows, self._expected = worth, row + 1, self._plain + added
-        for _, i in ranked[: rows - taken]:
-            counts[i] += 1
-        edge = min(costs.next_row(rows, offers[0][1], stretch, run) for run in (1, _LOOK_AHEAD * len(offers)))
+        costs, stretch, (chances, lengths) = self.costs, self._pace.stretch, offers
+        rate = self._gain * len(lengths) / costs.plain(len(lengths), sum(lengths.tolist()), stretch)
+        owners = (is_likely := chances > _LEAST_SURVIVAL).nonzero()[0]
+        if len(owners):
+            order = (negated := -chances[is_likely]).argsort()[:room]
+            loss = negated[order].cumsum() + rate * costs.next_rows(taken, lengths[owners[order]], stretch)
+            # Dear rows may be worth the cheap ones after them, as when they bring in experts.
+            owners = owners[order[: np.concatenate([[0.0], loss]).argmin()]]
+        runs = 1, _LOOK_AHEAD * len(lengths)
+        edge = min(costs.next_row(taken + len(owners), int(lengths[0]), stretch, run) for run in runs)
         self._edge += 0.1 * (edge * rate - self._edge)
-        self._sequences, self._rows = len(offers), rows
-        return counts
+        return np.bincount(owners, minlength=len(lengths))
 
     def least_verified(self) -> float:
         """The chance below which a draft has not lately paid for its row."""
@@ -124,16 +137,21 @@ class Pacer:
         cost = self._step.slope * self._gain + self.least_verified()
         return min(cost / self._next_chance, 1.0)
 
-    def time_round(self, tokens: int, steps: int, verifying: float, drafting: float) -> tuple[float, float]:
-        """For a round of those sequences alone. Returns what drafting cost each, and a verified draft."""
-        self._pace.add(self._rows, verifying / self._expected)
+    def time_round(
+        self, sequences: list[tuple[int, int]], tokens: int, steps: int, verifying: float, drafting: float
+    ) -> tuple[float, float]:
+        """Takes each one's verified drafts and its length. Returns what drafting and all those rows cost."""
+        count, stretch = len(sequences), self._pace.stretch
+        self._plain = self.costs.plain(count, sum([cached for _, cached in sequences]), stretch)
+        added = self.costs.verifying(sequences, stretch)
+        self._pace.add(count + sum([drafts for drafts, _ in sequences]), verifying / (self._plain + added))
         drafting /= self.plain_seconds
         if steps:
             self._step.add(steps, drafting)
-        self._tokens = self._tokens * _MEMORY + tokens / self._sequences
-        self._time = self._time * _MEMORY + self._expected / self._plain + min(drafting, 10.0)
+        self._tokens = self._tokens * _MEMORY + tokens / count
+        self._time = self._time * _MEMORY + 1 + added / self._plain + min(drafting, 10.0)
         self._gain = max(self._tokens / self._time, 1.0)
-        return drafting, (self._expected / self._plain - 1) * self._sequences
+        return drafting, added / self._plain * count
 
     def note_first_choice(self, is_right: bool) -> None:
         self._next_chance = max(self._next_chance * _MEMORY + is_right * (1 - _MEMORY), 0.05)

@@ -3,6 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection
 
+import numpy as np
+from numpy.typing import NDArray
+
 from specc.runtime.artifact.plan import DrafterTraits
 from specc.runtime.engine.request import Request
 from specc.runtime.engine.rounds import Block, BlockResult, Rounds
@@ -12,7 +15,7 @@ from specc.runtime.speculation.catch_up import CatchUp
 from specc.runtime.speculation.costs import GUESS, Costs
 from specc.runtime.speculation.drafts import CHAIN, COPIED, FORCED, RECYCLED, Calibration
 from specc.runtime.speculation.guided import guided
-from specc.runtime.speculation.pacing import Pacer
+from specc.runtime.speculation.pacing import Offers, Pacer
 from specc.runtime.speculation.profiler import Profiler
 from specc.runtime.speculation.rest import Rest
 
@@ -21,9 +24,18 @@ _FREE = COPIED | RECYCLED | FORCED  # drafts that need no drafter
 _PATIENCE_GROWTH = 4  # each time that the costs are measured again
 
 
+def offers_of(adaptive: list[Sequence]) -> Offers:
+    pairs = [
+        (x.drafts.survivals()[: x.request.tokens_left - 1] if x.drafts.tokens else [], x.cached)
+        for x in adaptive
+    ]
+    return Offers.of(pairs)
+
+
 class DraftPolicy:
     """A sequence gets one `admit`. A round is `begin_round`, `instruct` and `share`, `observe`, `end_round`.
 
+    `observe` may instead come within the next round.
     A request is adaptive if its `draft_tokens` is None. The others get the length that they asked for.
     """
 
@@ -79,14 +91,10 @@ class DraftPolicy:
             most, least = (wanted, 0.0) if wanted else (self._max_drafts, self._pacer.least_verified())
             sequence.drafts = guided(sequence.drafts, request.grammar, most, request.tree, least)
 
-    def share(self, adaptive: list[Sequence], taken: int, room: int) -> list[int]:
+    def share(self, offers: Offers, taken: int, room: int) -> NDArray[np.int64]:
         """How many drafts of each to verify. `taken` rows, their anchors among them, leave `room` more."""
         if self._is_resting:
-            return [0] * len(adaptive)
-        offers = [
-            (x.drafts.survivals()[: x.request.tokens_left - 1] if x.drafts.tokens else [], x.cached)
-            for x in adaptive
-        ]
+            return np.zeros_like(offers.lengths)
         counts = self._pacer.share(offers, taken, room)
         self._min_survival = self._pacer.min_survival()
         return counts
@@ -108,22 +116,23 @@ class DraftPolicy:
         block.odds, block.teaches = self._calibration.odds, self.teaches and block.tree_size > 0
 
     def observe(self, batch: Batch, results: list[BlockResult], seconds: float, drafting: float) -> None:
-        """Call it before the results are committed. `drafting` is part of `seconds`."""
+        """`drafting` is part of `seconds`."""
         if self._is_resting:
             return
         earned = [
-            self._judge(sequence, block, result)
-            for (sequence, block), result in zip(batch, results, strict=True)
+            self._judge(block, result)
+            for (_, block), result in zip(batch, results, strict=True)
             if block.tree_size or block.request.draft_tokens is None
         ]
         # Catching up is paid once for a prompt or a pause, and says nothing of the rounds to come.
         read = [result.absorbed - block.absorbed for (_, block), result in zip(batch, results, strict=True)]
         caught_up = sum(filter(self._is_far, read)) if self._is_far(max(read)) else 0
         self._catch_up.note_round(seconds, caught_up)
-        is_steady = not caught_up and all(x.is_decoding and x.request.draft_tokens is None for x, _ in batch)
+        is_steady = not caught_up and all(x.offered and x.request.draft_tokens is None for _, x in batch)
         if is_steady and not self._is_saturated:
             tokens, steps = sum(len(each.committed) for each in results), max(each.steps for each in results)
-            costs = self._pacer.time_round(tokens, steps, seconds - drafting, drafting)
+            sizes = [(block.scored - 1, block.start) for _, block in batch]
+            costs = self._pacer.time_round(sizes, tokens, steps, seconds - drafting, drafting)
             if not (self._drafter.is_lookup and all(block.tree_size for _, block in batch)):
                 self._settle(batch, results, earned, *costs)
             self._gained = (tokens - costs[1]) / len(batch) - 1 - costs[0]
@@ -157,9 +166,9 @@ class DraftPolicy:
             sequence.request, behind * self._is_far(behind), self._round_seconds, len(self._running)
         )
 
-    def _judge(self, sequence: Sequence, block: Block, result: BlockResult) -> tuple[int, int]:
+    def _judge(self, block: Block, result: BlockResult) -> tuple[int, int]:
         """Counts the drafts accepted and verified, leaving out those that need no drafter."""
-        if not (drafts := sequence.drafts).tokens:
+        if not ((drafts := block.offered) and drafts.tokens):
             return 0, 0
         verdicts = drafts.judged(result.committed)
         self._calibration.learn(drafts, verdicts)

@@ -179,54 +179,64 @@ class Constraint:
         self._closing = [] if phases.budget is None else vocabulary.steps_through(phases.closing)[::-1]
         first = _Phase.REASONING if phases.is_reasoning else _Phase.START if phases.opening else self._answer
         self._first = _State(first, matcher), _State(first, scout)
-        self._scouted: dict[_Path, tuple[_State, Mask | None]] = {}  # since the last round
         self.restart(())
 
     def restart(self, tokens: Sequence[int]) -> None:
-        (self._state, self._scout), self._has_scout_failed = self._first, False
-        self._allowed = self._mask(self._state)
+        self._has_scout_failed = False
+        self._move_to(*self._first)
         self.advance(tokens)
 
     def masks(self, drafts: Sequence[int], parents: Sequence[int]) -> dict[int, Mask]:
+        self._mask_at(())
         if error := self._state.matcher.get_error():
             raise SpeccError(f"the schema could not be followed: {_cause(error)}; simplify it")
         paths: dict[int, _Path] = {0: ()}
         for row, token in enumerate(drafts, 1):
-            if (path := paths.get(parents[row])) is not None and self.allows(path, token):
+            if (path := paths.get(parents[row])) is not None and _allows(self._mask_at(path), token):
                 paths[row] = (*path, token)
-        found = {row: self._scouted_at(path) for row, path in paths.items()}
-        self._has_scout_failed = any(state.matcher.is_error() for state, _ in found.values())
-        return {row: mask for row, (_, mask) in found.items() if mask is not None}
+        found = {row: self._mask_at(path) for row, path in paths.items()}
+        self._has_scout_failed = any(self._scout_at(path).matcher.is_error() for path in paths.values())
+        return {row: mask for row, mask in found.items() if mask is not None}
 
     def allows(self, path: _Path, token: int) -> bool:
-        return _allows(self._scouted_at(path)[1], token)
+        if self._holds(state := self._scout_at(path)):
+            return state.matcher.validate_tokens([token]) > 0
+        return _allows(self._mask(state), token)
 
     def forced(self, path: _Path) -> tuple[int, float] | None:
-        state, mask = self._scouted_at(path)
-        if mask is None or not self._holds(state) or not (text := state.matcher.compute_ff_bytes()):
+        state = self._scout_at(path)
+        if not self._holds(state) or not (text := state.matcher.compute_ff_bytes()):
             return None
-        places = np.flatnonzero(mask)
-        if len(places) == 1 and (bits := int(mask[places[0]])).bit_count() == 1:
-            return 8 * int(places[0]) + bits.bit_length() - 1, 1.0
+        if tokens := state.matcher.compute_ff_tokens():
+            return tokens[0], 1.0
         # The text's end is left open, since one token may hold both it and what follows.
         token = self._vocabulary.first_token_of(text)
-        return (token, _USUAL_SPELLING) if token is not None and _allows(mask, token) else None
+        return (token, _USUAL_SPELLING) if token is not None and self.allows(path, token) else None
 
     def advance(self, tokens: Sequence[int]) -> int:
         count = 0
         for token in tokens[: 1 if self._has_scout_failed else None]:
-            if self._state.matcher.is_error() or not _allows(self._allowed, token):
+            if not _allows(self._mask_at(()), token) or self._state.matcher.is_error():
                 break
-            self._state, self._scout = self._after(self._state, token), self._after(self._scout, token)
-            self._allowed, count = self._mask(self._state), count + 1
-        self._scouted = {(): (self._scout, self._allowed)}
+            self._move_to(self._after(self._state, token), self._after(self._scout_at(()), token))
+            count += 1
         return count
 
-    def _scouted_at(self, path: _Path) -> tuple[_State, Mask | None]:
-        if path not in self._scouted:
-            state = self._after(self._scouted_at(path[:-1])[0], path[-1])
-            self._scouted[path] = state, self._mask(state)
-        return self._scouted[path]
+    def _move_to(self, state: _State, scout: _State) -> None:
+        self._state = state
+        self._scouts: dict[_Path, _State] = {(): scout}
+        self._masks: dict[_Path, Mask | None] = {}
+
+    def _scout_at(self, path: _Path) -> _State:
+        if path not in self._scouts:
+            self._scouts[path] = self._after(self._scout_at(path[:-1]), path[-1])
+        return self._scouts[path]
+
+    def _mask_at(self, path: _Path) -> Mask | None:
+        """None is computed before it is needed, so that a GPU can be at work by then."""
+        if path not in self._masks:
+            self._masks[path] = self._mask(self._scout_at(path) if path else self._state)
+        return self._masks[path]
 
     def _after(self, state: _State, token: int) -> _State:
         matcher = state.matcher

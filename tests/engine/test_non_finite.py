@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from kit import block, rounds_of, tiny, tokens
+from overlap_kit import overlapped
 
 import specc
 from specc.runtime.engine.request import Request, SamplingParams
@@ -72,9 +73,10 @@ def test_scoring_fails_only_where_it_needs_a_bad_row(model):
         model.score([*PROMPT, BAD, 1])
 
 
-def test_an_accepted_bad_token_fails_where_plain_decoding_does(model):
-    engine, outcomes = model._engine, []
-    for drafts, tree in ((0, False), (5, False), (5, True), (None, True)):
+def test_an_accepted_bad_token_fails_where_plain_decoding_does(model, monkeypatch):
+    own, outcomes = model._engine, []
+    carrying = overlapped(model, monkeypatch)
+    for engine, drafts, tree in ((own, 0, False), (own, 5, False), (carrying, 5, True), (own, None, True)):
         requests = [
             Request(
                 PROMPT,

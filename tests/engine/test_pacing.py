@@ -4,6 +4,7 @@ import json
 import random
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from kit import VOCABULARY, rounds_of
 from random_drafters import drafter_of, small_target
@@ -17,7 +18,7 @@ from specc.runtime.speculation import profiler
 from specc.runtime.speculation.backoff import Backoff
 from specc.runtime.speculation.costs import Costs, SmallModelCosts
 from specc.runtime.speculation.drafts import CHAIN, Drafts
-from specc.runtime.speculation.pacing import Pacer
+from specc.runtime.speculation.pacing import Offers, Pacer
 from specc.runtime.speculation.policy import DraftPolicy
 from specc.runtime.speculation.profiler import Profiler
 
@@ -297,13 +298,17 @@ def test_copies_are_drafted_without_the_drafter(no_probe, monkeypatch):
     assert result.token_ids == [5] * 20 and result.stats.tokens_per_round > 3
 
 
+def shares(pacer, offers, taken, room):
+    return pacer.share(Offers.of(offers), taken, room).tolist()
+
+
 def test_rows_go_to_the_likeliest_drafts_and_shrink_with_load():
     pacer = Pacer(Costs({0: {1: 1.0, 8: 1.1, 64: 8.0}}))
     sure, unsure = ([0.95, 0.9, 0.85], 0), ([0.4, 0.2, 0.1], 0)
-    assert pacer.share([unsure], 1, 287) == [3]
-    assert pacer.share([unsure, sure], 2, 4) == [1, 3]
-    assert pacer.share([unsure] * 31 + [sure], 32, 256) == [0] * 32
-    assert pacer.share([unsure] * 5 + [sure], 6, 256) == [0] * 5 + [3]
+    assert shares(pacer, [unsure], 1, 287) == [3]
+    assert shares(pacer, [unsure, sure], 2, 4) == [1, 3]
+    assert shares(pacer, [unsure] * 31 + [sure], 32, 256) == [0] * 32
+    assert shares(pacer, [unsure] * 5 + [sure], 6, 256) == [0] * 5 + [3]
 
 
 def test_a_batch_that_is_bound_by_its_rows_drafts_nothing_until_it_thins():
@@ -319,15 +324,16 @@ def test_a_batch_that_is_bound_by_its_rows_drafts_nothing_until_it_thins():
 def test_the_choice_follows_a_machine_that_has_changed_since_its_table(free_rows, drafts):
     pacer, chooser = Pacer(Costs({0: {1: 1.0, 12: 1.0, 24: 2.0}})), random.Random(0)
     for _ in range(600):
-        (count,) = pacer.share([([chooser.choice([0.1, 0.1, 0.9])] * chooser.randint(1, 15), 0)], 1, 287)
-        pacer.time_round(2, 0, 3 * max(1, (count + 1) / free_rows) * chooser.uniform(0.9, 1.1), 0.0)
-    assert pacer.share([([0.1] * 15, 0)], 1, 287) == [pytest.approx(drafts, abs=1)]
+        (count,) = shares(pacer, [([chooser.choice([0.1, 0.1, 0.9])] * chooser.randint(1, 15), 0)], 1, 287)
+        seconds = 3 * max(1, (count + 1) / free_rows) * chooser.uniform(0.9, 1.1)
+        pacer.time_round([(count, 0)], 2, 0, seconds, 0.0)
+    assert shares(pacer, [([0.1] * 15, 0)], 1, 287) == [pytest.approx(drafts, abs=1)]
 
 
 def test_drafts_that_bring_in_experts_are_verified_only_for_the_cheaper_ones_after_them():
     pacer = Pacer(ExpertsMachine(0, 0, 0, 0).costs())
     offers = [0.5, 0.3, 0.2], [0.6], [0.6] * 15
-    assert [pacer.share([(each, 0)], 1, 287) for each in offers] == [[0], [0], [15]]
+    assert [shares(pacer, [(each, 0)], 1, 287) for each in offers] == [[0], [0], [15]]
 
 
 def test_recurrent_state_does_not_make_a_batch_saturated():
@@ -337,12 +343,12 @@ def test_recurrent_state_does_not_make_a_batch_saturated():
 
 def test_a_long_context_makes_rows_dearer():
     pacer = Pacer(Costs({0: {1: 1.0, 8: 1.07}, 2048: {1: 1.5, 8: 5.0}}))
-    assert [pacer.share([([0.6, 0.3, 0.1], cached)], 1, 9) for cached in (0, 2048)] == [[3], [1]]
+    assert [shares(pacer, [([0.6, 0.3, 0.1], cached)], 1, 9) for cached in (0, 2048)] == [[3], [1]]
 
 
 def test_a_block_drafter_is_asked_for_a_little_more_than_was_just_verified(no_probe, monkeypatch):
     counts = iter([0, 1, 3, 4, 6])
-    monkeypatch.setattr(Pacer, "share", lambda *_: [next(counts)])
+    monkeypatch.setattr(Pacer, "share", lambda *_: np.array([next(counts)]))
     monkeypatch.setattr(Backoff, "settle", lambda *_: None)
     monkeypatch.setattr(Pacer, "min_survival", lambda _: 0.0)
     with specc.compile(small_target(), draft=drafter_of("peagle"), backend="torch") as model:

@@ -42,7 +42,7 @@ def any_request(chooser):
     prompt = tokens(100, int(chooser.random() < 0.2))[: chooser.choice([0, 0, 31, 32, 33, 40, 64])]
     prompt += tokens(chooser.randint(1, 9), chooser.randrange(4))
     sampling = SamplingParams(chooser.choice([0, 0.8]), frequency_penalty=0.3, seed=chooser.randrange(9))
-    drafts, tree = chooser.choice([(0, False), (2, False), (6, True), (None, True), (None, False)])
+    drafts, tree = chooser.choice([(0, False), (2, False), (5, True), (None, True), (None, False)])
     count, scored = chooser.choice([(chooser.randint(1, 80), each) for each in (None, None, 0, 3)] + [(0, 2)])
     return Request(prompt, count, sampling, (7,), 0, 1, drafts, tree, prompt_top_logprobs=scored)
 

@@ -12,6 +12,7 @@ from decoders import Decoder
 from fastapi.testclient import TestClient
 from graphs import Builder, Runner
 from kit import block, rounds_of, tiny, tokens
+from overlap_kit import Alternating
 from tiers import in_tiers
 
 import specc
@@ -21,7 +22,7 @@ from specc.ir.attention import Attention, KvHeads
 from specc.ir.graph import add_input, add_weight
 from specc.ir.types import paged
 from specc.ir.weights import Weight
-from specc.runtime.engine.request import Request
+from specc.runtime.engine.request import Request, SamplingParams
 from specc.runtime.executors.gpu.driver import Device
 from specc.runtime.server.app import Server, ServerOptions
 
@@ -50,6 +51,21 @@ def test_a_round_is_two_copies_and_a_graph_that_no_data_can_change(emulator, fus
         result = model.generate([8, 1, 5], max_tokens=4, draft_tokens=2, temperature=1.0, seed=0)
         assert emulator.calls == [UP, *middle, DOWN, WAIT] * (1 + len(result.stats.rounds))
     assert emulator.live_allocations.value == held_by_others
+
+
+def test_masks_are_computed_while_the_gpu_runs_the_layers(emulator):
+    def note():
+        emulator.calls.append("masks")
+        before.extend(emulator.launched)
+
+    before, odd = [], SamplingParams(logit_bias={17: 50.0})
+    with compiled() as model:
+        emulator.launched.clear()
+        model._engine.submit(request := Request([8], 1, odd, draft_tokens=0, grammar=Alternating(9, note)))
+        model._engine.step()
+    assert emulator.calls[-7:] == [UP, REPLAY, "masks", UP, REPLAY, DOWN, WAIT]
+    assert any("attention" in each for each in before) and len(before) < len(emulator.launched)
+    assert request.token_ids[0] % 2 == 0
 
 
 def test_a_server_sends_a_round_s_tokens_while_the_gpu_runs_the_next(emulator, monkeypatch):

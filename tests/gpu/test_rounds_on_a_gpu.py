@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from decoders import Decoder
 from kit import VOCABULARY, block, drafted, logits_through, mask, rounds_of, tiny, tokens
+from overlap_kit import Alternating
 from random_drafters import RELEASED, drafter_of, small_target
 from tiers import beyond_ci, in_tiers
 
@@ -33,7 +34,8 @@ AGGRESSIVE = "peagle", "dspark", "small model"  # drafters that are tried with a
     ),
     indirect=["gpu_backend"],
 )
-def test_each_drafter_gives_the_reference_s_ids_and_drafts(gpu_backend, kind):
+def test_each_drafter_gives_the_reference_s_ids_and_drafts(gpu_backend, kind, monkeypatch):
+    monkeypatch.setattr("specc.runtime.engine.overlapped.LEAST_CARRIED", 2)
     options = {"draft": drafter_of(kind), "max_draft_tokens": 2, "context": 14}
     prompts, count = [[4, 9, 4, 9, 4], [7]], 7 if kind == "small model" else 3
     tuning = "aggressive" if gpu_backend == "triton" and kind in AGGRESSIVE else None
@@ -107,6 +109,12 @@ def test_masks_bias_and_logprobs_beside_a_greedy_row(gpu_backend, fusion):
                 assert (ours.committed, ours.drafts.tokens) == (theirs.committed, theirs.drafts.tokens)
                 for our, their in zip(ours.logprobs, theirs.logprobs, strict=True):
                     np.testing.assert_allclose(our.top, their.top, atol=1e-4)
+        ours, theirs = (Request(text, 3, draft_tokens=1, grammar=Alternating()) for _ in range(2))
+        for each, request in (model, ours), (reference, theirs):  # the first gets its masks in mid-round
+            each._engine.submit(request)
+            while each._engine.step():
+                pass
+        assert ours.token_ids == theirs.token_ids and ours.finish_reason
 
 
 @pytest.mark.slow

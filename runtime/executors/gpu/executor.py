@@ -3,8 +3,10 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +26,14 @@ _LEAST_SKIPPED = 8  # launches; testing for fewer would cost more than they do
 _Bucket = tuple[tuple[str, int], ...]
 
 
+class _Part(NamedTuple):
+    """Some launches of an entry point. One that stops short is followed by the first that reads masks."""
+
+    entry: str
+    start: int = 0
+    stop: int | None = None
+
+
 def runs_on(architecture: str, device: Device) -> bool:
     """A cubin runs on later minor versions of its own major one."""
     major, minor = divmod(int(architecture.removeprefix("sm_")), 10)
@@ -41,7 +51,7 @@ class GpuExecutor:
         except NoGpuError as error:
             raise SpeccError(f"{folder} is for CUDA, but {error}; compile it with --device cpu") from error
         self._plan, self._keys = plan, dict[object, object]()
-        self.meanwhile: Callable[[], None] = lambda: None  # the host's work, once a round is queued
+        self._first_to_mask = cache(partial(_first_reader, plan, "masks"))
         self._graphs = OrderedDict[object, tuple[int, bool]]()  # the latest used is last
         try:
             with self.device.current():
@@ -51,28 +61,42 @@ class GpuExecutor:
             raise
 
     def run(self, schedule: Sequence[str], extent: Extent, rounds: int = 1) -> tuple[float, float]:
+        return self.run_beside(schedule, extent, None, lambda: None, rounds)
+
+    def run_beside(
+        self,
+        schedule: Sequence[str],
+        extent: Extent,
+        masks: Callable[[], range] | None,
+        meanwhile: Callable[[], None],
+        rounds: int = 1,
+    ) -> tuple[float, float]:
         """All `rounds` are queued at once: those after an end have no rows. Only the last is timed."""
         device, host, began = self.device, self._host, time.perf_counter()
         with device.current():
-            bucket = _bucket(extent)
-            graphs = [self._graph(entry, bucket) for entry in schedule]
+            bucket, parts = _bucket(extent), self._parts(schedule, masks is not None)
+            graphs = [self._graph(part, bucket) for part in parts]
             setup, (first_input, results_end) = time.perf_counter() - began, self._plan.transfers
             device.upload(self._arena + first_input, host + first_input, extent.inputs_end - first_input)
-            for graph, _ in graphs[:-1]:
+            for part, (graph, _) in zip(parts[:-1], graphs, strict=False):
                 device.replay(graph)
-                device.wait()  # separate stages are host-driven, as in a serving engine
+                if masks and part.stop is not None:
+                    written = masks()
+                    device.upload(self._arena + written.start, host + written.start, len(written))
+                else:
+                    device.wait()  # separate stages are host-driven, as in a serving engine
             self.last_graph, drafts = graphs[-1]
             for _ in range(rounds):
                 device.replay(self.last_graph)
             first = extent.results_start
             device.download(host + first, self._arena + first, results_end - first)
-            self.meanwhile()
+            meanwhile()
             device.wait()
             return rounds * device.timed_seconds() if drafts else 0.0, setup
 
     def launches(self, entry: str, extent: Extent) -> list[tuple[GpuLaunch, Launch]]:
         """Those of a round of that size, each with its entry in the plan."""
-        return self._launches(entry, self._bounds(_bucket(extent)))
+        return self._launches(_Part(entry), self._bounds(_bucket(extent)))
 
     def copy_state(self, name: str, host: NDArray[np.int32], to_device: bool) -> None:
         entry = self._plan.state[name]
@@ -134,24 +158,34 @@ class GpuExecutor:
     def _bounds(self, bucket: _Bucket) -> dict[str, int]:
         return {name: _bound(rule, dict(bucket)) for name, rule in self._plan.bounds.items()}
 
-    def _graph(self, entry: str, bucket: _Bucket) -> tuple[int, bool]:
+    def _parts(self, schedule: Sequence[str], has_late_masks: bool) -> list[_Part]:
+        parts = list[_Part]()
+        for entry in schedule:
+            if has_late_masks and (first := self._first_to_mask(entry)) is not None:
+                parts += [_Part(entry, stop=first), _Part(entry, start=first)]
+                has_late_masks = False
+            else:
+                parts.append(_Part(entry))
+        return parts
+
+    def _graph(self, part: _Part, bucket: _Bucket) -> tuple[int, bool]:
         """The graph, and whether it drafts. Buckets that come to the same launches share one."""
-        if (key := self._keys.get((entry, bucket))) is None:
-            bounds, gates = self._bounds(bucket), {each.gate for each in self._plan.entries[entry]}
-            key = self._keys[entry, bucket] = f"{entry} {[bounds[each] for each in sorted(gates)]}"
+        if (key := self._keys.get((part, bucket))) is None:
+            bounds, gates = self._bounds(bucket), {each.gate for each in self._plan.entries[part.entry]}
+            key = self._keys[part, bucket] = f"{part} {[bounds[each] for each in sorted(gates)]}"
         if key not in self._graphs:
             if len(self._graphs) == _MOST_GRAPHS:
                 self.device.discard(self._graphs.popitem(last=False)[1][0])
-            launches = self._launches(entry, self._bounds(bucket))
+            launches = self._launches(part, self._bounds(bucket))
             target, drafter = (self._grouped([x for x in launches if x[0].drafting == i]) for i in (0, 1))
             self._graphs[key] = self.device.capture(target, *[drafter] * bool(drafter)), bool(drafter)
         self._graphs.move_to_end(key)
         return self._graphs[key]
 
-    def _launches(self, entry: str, bounds: dict[str, int]) -> list[tuple[GpuLaunch, Launch]]:
+    def _launches(self, part: _Part, bounds: dict[str, int]) -> list[tuple[GpuLaunch, Launch]]:
         return [
             (each, self._launch(each, rows))
-            for each in self._plan.entries[entry]
+            for each in self._plan.entries[part.entry][part.start : part.stop]
             if each.rows[0] <= (rows := bounds[each.gate]) <= each.rows[1]
         ]
 
@@ -177,6 +211,11 @@ class GpuExecutor:
             addresses,
             self._plan.starts_early,
         )
+
+
+def _first_reader(plan: GpuPlan, buffer: str, entry: str) -> int | None:
+    place = ("arena", plan.buffers[buffer].offset)
+    return next((i for i, each in enumerate(plan.entries[entry]) if place in each.arguments), None)
 
 
 def _bucket(extent: Extent) -> _Bucket:
