@@ -20,6 +20,7 @@ from specc.ir.errors import CompileError
 
 SOURCE_FILE = "kernels.triton"
 _MOST_WORKERS = 16
+_REGISTERS, _MOST_REGISTERS = 1 << 16, 255  # of a block, and of a thread
 _SETTINGS = ("TRITON_", "PTXAS_", "DISABLE_LLVM_OPT", "DISABLE_PTXAS_OPT", "LLVM_")  # that shape a cubin
 
 
@@ -99,21 +100,39 @@ def _compile(
     os.environ["DISABLE_MMA_V3"] = str(int(not request["wgmma"]))
     aligned = {(i,): [["tt.divisibility", 16]] for i, kind in enumerate(signature.values()) if "*" in kind}
     target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
-    compiled = triton.compile(
-        ASTSource(getattr(module, name), signature, {}, aligned), target=target, options=request["options"]
-    )
+    source, cubin = ASTSource(getattr(module, name), signature, {}, aligned), folder / f"{name}.cubin"
+    options = request["options"]
+    # The assembler spills a few words to fit one more block, unless it is told how many registers it has.
+    for limit in (options["maxnreg"], min(_REGISTERS // (32 * options["num_warps"]), _MOST_REGISTERS)):
+        compiled = triton.compile(source, target=target, options=options | {"maxnreg": limit})
+        cubin.write_bytes(compiled.asm["cubin"])
+        if not spills(cubin):
+            break
     if compiled.metadata.global_scratch_size:
         raise RuntimeError(f"{name} asks for scratch that the launcher does not give")
-    (folder / f"{name}.cubin").write_bytes(compiled.asm["cubin"])
     declaration = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)
     assert declaration
     return {
-        "file": f"{name}.cubin",
+        "file": cubin.name,
         "threads": 32 * compiled.metadata.num_warps,
         "shared": compiled.metadata.shared,
         "cuda": 1000 * int(re.findall(r"release (\d+)", get_ptxas_version(target.arch))[0]),
         "parameters": declaration[1].count(".param"),  # Triton adds some of its own, which stay null
     }
+
+
+def spills(cubin: Path) -> bool:
+    """A stack alone may be only a call's. Disassembling takes longer, so it comes second."""
+    import triton
+
+    def shows(tool: str, option: str, pattern: str) -> bool:
+        output = subprocess.run([tool, option, cubin], capture_output=True, text=True, check=True).stdout
+        return re.search(pattern, output) is not None
+
+    tools = triton.knobs.nvidia
+    return shows(tools.cuobjdump.path, "-res-usage", "STACK:[1-9]") and shows(
+        tools.nvdisasm.path, "-c", r"\bSTL\b"
+    )
 
 
 def _choose_tools(architecture: str) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from specc.codegen.plan.architectures import ARCHITECTURES
 from specc.codegen.plan.calls import Shape
 from specc.codegen.weights.fragments import BLOCK, SLAB, group_size
-from specc.ir.attention import KvHeads
+from specc.ir.attention import Attention, KvHeads
 from specc.ir.schemes import is_quantized, scheme_of
 from specc.ir.types import ITEM_BYTES, PAGE_SIZE, Type
 
@@ -169,14 +169,16 @@ class AttentionTile:
 
 
 def attention_tile(
-    query_width: int, cache: Type | Shape, pages: int, heads: KvHeads, architecture: str, tuning: Tuning
+    query_width: int, cache: Type | Shape, pages: int, spec: Attention, architecture: str, tuning: Tuning
 ) -> AttentionTile:
+    heads = spec.heads
     widest = heads.value_width if heads.values_in_keys else max(heads.key_width, heads.value_width)
     group, shares = query_width // (heads.count * heads.key_width), 1
     if heads.values_in_keys:  # up to 128 query heads then read one wide value, and their sums would spill
         shares = next(each for each in range(blocks(group, 16), group + 1) if group % each == 0)
     group, head_bytes = group // shares, power_of_two(widest, 16) * ITEM_BYTES[cache.dtype]
-    chunk = power_of_two(_CHUNK_BYTES // head_bytes, 16, 64)
+    # A bias for each score takes registers of its own.
+    chunk = power_of_two(_CHUNK_BYTES // head_bytes // (2 if spec.alibi or spec.relative else 1), 16, 64)
     # Only `wgmma` leaves the queries out of the registers.
     is_wide = head_bytes > 256 or cache.dtype == "float32"
     lanes = power_of_two(

@@ -14,6 +14,7 @@ from published_schemes import SCHEMES
 from tiers import beyond_ci
 
 from specc.codegen.plan.architectures import ARCHITECTURES
+from specc.codegen.triton.assemble import spills
 from specc.codegen.triton.source import WRITERS
 from specc.codegen.triton.tiles import TUNINGS
 from specc.codegen.weights.file import WeightFile
@@ -139,14 +140,8 @@ def test_every_op_has_a_triton_kernel():
     assert WRITERS.keys() == SIMPLE_OPS | {"merged", "plan_attention"}
 
 
-def spills(plan, folder):
-    """The bytes of each kernel that has any."""
-    found = {}
-    for name, kernel in plan.kernels.items():
-        command = [CUOBJDUMP, "-res-usage", folder / kernel.file]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        found[name] = int(re.search(rf"Function {name}:\s+REG:\d+ STACK:(\d+)", usage)[1])
-    return {name: size for name, size in found.items() if size}
+def spilling(plan, folder):
+    return {name for name, kernel in plan.kernels.items() if spills(folder / kernel.file)}
 
 
 @pytest.mark.slow
@@ -172,12 +167,7 @@ def test_kernels_fit_shared_memory_and_registers(program, backend, architecture,
     assert kinds >= SIMPLE_OPS - absent - {"append_candidates"}
     assert max(kernel.shared for kernel in plan.kernels.values()) <= ARCHITECTURES[architecture]
     hot = [name for name in plan.kernels if re.match("linear|routed_linear|attention|scan|convolve", name)]
-    # The assembler leaves a few words on the stack: on sm_90 only in `grow_tree`, which runs once a round.
-    spilled = {
-        name
-        for name, size in spills(plan, tmp_path).items()
-        if size > (48 if architecture in OTHER_GPUS else 8 * name.startswith("grow_tree"))
-    }
+    spilled = spilling(plan, tmp_path)
     assert not (spilled if backend == "triton" else spilled.intersection(hot))
     if backend == "triton":
         for name in [each for each in hot if each.startswith("linear")][:4]:
@@ -192,7 +182,7 @@ def assert_no_spills(graph, architecture, folder):
     lower = toolchain(
         Settings(device="cuda", arch=architecture)
     ).lower  # which refuses too much shared memory
-    assert spills(lower(Program({"main": graph}, {}), folder, WeightFile()).plan, folder) == {}
+    assert not spilling(lower(Program({"main": graph}, {}), folder, WeightFile()).plan, folder)
 
 
 def rows_input(g, name, width, dtype="float32"):

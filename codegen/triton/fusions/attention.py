@@ -44,7 +44,7 @@ def plan_once(graph: Graph, architecture: str, tuning: Tuning) -> None:
             type_of(queries).width,
             type_of(cache),
             type_of(page_table).width,
-            spec.heads,
+            spec,
             architecture,
             tuning,
         )

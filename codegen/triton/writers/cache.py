@@ -66,12 +66,12 @@ def plan(s: KernelSource, tiles: TritonMatrix, rows: TritonMatrix, *sizes: int) 
 
 
 def _tiling(
-    s: KernelSource, queries: TritonMatrix, cache: TritonMatrix, page_table: TritonMatrix, heads: KvHeads
+    s: KernelSource, queries: TritonMatrix, cache: TritonMatrix, page_table: TritonMatrix, spec: Attention
 ) -> tuple[AttentionTile, str, str]:
-    t = attention_tile(queries.width, cache.shape, page_table.width, heads, s.architecture, s.tuning)
+    t = attention_tile(queries.width, cache.shape, page_table.width, spec, s.architecture, s.tuning)
     results = min(queries.shape.capacity, t.few * t.rows) * t.groups * t.group * t.parts
     s.waits_itself = s.starts_early and s.tuning.overlaps
-    return t, s.scratch("partials", results * heads.value_width), s.scratch("scales", 2 * results)
+    return t, s.scratch("partials", results * t.heads.value_width), s.scratch("scales", 2 * results)
 
 
 def _per_head(**operands: TritonMatrix | None) -> list[str]:
@@ -95,7 +95,7 @@ def attend(
     tiles: TritonMatrix,
     per_head: Sequence[TritonMatrix] = (),
 ) -> None:
-    (t, *scratch), heads, reach = _tiling(s, queries, cache, page_table, spec.heads), spec.heads, spec.reach
+    (t, *scratch), heads, reach = _tiling(s, queries, cache, page_table, spec), spec.heads, spec.reach
     sinks, slopes, biases = spec.operands(per_head)
     unit = math.gcd(heads.key_width, heads.value_width)
     sizes = t.groups, t.shares, t.group, heads.key_width, heads.value_width, unit, heads.values_in_keys
@@ -128,7 +128,7 @@ def attend(
 @writes("attention")
 def join(s: KernelSource, *operands: Any) -> None:
     out, queries, cache, rows, page_table, spec, tiles, *per_head = operands
-    t, *scratch = _tiling(s, queries, cache, page_table, spec.heads)
+    t, *scratch = _tiling(s, queries, cache, page_table, spec)
     heads, (sinks, *_) = t.groups * t.group, spec.operands(*per_head or [()])
     if t.parts > 1:
         s.kernel.grid = Grid(rows_per_block=_JOINED_HEADS, per_row=heads, most=2 * BLOCKS_TO_FILL_A_GPU)

@@ -23,7 +23,7 @@ def likeliest_tokens(
     rows: TritonMatrix,
     sequences: TritonMatrix,
 ) -> None:
-    block, warps = pass_sizes(logits)
+    block, warps = pass_sizes(s, logits)
     s.each_row(logits, warps=warps)
     s.write(f"sequence = common.field({rows}, tl.load({scored['row']}), common.SEQUENCE)")
     teaches = f"tl.load({sequences['sequence']} + {SequenceField.TEACHES.value})"

@@ -9,9 +9,10 @@ from specc.codegen.triton.writers.matmul import best_of_runs
 _MOST_BLOCKS = 256  # each needs scratch for two rows of logits
 
 
-def pass_sizes(logits: TritonMatrix) -> tuple[int, int]:
+def pass_sizes(s: KernelSource, logits: TritonMatrix) -> tuple[int, int]:
     """Elements a pass takes at a time, and warps: never so many that two threads hold one element."""
-    block = power_of_two(logits.width, 32, 4096)
+    # 16 warps leave a thread 128 registers, which suffice only on sm_90.
+    block = power_of_two(logits.width, 32, 4096 if s.architecture == "sm_90" else 2048)
     return block, max(block // 256, 1)
 
 
@@ -36,7 +37,7 @@ def pick(
     ahead: Sequence[TritonMatrix] = (),
 ) -> None:
     """The last three are from `fusions/picks.py`. With `ahead`, the logits are those of a block's slots."""
-    (block, warps), most = pass_sizes(logits), min(tokens.shape.capacity, _MOST_BLOCKS)
+    (block, warps), most = pass_sizes(s, logits), min(tokens.shape.capacity, _MOST_BLOCKS)
     s.each_row(tokens, warps=warps, most=most)
     s.write(
         f"work = {s.scratch('partials', 2 * most * logits.pitch)} + tl.program_id(0) * {2 * logits.pitch}"
@@ -96,7 +97,7 @@ def logprobs(
     rows: TritonMatrix,
     sequences: TritonMatrix,
 ) -> None:
-    block, warps = pass_sizes(logits)
+    block, warps = pass_sizes(s, logits)
     s.each_row(logits, warps=warps)
     own = (each["row"] for each in (values, ids, logits, picks, scored))
     s.call("sampling.logprobs", *own, rows, sequences, logits.width, block)
