@@ -27,6 +27,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, required=True)
     parser.add_argument("--limit", type=int)
     parser.add_argument("--max-tokens", type=int, default=128)
+    parser.add_argument("--draft-tokens", type=int, help="trees of this size, instead of auto")
     parser.add_argument("--temperature", type=float, default=0.0)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--frozen", action="store_true", help="as with --no-prefix-cache: it learns no more")
@@ -43,7 +44,8 @@ def main() -> None:
         job = model.encode(entry.prompt), given.max_tokens, SamplingParams(given.temperature, seed=seed)
         ends = tuple(model.artifact.metadata.end_ids)
         requests = {
-            name: Request(*job, ends, draft_tokens=0 if name == PLAIN else None, tree=True) for name in field
+            name: Request(*job, ends, draft_tokens=0 if name == PLAIN else given.draft_tokens, tree=True)
+            for name in field
         }
         for name, run in race(field, requests).items():
             results[name].append(run)

@@ -93,7 +93,7 @@ def measure(arguments: argparse.Namespace, settings: Mapping[str, str] | None) -
     prompts = [each for each in every if len(each) <= arguments.prompt_tokens][: arguments.limit]
     text = list(islice(cycle(chain(*every)), arguments.prefill_tokens))
     peers = [peer for peer in PEERS if vars(arguments)[peer]]
-    settings = settings or {peer: best_setting(arguments, peer, prompts) for peer in peers}
+    settings = {x: settings[x] if settings else best_setting(arguments, x, prompts) for x in peers}
     with ExitStack() as servers:
         plain = {OURS: contenders.ours(model, 0)}
         plain |= {peer: servers.enter_context(served(arguments, peer)) for peer in settings}
@@ -156,7 +156,7 @@ def main() -> None:
     parser.add_argument("artifact", type=Path)
     for name in ("--prompts", "--gguf"):
         parser.add_argument(name, type=Path, required=True)
-    parser.add_argument("--llama-server", type=Path, dest="llama.cpp", metavar="PATH", required=True)
+    parser.add_argument("--llama-server", type=Path, dest="llama.cpp", metavar="PATH")
     parser.add_argument("--ik-server", type=Path, dest="ik_llama.cpp", metavar="PATH")
     parser.add_argument("--draft-gguf", type=Path, help="without one, the peers draft by lookup")
     parser.add_argument(
@@ -170,6 +170,8 @@ def main() -> None:
     parser.add_argument("--prefill-tokens", type=int, default=512)
     parser.add_argument("--repeats", type=int, default=3, help="of prefill")
     arguments = parser.parse_args()
+    if not any(vars(arguments)[peer] for peer in PEERS):
+        parser.error("give --llama-server, --ik-server or both")
     saved = arguments.output / "peers.json"
     results = json.loads(saved.read_text()) if saved.exists() else {}
     results[arguments.gguf.stem] = measure(
