@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import queue
+import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,6 +21,7 @@ from specc.runtime.server.metrics import Metrics
 
 _LOG = logging.getLogger("specc")
 _MOST_UNREAD = 64  # tokens whose text nobody waits for; reading many at once would stall the event loop
+_GIL_TURN_SECONDS = 0.0002  # a GPU would otherwise idle for up to 5 ms while the event loop sends
 
 
 @dataclass(eq=False)
@@ -53,11 +56,13 @@ class Scheduler:
         self._orders = queue.SimpleQueue[list[_Choice] | None]()
         self._live: dict[Request, _Choice] = {}  # the engine's thread owns this,
         self._open: dict[Request, _Choice] = {}  # and the event loop this
+        self._unread = deque[_Progress]()
         self._loop: asyncio.AbstractEventLoop | None = None
         self.failure: str | None = None
         self._has_news, self._overlaps = False, False
         if isinstance(engine, OverlappedEngine):
             engine.meanwhile, self._overlaps = self._report, True
+            sys.setswitchinterval(_GIL_TURN_SECONDS)
         self.thread = threading.Thread(target=self._run, name="specc engine", daemon=True)
         self.thread.start()
 
@@ -86,9 +91,13 @@ class Scheduler:
         self._orders.put(None)
         self.thread.join()
 
-    def _read(self, news: list[_Progress]) -> None:
-        """On the event loop, but not in the request's task, which a slow reader can hold up."""
-        for choice, tokens, finish_reason, error in news:
+    def _read(self) -> None:
+        """On the event loop, but not in the request's task, which a slow reader can hold up.
+
+        If the loop has fallen behind, several rounds' tokens make one chunk.
+        """
+        news = [self._unread.popleft() for _ in range(len(self._unread))]
+        for choice, tokens, finish_reason, error in {each.choice: each for each in news}.values():
             if choice.is_closed:
                 continue
             try:
@@ -199,7 +208,8 @@ class Scheduler:
 
     def _post(self, news: list[_Progress]) -> None:
         if news and self._loop and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._read, news)
+            self._unread += news
+            self._loop.call_soon_threadsafe(self._read)
 
 
 def _stopped() -> ApiError:
