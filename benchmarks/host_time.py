@@ -78,7 +78,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sequences", type=int, nargs="+", default=[1, 32, 128])
     parser.add_argument("--steady", action="store_true", help="no request ends, and none arrives")
-    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--turns", type=int, default=15)
     given = parser.parse_args()
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
     config = transformers.AutoConfig.for_model("llama", num_attention_heads=1, **sizes)
@@ -88,14 +88,15 @@ def main() -> None:
     with specc.compile(target, max_draft_tokens=MOST_DRAFTS, **limits) as model:
         own = model._engine.rounds
         rounds = Rounds(own.plan, own.memory, device := StandIn(own.executor))
-        table = []
-        for count, kind in product(given.sequences, DRAFTS):
-            runs = {make: list[Round]() for make in (Engine, OverlappedEngine)}
-            for make in [*runs] * given.turns:
-                runs[make] += timed(make(rounds, device, 1), device, count, kind, given.steady)
-            waits = ([each.waited for each in run] for run in runs.values())
-            _, beside, rows = map(statistics.median, zip(*runs[OverlappedEngine], strict=True))
-            table.append([count, kind, *map(_deciles, waits), f"{beside:.2f}", f"{rows:.1f}"])
+        cases = list(product(given.sequences, DRAFTS))
+        runs = {each: list[Round]() for each in product(cases, (Engine, OverlappedEngine))}
+        for case, make in [*runs] * given.turns:
+            runs[case, make] += timed(make(rounds, device, 1), device, *case, given.steady)
+    table = []
+    for case in cases:
+        waits = ([each.waited for each in runs[case, make]] for make in (Engine, OverlappedEngine))
+        _, beside, rows = map(statistics.median, zip(*runs[case, OverlappedEngine], strict=True))
+        table.append([*case, *map(_deciles, waits), f"{beside:.2f}", f"{rows:.1f}"])
     header = ["Without overlap, ms", "The GPU waits, ms", "Beside its round, ms", "Rows a sequence"]
     print_table(["Sequences", "Drafts", *header], table)
 

@@ -130,9 +130,8 @@ def spills(cubin: Path) -> bool:
         return re.search(pattern, output) is not None
 
     tools = triton.knobs.nvidia
-    return shows(tools.cuobjdump.path, "-res-usage", "STACK:[1-9]") and shows(
-        tools.nvdisasm.path, "-c", r"\bSTL\b"
-    )
+    has_stack = shows(tools.cuobjdump.path, "-res-usage", "STACK:[1-9]")
+    return has_stack and shows(tools.nvdisasm.path, "-c", r"\bSTL\b")
 
 
 def _choose_tools(architecture: str) -> None:

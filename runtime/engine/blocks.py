@@ -56,7 +56,7 @@ class BlockResult:
     prompt_logprobs: Sequence[TokenLogprobs] = ()  # fewer than the watched rows if one was not finite
 
     def valid(self) -> "BlockResult":
-        """From what the program wrote, which goes on past such a row."""
+        """The program writes `NO_TOKEN` for such a row, and this cuts it off."""
         return self.first(self.committed.index(NO_TOKEN)) if NO_TOKEN in self.committed else self
 
     def first(self, count: int) -> "BlockResult":

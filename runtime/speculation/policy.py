@@ -35,7 +35,8 @@ def offers_of(adaptive: list[Sequence]) -> Offers:
 class DraftPolicy:
     """A sequence gets one `admit`. A round is `begin_round`, `instruct` and `share`, `observe`, `end_round`.
 
-    `observe` may instead come within the next round.
+    On a GPU, `observe` may instead come within the next round.
+
     A request is adaptive if its `draft_tokens` is None. The others get the length that they asked for.
     """
 

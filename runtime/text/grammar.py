@@ -233,7 +233,7 @@ class Constraint:
         return self._scouts[path]
 
     def _mask_at(self, path: _Path) -> Mask | None:
-        """None is computed before it is needed, so that a GPU can be at work by then."""
+        """Computed only when it is needed, so that a GPU can be at work by then."""
         if path not in self._masks:
             self._masks[path] = self._mask(self._scout_at(path) if path else self._state)
         return self._masks[path]
