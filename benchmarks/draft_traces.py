@@ -5,13 +5,12 @@ Drafts never change the output, so one recording serves every drafting policy.
 
 import heapq
 import json
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import specc
 from specc.ir.ops.round.drafting import longest_match
 from specc.ir.ops.round.trees import ALONE, BESIDE
-from specc.runtime.artifact.records import to_json
 from specc.runtime.artifact.tables import Origin
 from specc.runtime.engine.request import Request, SamplingParams
 from specc.runtime.engine.rounds import Block
@@ -84,7 +83,7 @@ def _lookup(text: list[int], count: int) -> tuple[int, list[int]]:
 
 
 def save(traces: list[Trace], path: Path) -> None:
-    path.write_text(to_json(traces))
+    path.write_text(json.dumps(list(map(asdict, traces))))
 
 
 def load(path: Path) -> list[Trace]:
