@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from report import print_table
+from report import print_table, spread
 
 import specc
 from specc.runtime.engine.engine import Engine
@@ -96,15 +96,11 @@ def main() -> None:
     for case in cases:
         waits = ([each.waited for each in runs[case, make]] for make in (Engine, OverlappedEngine))
         _, beside, rows = map(statistics.median, zip(*runs[case, OverlappedEngine], strict=True))
-        table.append([*case, *map(_deciles, waits), f"{beside:.2f}", f"{rows:.1f}"])
+        table.append(
+            [*case, *(spread(statistics.quantiles(x, n=10)) for x in waits), f"{beside:.2f}", f"{rows:.1f}"]
+        )
     header = ["Without overlap, ms", "The GPU waits, ms", "Beside its round, ms", "Rows a sequence"]
     print_table(["Sequences", "Drafts", *header], table)
-
-
-def _deciles(values: list[float]) -> str:
-    """The median, and the first and last decile."""
-    first, *_, last = statistics.quantiles(values, n=10)
-    return f"{statistics.median(values):.2f} ({first:.2f} to {last:.2f})"
 
 
 if __name__ == "__main__":

@@ -102,12 +102,17 @@ def _compile(
     target = GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
     source, cubin = ASTSource(getattr(module, name), signature, {}, aligned), folder / f"{name}.cubin"
     options = request["options"]
+
+    def assembled(registers: int | None) -> Any:
+        kernel = triton.compile(source, target=target, options=options | {"maxnreg": registers})
+        cubin.write_bytes(kernel.asm["cubin"])
+        return kernel
+
+    compiled = assembled(options["maxnreg"])
     # The assembler spills a few words to fit one more block, unless it is told how many registers it has.
-    for limit in (options["maxnreg"], min(_REGISTERS // (32 * options["num_warps"]), _MOST_REGISTERS)):
-        compiled = triton.compile(source, target=target, options=options | {"maxnreg": limit})
-        cubin.write_bytes(compiled.asm["cubin"])
-        if not spills(cubin):
-            break
+    most = min(_REGISTERS // (32 * options["num_warps"]), _MOST_REGISTERS)
+    if options["maxnreg"] != most and spills(cubin):
+        compiled = assembled(most)
     if compiled.metadata.global_scratch_size:
         raise RuntimeError(f"{name} asks for scratch that the launcher does not give")
     declaration = re.search(r"\.entry \w+\((.*?)\)", compiled.asm["ptx"], re.DOTALL)

@@ -180,7 +180,7 @@ class Engine:
         batch, adaptive, room = self._fixed_blocks(self.running.values(), 0)
         if adaptive:
             counts = self._policy.share(offers_of(adaptive), self.rounds.max_rows - room, room).tolist()
-            batch += [(x, self._verify_block(x, count)) for x, count in zip(adaptive, counts, strict=True)]
+            batch += self._verify_blocks(zip(adaptive, counts, strict=True))
         return batch
 
     def _fixed_blocks(self, running: Iterable[Sequence], taken: int) -> tuple[Batch, list[Sequence], int]:
@@ -224,6 +224,9 @@ class Engine:
         )
         self._policy.instruct(sequence, block)
         return block
+
+    def _verify_blocks(self, counts: Iterable[tuple[Sequence, int]]) -> Batch:
+        return [(each, self._verify_block(each, count)) for each, count in counts]
 
     def _verify_block(self, sequence: Sequence, count: int) -> Block:
         request, start = sequence.request, sequence.cached

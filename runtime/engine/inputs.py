@@ -77,7 +77,8 @@ class Inputs:
     def __init__(self, plan: LaunchPlan, memory: Memory, slots: SlotTable | None) -> None:
         self._plan, self._memory, self._slots = plan, memory, slots
         self._first_result = memory.end_of("outcome", 0)
-        self._requests, self._biased = list[Request](), set[int]()  # the second holds seats
+        self._bias_count = plan.columns["sequence"].index("bias_count")
+        self._requests = list[Request]()
         self._options = WeakKeyDictionary[Request, dict[str, Sequence[float]]]()
         self.masked: list[tuple[int, Block, int]] = []  # a scored row, and its place in its block
 
@@ -108,7 +109,7 @@ class Inputs:
             self._write_columns("sampling", pacing(blocks), seat)
         self._write_state(carried, blocks, firsts)
         unread = [x.start + len(x.tokens) + 1 - x.absorbed for x in blocks if x.draft_steps > 0]
-        has_bias = min(self._biased, default=len(everyone)) < len(everyone)
+        has_bias = any(memory.get_column("sequences", self._bias_count, len(everyone)))
         extent = Extent(
             rows=rows,
             scored=scored,
@@ -199,7 +200,6 @@ class Inputs:
                 rows = self._options[request] = self._options_of(request)
             for table, row in rows.items():
                 self._memory.put(table, seat, row)
-            (self._biased.add if "bias_ids" in rows else self._biased.discard)(seat)
         self._requests = requests
 
     def _options_of(self, request: Request) -> dict[str, Sequence[float]]:

@@ -50,7 +50,7 @@ class OverlappedEngine(Engine):
 
         def meanwhile() -> None:
             self._catch_up()
-            batch.extend([(each, self._verify_block(each, count)) for each, count in drafts] + others)
+            batch.extend(self._verify_blocks(drafts) + others)
             # A slot of recurrent state needs the accepted path before the next round.
             may_carry = len(batch) >= LEAST_CARRIED and not self.rounds.memory.slots
             self._seats = Seats(batch) if may_carry or drafts else None
@@ -77,9 +77,7 @@ class OverlappedEngine(Engine):
             offers = carry.offers().then(offers_of(adaptive)) if adaptive else carry.offers()
             shares = self._policy.share(offers, self.rounds.max_rows - room, room)
             counts[carry.is_adaptive] = shares[: (first := len(shares) - len(adaptive))]
-            others += [
-                (x, self._verify_block(x, n)) for x, n in zip(adaptive, shares[first:].tolist(), strict=True)
-            ]
+            others += self._verify_blocks(zip(adaptive, shares[first:].tolist(), strict=True))
         return carry.laid_out(counts), list(zip(carry.sequences, counts.tolist(), strict=True)), others
 
     def _end_round(self, batch: Batch, results: dict[int, BlockResult]) -> None:

@@ -76,7 +76,8 @@ def test_scoring_fails_only_where_it_needs_a_bad_row(model):
 def test_an_accepted_bad_token_fails_where_plain_decoding_does(model, monkeypatch):
     own, outcomes = model._engine, []
     carrying = overlapped(model, monkeypatch)
-    for engine, drafts, tree in ((own, 0, False), (own, 5, False), (carrying, 5, True), (own, None, True)):
+    cases = (own, 0, False), (own, 5, False), (own, 5, True), (carrying, 5, True), (own, None, True)
+    for engine, drafts, tree in cases:
         requests = [
             Request(
                 PROMPT,
